@@ -1,0 +1,263 @@
+// The fly dialect. Rationale.md says why it looks like this.
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Fly_Dialect : Dialect {
+  let name = "fly";
+  let cppNamespace = "::fly";
+  let summary = "Kernels over typed storage with signless values";
+  let useDefaultTypePrinterParser = 1;
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
+//===----------------------------------------------------------------------===//
+// Types
+//===----------------------------------------------------------------------===//
+
+def Fly_MemRef : TypeDef<Fly_Dialect, "Buffer"> {
+  let mnemonic = "memref";
+  let summary = "a strided tensor in device memory";
+  let description = [{
+    `!fly.memref<ui8, (s0, 16):(16, 1), align 16>` has a storage type, sizes, strides in elements
+    and the alignment of its first byte. `sN` is the kernel's Nth argument of type `index`.
+  }];
+  let parameters = (ins "::mlir::Type":$storage, ArrayRefParameter<"::mlir::AffineExpr">:$sizes,
+                        ArrayRefParameter<"::mlir::AffineExpr">:$strides, "unsigned":$alignment);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+}
+
+def Fly_Pointer : TypeDef<Fly_Dialect, "Pointer"> {
+  let mnemonic = "ptr";
+  let summary = "the address of storage in device memory, or in a block's shared memory";
+  let parameters = (ins "::mlir::Type":$storage, "bool":$shared);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+}
+
+def Fly_Offset : AnyTypeOf<[I32, I64]>;
+def Fly_Bits : TypeOrValueSemanticsContainer<AnySignlessInteger, "signless integer or vector">;
+
+def Fly_ReduceKind : I32EnumAttr<"ReduceKind", "how fly.reduce combines values", [
+    I32EnumAttrCase<"Sum", 0, "sum">,
+    I32EnumAttrCase<"MinSigned", 1, "minsi">,
+    I32EnumAttrCase<"MinUnsigned", 2, "minui">,
+    I32EnumAttrCase<"MinFloat", 3, "minf">,
+    I32EnumAttrCase<"MaxSigned", 4, "maxsi">,
+    I32EnumAttrCase<"MaxUnsigned", 5, "maxui">,
+    I32EnumAttrCase<"MaxFloat", 6, "maxf">]> {
+  let cppNamespace = "::fly";
+}
+
+def Fly_Fault : I32EnumAttr<"Fault", "why a kernel stopped", [
+    I32EnumAttrCase<"IndexOutOfRange", 1, "index_out_of_range">,
+    I32EnumAttrCase<"DivisionByZero", 2, "division_by_zero">]> {
+  let cppNamespace = "::fly";
+}
+
+class Fly_Op<string mnemonic, list<Trait> traits = []> : Op<Fly_Dialect, mnemonic, traits>;
+
+//===----------------------------------------------------------------------===//
+// The algorithm: a pure function from a logical index to values
+//===----------------------------------------------------------------------===//
+
+def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, SingleBlock]> {
+  let summary = "one launch";
+  let description = [{
+    The arguments are tensors, then size symbols (`index`, at least 1), then run-time integers
+    (`i64`). No tensor is both loaded and stored. Unless `wide` is set, every size, offset and
+    element count is below 2^31. Every SSA integer inside is signless.
+
+    Scheduling replaces tensors with pointers and sets `work`, the number of work items as a
+    function of the size symbols, and `item_size`, the elements that one item covers.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, UnitAttr:$wide,
+                       OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let hasCustomAssemblyFormat = 1;
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The arguments that are size symbols, in order.
+    ::llvm::SmallVector<::mlir::Value> getSizeSymbols();
+  }];
+}
+
+def Fly_MapOp : Fly_Op<"map", [HasParent<"KernelOp">, NoTerminator, SingleBlock,
+                               RecursiveMemoryEffects]> {
+  let summary = "runs its body for every index below the extents, in no particular order";
+  let description = [{ The last index should be the one that is contiguous in the output. }];
+  let arguments = (ins Variadic<Index>:$extents);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "`[` $extents `]` $bodyRegion attr-dict";
+  let hasRegionVerifier = 1;
+}
+
+def Fly_ReduceOp : Fly_Op<"reduce", [SingleBlock, RecursiveMemoryEffects]> {
+  let summary = "combines what its body yields for every index below the extents";
+  let description = [{
+    `minf` and `maxf` propagate NaN. With `position`, the result is the row-major position of the
+    first extreme value, as an `i64`, and a NaN is more extreme than any number.
+  }];
+  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents);
+  let results = (outs AnyTypeOf<[AnySignlessInteger, F32, F64]>:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $kind (`position` $position^)? ` ` `[` $extents `]` $bodyRegion attr-dict `:` type($result)
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{ ::mlir::Value getYielded(); }];
+}
+
+def Fly_YieldOp : Fly_Op<"yield", [HasParent<"ReduceOp">, Pure, Terminator]> {
+  let summary = "the value that a fly.reduce combines";
+  let arguments = (ins AnyTypeOf<[AnySignlessInteger, F32, F64]>:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+class Fly_ValueOfStorage<string value> : TypesMatchWith<
+    "the value has the SSA type of the storage", "buffer", value,
+    "::fly::toSSAValueType(::llvm::cast<::fly::BufferType>($_self).getStorage())">;
+
+def Fly_LoadOp : Fly_Op<"load", [NoMemoryEffect, Fly_ValueOfStorage<"result">]> {
+  let summary = "the element at an offset, which must lie inside the tensor";
+  let arguments = (ins Fly_MemRef:$buffer, Index:$offset);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$buffer `[` $offset `]` attr-dict `:` qualified(type($buffer))";
+}
+
+def Fly_StoreOp : Fly_Op<"store", [HasParent<"MapOp">, Fly_ValueOfStorage<"value">]> {
+  let summary = "sets the element at an offset, which no other index of the map may set";
+  let arguments = (ins AnyType:$value, Arg<Fly_MemRef, "", [MemWrite]>:$buffer, Index:$offset);
+  let assemblyFormat = "$value `,` $buffer `[` $offset `]` attr-dict `:` qualified(type($buffer))";
+}
+
+def Fly_LookupOp : Fly_Op<"lookup", [NoMemoryEffect]> {
+  let summary = "the table's entry for a code, or for each of a vector of codes";
+  let description = [{ Codes are unsigned and below the table's length. }];
+  let arguments = (ins FixedVectorOfRank<[1]>:$table, AnyTypeOf<[Index, Fly_Bits]>:$codes);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = [{
+    $table `[` $codes `]` attr-dict `:` type($table) `,` type($codes) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_CheckIndexOp : Fly_Op<"check_index", [NoMemoryEffect]> {
+  let summary = "the value as an index if 0 <= value < size; otherwise a fault, and 0";
+  let arguments = (ins I64:$value, Index:$size);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$value `below` $size attr-dict";
+}
+
+def Fly_CheckDivisorOp : Fly_Op<"check_divisor", [NoMemoryEffect, SameOperandsAndResultType]> {
+  let summary = "the value unless it is 0; otherwise a fault, and 1";
+  let arguments = (ins AnySignlessInteger:$value);
+  let results = (outs AnySignlessInteger:$result);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+//===----------------------------------------------------------------------===//
+// The schedule: vectors, raw bits and threads
+//===----------------------------------------------------------------------===//
+
+def Fly_ReadFieldsOp : Fly_Op<"read_fields", [NoMemoryEffect]> {
+  let summary = "one bit field from memory for each lane, zero-extended";
+  let description = [{
+    Lane i takes `width` bits at `positions[i]` bits past element `offset`, little-endian.
+    `alignment` is that element's.
+  }];
+  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, DenseI64ArrayAttr:$positions,
+                       I32Attr:$width, I32Attr:$alignment);
+  let results = (outs Fly_Bits:$result);
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` `at` $positions `width` $width `align` $alignment attr-dict
+    `:` qualified(type($pointer)) `,` type($offset) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_UnpackOp : Fly_Op<"unpack", [Pure]> {
+  let summary = "one bit field from registers for each lane, zero-extended";
+  let description = [{
+    As fly.read_fields, from the pieces laid end to end. A piece is `i8`, `i16`, `i32` or a vector
+    of `i32`.
+  }];
+  let arguments = (ins Variadic<Fly_Bits>:$pieces, DenseI64ArrayAttr:$positions, I32Attr:$width);
+  let results = (outs Fly_Bits:$result);
+  let assemblyFormat = [{
+    $pieces `at` $positions `width` $width attr-dict `:` type($pieces) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_ReadOp : Fly_Op<"read"> {
+  let summary = "the raw bits that start `displacement` bytes past element `offset`";
+  let arguments = (ins Arg<Fly_Pointer, "", [MemRead]>:$pointer, Fly_Offset:$offset,
+                       I64Attr:$displacement, I32Attr:$alignment);
+  let results = (outs Fly_Bits:$result);
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
+    `:` qualified(type($pointer)) `,` type($offset) `->` type($result)
+  }];
+}
+
+def Fly_WriteOp : Fly_Op<"write"> {
+  let summary = "the converse of fly.read";
+  let description = [{ `streaming` says that the bytes are not worth keeping in a cache. }];
+  let arguments = (ins Fly_Bits:$value, Arg<Fly_Pointer, "", [MemWrite]>:$pointer,
+                       Fly_Offset:$offset, I64Attr:$displacement, I32Attr:$alignment,
+                       UnitAttr:$streaming);
+  let assemblyFormat = [{
+    $value `,` $pointer `[` $offset `]` `+` $displacement `align` $alignment
+    (`streaming` $streaming^)? attr-dict
+    `:` type($value) `,` qualified(type($pointer)) `,` type($offset)
+  }];
+}
+
+def Fly_AssertOp : Fly_Op<"assert"> {
+  let summary = "reports a fault unless the condition holds; the kernel may go on";
+  let arguments = (ins I1:$condition, Fly_Fault:$fault);
+  let assemblyFormat = "$condition `,` $fault attr-dict";
+}
+
+def Fly_WorkRangeOp : Fly_Op<"work_range", [Pure]> {
+  let summary = "the work items that this call of a CPU kernel is to do";
+  let results = (outs I64:$begin, I64:$end);
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_ThreadIdOp : Fly_Op<"thread_id", [Pure]> {
+  let summary = "this GPU thread's position in its block";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_BlockIdOp : Fly_Op<"block_id", [Pure]> {
+  let summary = "this GPU block's work item; it may lie past the last one";
+  let results = (outs I64:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_SharedOp : Fly_Op<"shared"> {
+  let summary = "memory of the block's own, 16-byte aligned and undefined at first";
+  let arguments = (ins I64Attr:$bytes);
+  let results = (outs Fly_Pointer:$result);
+  let assemblyFormat = "$bytes attr-dict `:` qualified(type($result))";
+}
+
+def Fly_BarrierOp : Fly_Op<"barrier"> {
+  let summary = "waits for the whole block, and makes its shared writes visible";
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_ShuffleXorOp : Fly_Op<"shuffle_xor"> {
+  let summary = "the value of the thread whose id differs by `mask`; the whole wave takes part";
+  let arguments = (ins I32:$value, I32Attr:$mask);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$value `,` $mask attr-dict";
+}

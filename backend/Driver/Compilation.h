@@ -1,0 +1,31 @@
+#pragma once
+
+#include "Driver/Stages.h"
+
+namespace fly {
+
+/// Runs `work` alone among the compiler's callers, as lld and the JIT need, and on a stack that is
+/// deep enough to recurse through the largest region. What it throws is thrown here.
+void runExclusively(function_ref<void()> work);
+
+/// The MLIR state of one compile. Diagnostics become `Error`s.
+class Compilation {
+public:
+  Compilation();
+
+  /// A verified module that holds one unscheduled kernel.
+  OwningOpRef<ModuleOp> parse(StringRef text);
+  void verify(ModuleOp module, StringRef after);
+  /// Verifies and logs the IR after each stage.
+  void run(ModuleOp module, ArrayRef<Stage> stages, const Target &target);
+
+  MLIRContext context;
+
+private:
+  std::string diagnostics;
+};
+
+/// What the module holds, without the module around it.
+std::string print(ModuleOp module);
+
+} // namespace fly

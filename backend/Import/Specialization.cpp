@@ -1,0 +1,129 @@
+#include "Import/Specialization.h"
+
+namespace fly {
+namespace {
+
+using Stride = Specialization::Stride;
+
+constexpr size_t kMaxLayouts = 4;
+constexpr int64_t kSmallTable = 256;
+constexpr int64_t kNarrowLimit = int64_t(1) << 31;
+
+void forEachSymbol(const SizeFormula &formula, function_ref<void(int64_t)> visit) {
+  formula.walk([&](const SizeFormula &part) {
+    if (part.kind == SizeFormula::Kind::Symbol)
+      visit(part.value);
+  });
+}
+
+Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
+  int64_t stride = tensor.strides[dim];
+  if (tensor.sizes[dim] == 1 || tensor.isEmpty())
+    return {Stride::Kind::Fixed, 0};
+  if (stride <= 1)
+    return {Stride::Kind::Fixed, stride};
+  for (size_t inner = tensor.sizes.size(); inner-- > 0;)
+    if (tensor.sizes[inner] > 1 && tensor.sizes[inner] * tensor.strides[inner] == stride)
+      return {Stride::Kind::Spans, static_cast<int64_t>(inner)};
+  return general ? Stride{Stride::Kind::Runtime, 0} : Stride{Stride::Kind::Fixed, stride};
+}
+
+} // namespace
+
+SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t> sizes) {
+  return llvm::map_to_vector(shape, [&](const SizeFormula &size) { return size.evaluate(sizes); });
+}
+
+SmallVector<int64_t> Specialization::sizeArguments(ArrayRef<TensorView> inputs,
+                                                   ArrayRef<int64_t> sizes) const {
+  SmallVector<int64_t> arguments;
+  for (auto [fixed, size] : llvm::zip_equal(symbols, sizes))
+    if (!fixed)
+      arguments.push_back(size);
+  for (auto [input, classes] : llvm::zip_equal(inputs, strides))
+    for (auto [stride, actual] : llvm::zip_equal(classes, input.strides))
+      if (stride.kind == Stride::Kind::Runtime)
+        arguments.push_back(actual);
+  return arguments;
+}
+
+Specializer::Specializer(const RegionGraph &region)
+    : region(region), worthFixingUpTo(region.symbolCount), mustFix(region.symbolCount) {
+  auto worthFixing = [&](const SizeFormula &size, int64_t upTo) {
+    forEachSymbol(size, [&](int64_t symbol) {
+      worthFixingUpTo.at(symbol) = std::max(worthFixingUpTo.at(symbol), upTo);
+    });
+  };
+  for (const RegionNode &node : region.nodes) {
+    if (!llvm::is_contained(distinctShapes, node.shape))
+      distinctShapes.push_back(node.shape);
+    auto isUnit = [](const SizeFormula &size) { return size == SizeFormula::constant(1); };
+    ArrayRef<SizeFormula> inner = ArrayRef(node.shape).drop_while(isUnit);
+    for (const SizeFormula &size : inner.drop_front(inner.empty() ? 0 : 1))
+      worthFixing(size, std::numeric_limits<int64_t>::max());
+    if (node.op == "index" || node.op == "gather")
+      for (const SizeFormula &size : region.nodes[node.operands.front().value].shape)
+        worthFixing(size, kSmallTable);
+    // Index expressions have no minimum or maximum.
+    for (const SizeFormula &size : llvm::concat<const SizeFormula>(node.shape, node.sizes))
+      size.walk([&](const SizeFormula &part) {
+        if (part.kind == SizeFormula::Kind::Min || part.kind == SizeFormula::Kind::Max)
+          forEachSymbol(part, [&](int64_t symbol) { mustFix.at(symbol) = true; });
+      });
+  }
+}
+
+void Specializer::checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const {
+  if (inputs.size() != region.inputs.size())
+    fail("the kernel takes {0} tensors, but got {1}", region.inputs.size(), inputs.size());
+  for (auto [position, input] : llvm::enumerate(inputs)) {
+    const RegionNode &node = region.nodes[region.inputs[position]];
+    SmallVector<int64_t> expected = evaluateShape(node.shape, sizes);
+    if (input.dtype != node.dtype || input.sizes != ArrayRef(expected))
+      fail("input {0} should be {1}{2}, but is {3}{4}", position, node.dtype->name,
+           formatShape(expected), input.dtype->name, formatShape(input.sizes));
+  }
+}
+
+Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes,
+                                     bool general) const {
+  Specialization result;
+  // Kernels take every symbolic size to be positive.
+  bool someEmpty = false;
+  for (const ShapeFormula &shape : distinctShapes) {
+    uint64_t count = 1;
+    for (const SizeFormula &formula : shape) {
+      int64_t size = formula.evaluate(sizes);
+      someEmpty |= size <= 0 && !formula.isConstant();
+      count = llvm::SaturatingMultiply<uint64_t>(count, size);
+    }
+    result.wide |= count >= kNarrowLimit;
+  }
+  for (auto [symbol, size] : llvm::enumerate(sizes)) {
+    bool fixed = someEmpty || size <= 0 || mustFix[symbol] ||
+                 (!general && size <= worthFixingUpTo[symbol]);
+    result.symbols.push_back(fixed ? std::optional(size) : std::nullopt);
+    result.wide |= size >= kNarrowLimit;
+  }
+  for (const TensorView &input : inputs) {
+    std::vector<Stride> &strides = result.strides.emplace_back();
+    for (size_t dim = 0; dim < input.sizes.size(); ++dim)
+      strides.push_back(classifyStride(input, dim, general));
+    result.wide |= input.span() >= kNarrowLimit;
+  }
+  return result;
+}
+
+Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) {
+  checkInputs(inputs, sizes);
+  Specialization result = describe(inputs, sizes, /*general=*/false);
+  if (layoutsSeen.size() < kMaxLayouts)
+    layoutsSeen.insert(result);
+  else if (!layoutsSeen.contains(result))
+    result = describe(inputs, sizes, /*general=*/true);
+  for (auto [node, input] : llvm::zip_equal(region.inputs, inputs))
+    result.alignments.push_back(region.nodes[node].op == "input" ? input.alignment() : 1);
+  return result;
+}
+
+} // namespace fly

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "Import/Region.h"
+#include "Support/TensorView.h"
+
+#include <set>
+
+namespace fly {
+
+/// What a kernel may assume about a launch, beyond its region.
+struct Specialization {
+  struct Stride {
+    enum class Kind : uint8_t {
+      Fixed,
+      /// The size of dimension `value` times that dimension's stride.
+      Spans,
+      /// Passed at launch, after the size symbols.
+      Runtime,
+    };
+    Kind kind;
+    int64_t value;
+    auto operator<=>(const Stride &) const = default;
+  };
+
+  /// The value of each size symbol, or none if it is passed at launch.
+  std::vector<std::optional<int64_t>> symbols;
+  /// By input.
+  std::vector<std::vector<Stride>> strides;
+  std::vector<unsigned> alignments;
+  /// Whether indices need 64 bits.
+  bool wide = false;
+
+  auto operator<=>(const Specialization &) const = default;
+
+  /// The kernel's `index` arguments for a launch.
+  SmallVector<int64_t> sizeArguments(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const;
+};
+
+/// Chooses how much of each launch to build into its kernel.
+///
+/// A symbol that is only ever an outermost size stays a symbol. The others are packing periods, row
+/// lengths and table sizes, which fast code must know, so they and the strides are built in. If
+/// they keep changing, as a sequence length does, one general kernel serves all further values.
+class Specializer {
+public:
+  explicit Specializer(const RegionGraph &region);
+
+  /// Throws if the inputs are not what the region takes.
+  Specialization specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes);
+
+private:
+  void checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const;
+  Specialization describe(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes, bool general) const;
+
+  const RegionGraph &region;
+  std::vector<ShapeFormula> distinctShapes;
+  /// By symbol: the largest value that is worth building in, and whether it has to be.
+  std::vector<int64_t> worthFixingUpTo;
+  std::vector<bool> mustFix;
+  std::set<Specialization> layoutsSeen;
+};
+
+SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t> sizes);
+
+} // namespace fly

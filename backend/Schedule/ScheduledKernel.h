@@ -1,0 +1,48 @@
+#pragma once
+
+#include "Analysis/IndexEmitter.h"
+#include "Analysis/LaneAnalysis.h"
+#include "Target/Machine.h"
+
+namespace fly {
+
+/// The kernel that a schedule is building, beside the algorithm that it replaces.
+struct ScheduledKernel {
+  ScheduledKernel(KernelOp algorithm, const Machine &machine);
+
+  /// Replaces the algorithm.
+  void finish(const IndexExpr &work, int64_t itemSize);
+
+  /// The new kernel's counterpart of an argument of the algorithm.
+  Value argument(Value original);
+  /// The integer type that holds `type` from here on, or `type` itself for `f32` and `f64`.
+  /// A 16-bit float travels as bits, which no back end can widen, quieten or flush.
+  Type carrierOf(Type type) const;
+  /// The alignment in bytes of an element of a tensor.
+  static unsigned alignmentOf(Value buffer, const IndexExpr &offset);
+  Indices extentsOf(Operation *mapOrReduce);
+
+  /// A new counter below `extent` that has this value.
+  IndexExpr bindCounter(Value value, const IndexExpr &extent);
+  Value emit(const IndexExpr &expr) { return indices.emit(expr); }
+  Value isBelow(Value value, const IndexExpr &limit) {
+    return b.compare(Builder::Predicate::ult, value, emit(limit));
+  }
+
+  /// Branches and loops, whose bodies keep their index arithmetic to themselves.
+  void ifThen(Value condition, function_ref<void()> onTrue, function_ref<void()> onFalse = {});
+  SmallVector<Value> loop(Value begin, Value end, int64_t step, ValueRange initial,
+                          Builder::LoopBody body);
+
+  KernelOp algorithm;
+  MapOp map;
+  const Machine &machine;
+  LaneContext context;
+  /// For the values outside the map.
+  LaneAnalysis sizes;
+  Builder b;
+  IndexEmitter indices;
+  KernelOp kernel;
+};
+
+} // namespace fly

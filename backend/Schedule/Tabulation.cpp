@@ -1,0 +1,153 @@
+#include "Schedule/Tabulation.h"
+
+#include "Analysis/Evaluate.h"
+
+namespace fly {
+namespace {
+
+constexpr uint64_t kMaxEntries = 256;
+/// Bounds the work for each value, which keeps compile time linear.
+constexpr size_t kMaxConeOps = 256;
+
+// Costs count byte-wide operations on one lane. A GPU works on four bytes at the least.
+constexpr unsigned kGpuWordBytes = 4;
+constexpr unsigned kMemoryLookupCost = 24;
+
+} // namespace
+
+Tabulator::Node Tabulator::nodeOf(Value value) {
+  if (auto found = nodes.find(value); found != nodes.end())
+    return found->second;
+  const LaneInfo &info = analysis.of(value);
+  Operation *op = value.getDefiningOp();
+  Node node;
+  // A check may fault on a code that never occurs, so it ends the search too.
+  bool isLeaf = !op || info.constant || info.index || analysis.isInherited(value) ||
+                !(isArithmetic(op) || isa<LoadOp, LookupOp>(op));
+  if (info.alias) {
+    node.dominator = info.alias;
+  } else if (!isLeaf) {
+    SmallVector<Value, 3> varying = llvm::filter_to_vector<3>(
+        op->getOperands(), [&](Value operand) { return !analysis.of(operand).uniform; });
+    node.dominator = varying.empty() ? Value() : varying.front();
+    for (Value operand : varying)
+      node.dominator = commonDominator(node.dominator, operand);
+  }
+  if (node.dominator) {
+    Node above = nodeOf(node.dominator);
+    node.depth = above.depth + 1;
+    node.narrowest = above.narrowest;
+    Type type = node.dominator.getType();
+    if (type.isInteger() && !analysis.of(node.dominator).index &&
+        !rangeOf(node.dominator).isSizeLargerThan(kMaxEntries)) {
+      auto size = [&](Value code) {
+        llvm::ConstantRange range = rangeOf(code);
+        return range.isFullSet() ? uint64_t(1) << range.getBitWidth()
+                                 : (range.getUpper() - range.getLower()).getZExtValue();
+      };
+      if (!node.narrowest || size(node.dominator) < size(node.narrowest))
+        node.narrowest = node.dominator;
+    }
+  }
+  return nodes[value] = node;
+}
+
+Value Tabulator::commonDominator(Value a, Value b) {
+  for (size_t steps = 0; a && b && steps < kMaxConeOps; ++steps) {
+    if (a == b)
+      return a;
+    if (nodeOf(a).depth < nodeOf(b).depth)
+      std::swap(a, b);
+    a = nodeOf(a).dominator;
+  }
+  return {};
+}
+
+llvm::ConstantRange Tabulator::rangeOf(Value code) {
+  llvm::ConstantRange range = analysis.context.facts.of(code).range;
+  std::optional<FieldLayout> layout = analysis.fieldsOf(code);
+  unsigned width = range.getBitWidth();
+  if (!layout || layout->usedBits() >= width)
+    return range;
+  return range.intersectWith({APInt(width, 0), APInt::getOneBitSet(width, layout->usedBits())});
+}
+
+unsigned Tabulator::costOf(Operation *op) const {
+  if (isa<LoadOp, LookupOp>(op))
+    return kMemoryLookupCost;
+  if (isa<arith::BitcastOp, arith::IndexCastOp>(op) ||
+      (machine.isGpu() && isa<arith::ExtUIOp, arith::TruncIOp>(op)))
+    return 0;
+  unsigned bits =
+      std::max(elementBits(op->getResult(0).getType()), elementBits(op->getOperand(0).getType()));
+  unsigned bytes = std::max(bits / 8, machine.isGpu() ? kGpuWordBytes : 1);
+  if (isa<arith::DivUIOp, arith::DivSIOp, arith::RemUIOp, arith::RemSIOp, arith::DivFOp>(op))
+    return 8 * bytes;
+  return isa<arith::TruncFOp, arith::SIToFPOp, arith::UIToFPOp>(op) ? 3 * bytes : bytes;
+}
+
+std::optional<Tabulator::Cone> Tabulator::coneBetween(Value code, Value value) {
+  Cone cone;
+  llvm::SmallDenseSet<Value, 32> seen = {code};
+  SmallVector<Value> pending = {value};
+  while (!pending.empty()) {
+    Value next = pending.pop_back_val();
+    if (!seen.insert(next).second)
+      continue;
+    if (seen.size() > kMaxConeOps)
+      return std::nullopt;
+    const LaneInfo &info = analysis.of(next);
+    if (info.uniform) {
+      cone.constant &= info.constant || isa<VectorType>(next.getType());
+    } else if (info.alias) {
+      pending.push_back(info.alias);
+    } else {
+      cone.cost += costOf(next.getDefiningOp());
+      llvm::append_range(pending, next.getDefiningOp()->getOperands());
+    }
+  }
+  return cone;
+}
+
+std::optional<TablePlan> Tabulator::plan(Value value) {
+  Value code = nodeOf(value).narrowest;
+  unsigned valueBytes = elementBits(value.getType()) / 8;
+  if (!code || elementBits(code.getType()) == 1 || valueBytes == 0 || value.getType().isIndex())
+    return std::nullopt;
+  std::optional<Cone> cone = coneBetween(code, value);
+  llvm::ConstantRange range = rangeOf(code);
+  if (!cone || range.isEmptySet())
+    return std::nullopt;
+
+  APInt first = range.isFullSet() ? APInt::getZero(range.getBitWidth()) : range.getLower();
+  unsigned length = std::max<unsigned>(
+      2, llvm::PowerOf2Ceil((range.isFullSet() ? APInt::getAllOnes(range.getBitWidth())
+                                               : range.getUpper() - first - 1)
+                                .getZExtValue() +
+                            1));
+  bool inRegisters = length <= machine.registerTableEntries;
+  unsigned cost = kMemoryLookupCost;
+  if (inRegisters)
+    cost = std::min<unsigned>(cost, valueBytes * llvm::divideCeil(length, machine.permuteEntries) *
+                                        (machine.isGpu() ? 2 : 1));
+  if (!cone->constant) {
+    if (!inRegisters || length > analysis.lanes)
+      return std::nullopt;
+    cost += cone->cost * length / analysis.lanes;
+  }
+  if (cost >= cone->cost && !(cone->constant && isa<LookupOp>(value.getDefiningOp())))
+    return std::nullopt;
+
+  Facts facts = analysis.context.facts.of(code);
+  SmallVector<APInt, 1> entries;
+  for (unsigned position = 0; position < length; ++position)
+    entries.push_back(first + position);
+  auto occurs = [&](const APInt &entry) { return range.contains(entry) && facts.allows(entry); };
+  const APInt *someCode = llvm::find_if(entries, occurs);
+  if (someCode == entries.end())
+    return std::nullopt;
+  std::ranges::replace_if(entries, std::not_fn(occurs), APInt(*someCode));
+  return TablePlan{code, first, PerLane<APInt>(entries), length};
+}
+
+} // namespace fly

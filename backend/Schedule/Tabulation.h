@@ -1,0 +1,52 @@
+#pragma once
+
+#include "Analysis/LaneAnalysis.h"
+#include "Target/Machine.h"
+
+namespace fly {
+
+/// A value is to be computed once for each possible code, and then looked up.
+struct TablePlan {
+  /// The one value through which everything that differs between lanes reaches it.
+  Value code;
+  /// The entry for a code is at `code - first`.
+  APInt first;
+  /// The code of each entry. Those that cannot occur repeat one that can.
+  PerLane<APInt> entries;
+  unsigned length;
+};
+
+/// Finds the values that depend on a small code alone, apart from what all lanes share, and are
+/// cheaper to look up than to compute.
+class Tabulator {
+public:
+  Tabulator(LaneAnalysis &analysis, const Machine &machine) : analysis(analysis), machine(machine) {}
+
+  std::optional<TablePlan> plan(Value value);
+
+private:
+  struct Node {
+    /// The nearest value that every varying input passes through, or null.
+    Value dominator;
+    unsigned depth = 0;
+    /// The dominator, or one of its own, with the fewest values.
+    Value narrowest;
+  };
+  /// The ops between a code and a value.
+  struct Cone {
+    unsigned cost = 0;
+    bool constant = true;
+  };
+
+  Node nodeOf(Value value);
+  Value commonDominator(Value a, Value b);
+  llvm::ConstantRange rangeOf(Value code);
+  std::optional<Cone> coneBetween(Value code, Value value);
+  unsigned costOf(Operation *op) const;
+
+  LaneAnalysis &analysis;
+  const Machine &machine;
+  DenseMap<Value, Node> nodes;
+};
+
+} // namespace fly

@@ -1,0 +1,261 @@
+#include "Schedule/Tiling.h"
+
+#include "Schedule/Accesses.h"
+
+namespace fly {
+namespace {
+
+/// Digits this short are unrolled whole when that lets a tile reuse what it loads.
+constexpr int64_t kShortDigit = 16;
+constexpr int kMaxSplits = 24;
+
+class Planner {
+public:
+  Planner(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer)
+      : kernel(kernel), machine(kernel.machine), op(op), outer(outer) {
+    for (auto [dim, extent] : llvm::enumerate(kernel.extentsOf(op)))
+      if (extent != 1)
+        digits.push_back(newDigit(dim, 1, extent));
+    accesses = analyze(digits);
+  }
+
+  Tiling run() {
+    for (int splits = 0; splits < kMaxSplits && splitOneDigit(); ++splits)
+      accesses = analyze(digits);
+    mergeDigits();
+    unrollDigits();
+    return build();
+  }
+
+private:
+  struct Planned : Digit {
+    int64_t id;
+    /// While planning, `count` is the digit's whole extent.
+    IndexExpr value;
+  };
+
+  Planned newDigit(size_t dim, const IndexExpr &weight, const IndexExpr &extent) {
+    int64_t id = kernel.context.newVariable();
+    return {{dim, weight, extent}, id, IndexExpr::counter(id, extent)};
+  }
+
+  Accesses analyze(const std::vector<Planned> &some) {
+    Indices at(op->getNumOperands());
+    for (const Planned &digit : some)
+      at[digit.dim] = at[digit.dim] + digit.value * digit.weight;
+    return findAccesses(kernel, op, at, outer);
+  }
+
+  /// A factor of the digit's extent at which `atom`, a division, carries.
+  static int64_t carryPoint(const Planned &digit, const IndexAtom &atom) {
+    int64_t step = atom.left.coefficientOf(digit.id), divisor = atom.right.knownDivisor();
+    if (step == 0)
+      return 1;
+    int64_t period = divisor / std::gcd(step, divisor), extent = digit.count.knownDivisor();
+    int64_t factor = std::gcd(period, extent);
+    if (digit.count == factor && atom.left.getConstant() % step == 0)
+      factor = std::gcd(factor, atom.left.getConstant() / step);
+    return digit.count == factor ? 1 : factor;
+  }
+
+  bool splitOneDigit() {
+    for (auto [position, digit] : llvm::enumerate(digits)) {
+      int64_t factor = 1;
+      for (const IndexExpr &form : accesses.forms)
+        form.walk([&](const IndexAtom &atom) {
+          if (atom.kind == IndexAtom::Kind::FloorDiv || atom.kind == IndexAtom::Kind::Mod)
+            factor = std::max(factor, carryPoint(digit, atom));
+        });
+      if (factor == 1)
+        continue;
+      Planned low = newDigit(digit.dim, digit.weight, factor);
+      digit = newDigit(digit.dim, digit.weight * factor, digit.count.floorDiv(factor));
+      digits.insert(digits.begin() + position + 1, low);
+      return true;
+    }
+    return false;
+  }
+
+  /// Where counting past the end of one digit acts just as a step of the next would, as over the
+  /// rows of contiguous tensors, the two become one. The test is to try it.
+  void mergeDigits() {
+    for (size_t low = digits.size(); low-- > 1;) {
+      std::vector<Planned> trial = digits;
+      trial[low].value = trial[low].value + trial[low - 1].value * trial[low].count;
+      trial.erase(trial.begin() + low - 1);
+      if (analyze(trial).forms != accesses.forms)
+        continue;
+      trial[low - 1] = newDigit(digits[low].dim, digits[low].weight,
+                                digits[low].count * digits[low - 1].count);
+      digits = trial;
+      accesses = analyze(digits);
+    }
+  }
+
+  int64_t tileSize() const {
+    int64_t size = 1;
+    for (const Planned &digit : digits)
+      size *= digit.unroll;
+    return size;
+  }
+
+  static bool isRagged(const Digit &digit) { return digit.count.knownDivisor() % digit.unroll != 0; }
+
+  /// Unrolls more of a digit, if it has more and the tile has room.
+  bool grow(Planned &digit) {
+    std::optional<int64_t> extent = digit.count.asConstant();
+    int64_t unroll = digit.unroll * 2;
+    if (digit.count.knownDivisor() % unroll != 0) {
+      bool otherIsRagged = llvm::any_of(
+          digits, [&](const Planned &other) { return &other != &digit && isRagged(other); });
+      if (extent && *extent < 8 * digit.unroll && !isRagged(digit))
+        unroll = *extent;
+      else if (otherIsRagged || (extent && *extent < 2 * unroll))
+        return false;
+    }
+    if (unroll <= digit.unroll || tileSize() / digit.unroll * unroll > machine.maxTile)
+      return false;
+    digit.unroll = unroll;
+    return true;
+  }
+
+  /// Unrolls the innermost digits until they hold `elements`.
+  void growInnermost(int64_t elements) {
+    for (Planned &digit : llvm::reverse(digits)) {
+      while (tileSize() < elements && grow(digit)) {
+      }
+      if (digit.count != digit.unroll)
+        return;
+    }
+  }
+
+  /// Unrolls the digits that step through `load` most finely until it spans a wide read.
+  void growLoad(const Access &load) {
+    auto strideOf = [&](const Planned &digit) {
+      return std::abs(load.offset.coefficientOf(digit.id)) * load.bytes;
+    };
+    auto order = llvm::filter_to_vector(llvm::make_pointer_range(digits),
+                                        [&](Planned *digit) { return strideOf(*digit) != 0; });
+    std::ranges::sort(order, {}, [&](Planned *digit) { return std::pair(strideOf(*digit), digit); });
+    for (Planned *digit : order) {
+      while (strideOf(*digit) * digit->unroll < machine.tileLoadBytes && grow(*digit)) {
+      }
+      if (digit->count != digit->unroll)
+        return;
+    }
+  }
+
+  /// The load that reads the most bytes over the whole space.
+  const Access *heaviestLoad() const {
+    auto weigh = [&](const Access &load) {
+      double bytes = load.bytes;
+      for (const Planned &digit : digits)
+        if (load.offset.dependsOn(digit.id))
+          bytes *= static_cast<double>(digit.count.asConstant().value_or(1 << 10));
+      return bytes;
+    };
+    auto found = std::ranges::max_element(accesses.loads, {}, weigh);
+    return found == accesses.loads.end() ? nullptr : found;
+  }
+
+  void unrollDigits() {
+    int64_t elements = machine.minLanes;
+    for (const Access &store : accesses.stores)
+      elements = std::max<int64_t>(elements, machine.tileStoreBytes / store.bytes);
+    growInnermost(elements);
+    const Access *load = heaviestLoad();
+    if (!load)
+      return;
+    for (Planned &digit : llvm::reverse(digits)) {
+      int64_t extent = digit.count.asConstant().value_or(kShortDigit + 1);
+      if (extent <= kShortDigit && !load->offset.dependsOn(digit.id) &&
+          tileSize() / digit.unroll * extent <= machine.maxTile)
+        digit.unroll = extent;
+    }
+    growLoad(*load);
+  }
+
+  /// The longest run of elements that are neighbours, and fit a vector.
+  unsigned chooseLanes() const {
+    int64_t contiguous = 1;
+    for (const Planned &digit : llvm::reverse(digits)) {
+      contiguous *= digit.unroll;
+      if (digit.count != digit.unroll)
+        break;
+    }
+    int64_t lanes = std::gcd<int64_t>(contiguous, machine.maxLanes);
+    return contiguous <= machine.maxLanes && lanes < 8 ? contiguous : lanes;
+  }
+
+  Tiling build() const {
+    Tiling tiling = {{op->getNumOperands(), {}, chooseLanes()}, std::nullopt};
+    TileSpace rest = {op->getNumOperands(), {}};
+    bool hasRest = false;
+    for (const Digit &digit : digits) {
+      IndexExpr tiles = digit.count.floorDiv(digit.unroll);
+      tiling.whole.digits.push_back({digit.dim, digit.weight, tiles, digit.unroll});
+      hasRest |= isRagged(digit);
+      rest.digits.push_back(isRagged(digit) ? Digit{digit.dim, digit.weight,
+                                                    digit.count.mod(digit.unroll), 1,
+                                                    tiles * digit.unroll}
+                                            : Digit{digit.dim, digit.weight, digit.count});
+    }
+    if (hasRest)
+      tiling.ragged = rest;
+    return tiling;
+  }
+
+  ScheduledKernel &kernel;
+  const Machine &machine;
+  Operation *op;
+  LaneAnalysis *outer;
+  std::vector<Planned> digits;
+  Accesses accesses;
+};
+
+} // namespace
+
+IndexExpr TileSpace::tileCount() const {
+  return product(llvm::map_to_vector(digits, [](const Digit &digit) { return digit.count; }));
+}
+
+int64_t TileSpace::tileSize() const {
+  int64_t size = 1;
+  for (const Digit &digit : digits)
+    size *= digit.unroll;
+  return size;
+}
+
+std::vector<Run> TileSpace::runsOf(const IndexExpr &tile) const {
+  Indices counts = llvm::map_to_vector<4>(digits, [](const Digit &digit) { return digit.count; });
+  Indices corner = delinearize(tile, counts);
+  std::vector<Run> runs;
+  for (int64_t first = 0; first < tileSize(); first += lanes) {
+    SmallVector<SmallVector<IndexExpr>> byDim(rank, SmallVector<IndexExpr>(lanes));
+    for (unsigned lane = 0; lane < lanes; ++lane) {
+      int64_t element = first + lane;
+      for (auto [digit, position] : llvm::reverse(llvm::zip_equal(digits, corner))) {
+        IndexExpr &index = byDim[digit.dim][lane];
+        index =
+            index + (digit.start + position * digit.unroll + element % digit.unroll) * digit.weight;
+        element /= digit.unroll;
+      }
+    }
+    // Lanes stay within digits of constant weight, so they differ by constants.
+    runs.push_back(llvm::map_to_vector<4>(byDim, [](auto &lanes) { return *LaneIndex::of(lanes); }));
+  }
+  return runs;
+}
+
+Tiling planTiles(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer) {
+  return Planner(kernel, op, outer).run();
+}
+
+TileSpace singleElements(ArrayRef<IndexExpr> extents) {
+  TileSpace space = {extents.size(), {}};
+  for (auto [dim, extent] : llvm::enumerate(extents))
+    space.digits.push_back({dim, 1, extent});
+  return space;
+}
+
+} // namespace fly

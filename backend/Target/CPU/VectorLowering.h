@@ -1,0 +1,16 @@
+#pragma once
+
+#include "Dialect/Builder.h"
+
+namespace fly {
+
+/// The table lookups that a CPU has.
+enum class Permutes : uint8_t { None, Avx2, Avx512 };
+
+/// Brings each lane's bytes into place with one shuffle, then shifts and masks all lanes at once.
+/// Null if a field straddles more than eight bytes.
+Value unpackByShuffle(Builder &builder, UnpackOp unpack);
+
+Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);
+
+} // namespace fly

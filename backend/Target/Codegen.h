@@ -1,0 +1,17 @@
+#pragma once
+
+#include "Prelude.h"
+
+namespace fly {
+
+/// The triple's back end must have been initialised.
+std::unique_ptr<llvm::TargetMachine> createTargetMachine(StringRef triple, StringRef chip,
+                                                         StringRef features);
+
+void runPasses(llvm::Module &module, llvm::TargetMachine &targetMachine, StringRef pipeline);
+
+/// Runs the back end, which leaves `module` unfit for another run.
+std::string emitCode(llvm::Module &module, llvm::TargetMachine &targetMachine,
+                     llvm::CodeGenFileType fileType);
+
+} // namespace fly

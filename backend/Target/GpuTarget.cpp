@@ -1,0 +1,51 @@
+#include "Target/GpuTarget.h"
+
+namespace fly {
+
+Machine GpuTarget::gpuMachine(unsigned waveSize, unsigned accessAlignment) {
+  Machine m = {.blockThreads = 128,
+          .waveSize = waveSize,
+          .tileStoreBytes = 16,
+          .tileLoadBytes = 16,
+          .maxTile = 64,
+          .minLanes = 1,
+          .maxLanes = 32,
+          .widestAccess = 16,
+          .accessAlignment = accessAlignment,
+          .permuteEntries = 8,
+          .registerTableEntries = 16};
+  if (const char *e = getenv("XGPU")) sscanf(e, "%u,%u,%u,%u", &m.blockThreads, &m.tileLoadBytes, &m.maxTile, &m.registerTableEntries); // EXPERIMENT
+  return m;
+}
+
+std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) const {
+  using Results = std::optional<SmallVector<Value>>;
+  return llvm::TypeSwitch<Operation *, Results>(op)
+      .Case([&](ThreadIdOp) { return Results({threadId(b)}); })
+      .Case([&](BlockIdOp) {
+        Value row = b.mul(b.resize(blockId(b, 'y'), 64), kGridWidth);
+        return Results({b.add(row, b.resize(blockId(b, 'x'), 64))});
+      })
+      .Case([&](BarrierOp) {
+        barrier(b);
+        return Results(std::in_place);
+      })
+      .Case([&](ShuffleXorOp shuffle) {
+        return Results({shuffleXor(b, shuffle.getValue(), shuffle.getMask())});
+      })
+      .Case([&](AssertOp check) {
+        // As in eager, a bad index stops the kernel and a zero divisor gives some value.
+        if (check.getFault() == Fault::IndexOutOfRange)
+          b.ifThen(b.bitXor(check.getCondition(), 1), [&] { b.intrinsic("llvm.trap", Type()); });
+        return Results(std::in_place);
+      })
+      .Case([&](LookupOp lookup) -> Results {
+        if (laneCount(lookup.getTable().getType()) > machine.registerTableEntries ||
+            laneCount(lookup.getType()) == 1 || elementBits(lookup.getType()) == 1)
+          return std::nullopt;
+        return Results({lookUpByPermutes(b, lookup, *this)});
+      })
+      .Default(std::nullopt);
+}
+
+} // namespace fly

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "Target/Target.h"
+
+namespace fly {
+
+/// A grid is this many blocks wide, and as tall as it needs to be. That keeps the threads in a row
+/// below 2^32, which HIP requires.
+constexpr int64_t kGridWidth = int64_t(1) << 20;
+
+/// What the GPU families share. Each supplies a few instructions.
+class GpuTarget : public Target {
+public:
+  using Target::Target;
+
+  std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const override;
+
+  /// Picks four of the eight bytes of two words; `low` holds bytes 0 to 3.
+  virtual Value permuteBytes(Builder &builder, Value low, Value high, Value selector) const = 0;
+  /// The distance in bits between the four byte numbers in a selector.
+  virtual unsigned selectorSpacing() const = 0;
+
+protected:
+  static Machine gpuMachine(unsigned waveSize, unsigned accessAlignment);
+  /// A GPU has no vector registers, so vectors are taken apart before anything else.
+  static constexpr StringLiteral kFunctionPasses =
+      "function(scalarizer,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm),"
+      "early-cse,adce)";
+
+  virtual Value threadId(Builder &builder) const = 0;
+  /// `axis` is 'x' or 'y'.
+  virtual Value blockId(Builder &builder, char axis) const = 0;
+  virtual void barrier(Builder &builder) const = 0;
+  virtual Value shuffleXor(Builder &builder, Value value, int64_t mask) const = 0;
+};
+
+/// Looks up a table of up to 16 entries with byte permutes, four codes at a time.
+Value lookUpByPermutes(Builder &builder, LookupOp lookup, const GpuTarget &target);
+
+} // namespace fly

@@ -1,0 +1,156 @@
+#include "Target/Lowering.h"
+
+#include "Target/Portable.h"
+
+#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
+#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
+#include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
+#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
+#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
+#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
+#include "mlir/Dialect/Arith/Transforms/Passes.h"
+
+namespace fly {
+namespace {
+
+constexpr unsigned kSharedAddressSpace = 3;
+
+class KernelLowering {
+public:
+  KernelLowering(KernelOp kernel, const Target &target)
+      : kernel(kernel), target(target), b(kernel),
+        globalSpace(target.machine.isGpu() ? kGpuGlobalAddressSpace : 0) {}
+
+  void run() {
+    LLVM::LLVMFuncOp function = createFunction();
+    // A lookup is lowered before the unpack that feeds it, so that it can read the packed codes.
+    SmallVector<Operation *> ops;
+    function.walk([&](LookupOp op) { ops.push_back(op); });
+    function.walk([&](Operation *op) {
+      if (!isa<LookupOp>(op))
+        ops.push_back(op);
+    });
+    for (Operation *op : ops)
+      lower(op);
+    for (Operation *op : allocations)
+      op->erase();
+    kernel.erase();
+  }
+
+private:
+  LLVM::LLVMFuncOp createFunction() {
+    Type i64 = b.getI64Type(), pointer = LLVM::LLVMPointerType::get(b.getContext(), globalSpace);
+    Block &body = *kernel.getBody();
+    auto types = llvm::map_to_vector(body.getArgumentTypes(), [&](Type type) {
+      return isa<PointerType>(type) ? pointer : i64;
+    });
+    bool isGpu = target.machine.isGpu();
+    auto function = LLVM::LLVMFuncOp::create(
+        b, kernel.getSymName(),
+        LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(b.getContext()),
+                                    isGpu ? types : SmallVector<Type>{pointer, i64, i64, pointer}));
+    Block *entry = function.addEntryBlock(b);
+    b.setInsertionPointToStart(entry);
+    for (auto [position, type] : llvm::enumerate(types)) {
+      Value argument = entry->getArgument(isGpu ? position : 0);
+      if (!isGpu) {
+        Value slot = LLVM::GEPOp::create(b, pointer, i64, argument,
+                                         ArrayRef<LLVM::GEPArg>{static_cast<int32_t>(position)});
+        argument = LLVM::LoadOp::create(b, type, slot);
+      }
+      bindArgument(body.getArgument(position), argument);
+    }
+    entry->getOperations().splice(entry->end(), body.getOperations());
+    b.setInsertionPointToEnd(entry);
+    LLVM::ReturnOp::create(b, ValueRange());
+    return function;
+  }
+
+  void bindArgument(Value original, Value lowered) {
+    if (isa<PointerType>(original.getType()))
+      pointers[original] = lowered;
+    else if (original.getType().isIndex())
+      original.replaceAllUsesWith(arith::IndexCastOp::create(b, original.getType(), lowered));
+    else
+      original.replaceAllUsesWith(lowered);
+  }
+
+  Value addressOf(auto access) {
+    Value base = pointers.at(access.getPointer());
+    Type element = b.getIntegerType(elementBytes(access.getPointer()) * 8);
+    Value address = LLVM::GEPOp::create(b, base.getType(), element, base, access.getOffset());
+    return LLVM::GEPOp::create(b, base.getType(), b.getI8Type(), address,
+                               b.integer(b.getI64Type(), access.getDisplacementAttr().getInt()));
+  }
+
+  void lower(Operation *op) {
+    b.setInsertionPoint(op);
+    if (auto shared = dyn_cast<SharedOp>(op)) {
+      auto type = LLVM::LLVMArrayType::get(b.getI8Type(), shared.getBytes());
+      pointers[shared] = addGlobal(b, type, Attribute(), kSharedAddressSpace);
+      allocations.push_back(op);
+      return;
+    }
+    std::optional<SmallVector<Value>> results = target.lower(b, op);
+    if (!results)
+      results = lowerPortably(op);
+    if (results) {
+      op->replaceAllUsesWith(*results);
+      op->erase();
+    }
+  }
+
+  std::optional<SmallVector<Value>> lowerPortably(Operation *op) {
+    using Results = std::optional<SmallVector<Value>>;
+    return llvm::TypeSwitch<Operation *, Results>(op)
+        .Case([&](ReadOp read) {
+          auto load = LLVM::LoadOp::create(b, read.getType(), addressOf(read), read.getAlignment());
+          load.setInvariant(!read.getPointer().getType().getShared());
+          return Results({load});
+        })
+        .Case([&](WriteOp write) {
+          LLVM::StoreOp::create(b, write.getValue(), addressOf(write), write.getAlignment(),
+                                /*isVolatile=*/false, write.getStreaming());
+          return Results(std::in_place);
+        })
+        .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
+        .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })
+        .Case([&](arith::ExtFOp extend) -> Results {
+          if (!getElementTypeOrSelf(extend.getIn()).isBF16())
+            return std::nullopt;
+          return Results({extendBFloat(b, extend.getIn())});
+        })
+        .Default(std::nullopt);
+  }
+
+  KernelOp kernel;
+  const Target &target;
+  Builder b;
+  unsigned globalSpace;
+  DenseMap<Value, Value> pointers;
+  SmallVector<Operation *> allocations;
+};
+
+} // namespace
+
+void lowerKernel(KernelOp kernel, const Target &target) { KernelLowering(kernel, target).run(); }
+
+LogicalResult convertToLLVM(ModuleOp module) {
+  MLIRContext *context = module.getContext();
+  LLVMTypeConverter types(context);
+  RewritePatternSet patterns(context);
+  arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+  arith::populateArithToLLVMConversionPatterns(types, patterns);
+  populateSCFToControlFlowConversionPatterns(patterns);
+  cf::populateControlFlowToLLVMConversionPatterns(types, patterns);
+  populateMathToLLVMConversionPatterns(types, patterns);
+  ub::populateUBToLLVMConversionPatterns(types, patterns);
+  populateVectorToLLVMConversionPatterns(types, patterns);
+  LLVMConversionTarget target(*context);
+  target.addLegalOp<ModuleOp>();
+  return applyFullConversion(module, target, std::move(patterns));
+}
+
+} // namespace fly

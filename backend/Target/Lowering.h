@@ -1,0 +1,19 @@
+#pragma once
+
+#include "Target/Target.h"
+
+namespace fly {
+
+/// Turns the kernel into an `llvm.func` with no `fly` op left in it.
+///
+/// A GPU kernel takes its arguments one by one, eight bytes each. A CPU kernel takes a pointer to
+/// an array of them, the begin and end of its work, and a pointer to an `i32` for its fault.
+void lowerKernel(KernelOp kernel, const Target &target);
+
+/// Converts the upstream dialects that remain.
+LogicalResult convertToLLVM(ModuleOp module);
+
+/// The parameters of a CPU kernel.
+enum class HostParameter : uint8_t { Arguments, Begin, End, Fault };
+
+} // namespace fly

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "Prelude.h"
+
+namespace fly {
+
+/// All that a schedule knows of a chip.
+struct Machine {
+  /// The threads of a block and of a wave; 0 on a CPU.
+  unsigned blockThreads = 0;
+  unsigned waveSize = 0;
+
+  /// A tile grows until it writes and reads this many contiguous bytes, or has `maxTile` elements.
+  unsigned tileStoreBytes = 0;
+  unsigned tileLoadBytes = 0;
+  unsigned maxTile = 0;
+  /// The length of the vectors that a tile is computed in.
+  unsigned minLanes = 1;
+  unsigned maxLanes = 0;
+
+  unsigned widestAccess = 0;
+  /// An access must be aligned to its size or to this, whichever is less.
+  unsigned accessAlignment = 1;
+  /// Outputs of at least this many bytes bypass the caches; 0 for never.
+  int64_t streamingBytes = 0;
+
+  /// The table entries that one permute instruction picks from; 0 if there is none.
+  unsigned permuteEntries = 0;
+  /// The longest table that is looked up in registers.
+  unsigned registerTableEntries = 0;
+
+  bool isGpu() const { return blockThreads != 0; }
+};
+
+} // namespace fly

@@ -1,0 +1,95 @@
+#include "Target/Portable.h"
+
+namespace fly {
+
+Value addGlobal(Builder &b, Type type, Attribute value, unsigned addressSpace) {
+  Operation *function = b.getInsertionBlock()->getParent()->getParentOfType<LLVM::LLVMFuncOp>();
+  auto globals = function->getBlock()->getOps<LLVM::GlobalOp>();
+  for (LLVM::GlobalOp global : globals)
+    if (value && global.getValueAttr() == value)
+      return LLVM::AddressOfOp::create(b, global);
+  std::string name =
+      llvm::formatv("{0}{1}", value ? "table" : "shared", llvm::range_size(globals)).str();
+  Builder outside(function);
+  auto global = LLVM::GlobalOp::create(outside, type, /*isConstant=*/bool(value),
+                                       LLVM::Linkage::Internal, name, value, /*alignment=*/16,
+                                       addressSpace);
+  return LLVM::AddressOfOp::create(b, global);
+}
+
+Value extractBits(Builder &b, UnpackOp unpack, int64_t position, unsigned width) {
+  unsigned bits = width <= 32 ? 32 : 64;
+  Value result = b.integer(b.getIntegerType(bits), 0);
+  int64_t start = 0;
+  for (Value piece : unpack.getPieces()) {
+    int64_t wordBits = elementBits(piece.getType());
+    for (unsigned word = 0; word < laneCount(piece.getType()); ++word, start += wordBits)
+      if (start < position + width && position < start + wordBits)
+        result = b.bitOr(b.shiftBy(b.resize(b.lane(piece, word), bits), start - position), result);
+  }
+  return result;
+}
+
+Value unpackLaneByLane(Builder &b, UnpackOp unpack) {
+  unsigned bits = elementBits(unpack.getType()), width = unpack.getWidth();
+  SmallVector<Value> lanes;
+  for (int64_t position : unpack.getPositions())
+    lanes.push_back(b.resize(b.bitAnd(extractBits(b, unpack, position, width),
+                                      static_cast<int64_t>(llvm::maxUIntN(width))),
+                             bits));
+  return b.fromLanes(lanes);
+}
+
+Value lookUpInMemory(Builder &b, LookupOp lookup, unsigned addressSpace) {
+  Value codes = b.resize(lookup.getCodes(), 32);
+  std::optional<SmallVector<APInt>> entries = constantBits(lookup.getTable());
+  SmallVector<Value> lanes;
+  if (!entries) {
+    for (unsigned lane = 0; lane < laneCount(codes.getType()); ++lane)
+      lanes.push_back(LLVM::ExtractElementOp::create(b, lookup.getTable(), b.lane(codes, lane)));
+    return b.fromLanes(lanes);
+  }
+
+  unsigned bits = elementBits(lookup.getType());
+  IntegerType stored = b.getIntegerType(std::max(bits, 8U));
+  for (APInt &entry : *entries)
+    entry = entry.zext(stored.getWidth());
+  auto contents =
+      DenseElementsAttr::get(RankedTensorType::get({std::ssize(*entries)}, stored), *entries);
+  Value table =
+      addGlobal(b, LLVM::LLVMArrayType::get(stored, entries->size()), contents, addressSpace);
+  for (unsigned lane = 0; lane < laneCount(codes.getType()); ++lane) {
+    Value address = LLVM::GEPOp::create(b, table.getType(), stored, table, b.lane(codes, lane));
+    auto load = LLVM::LoadOp::create(b, stored, address);
+    load.setInvariant(true);
+    lanes.push_back(load);
+  }
+  return b.bitcast(b.resize(b.fromLanes(lanes), bits), getElementTypeOrSelf(lookup.getType()));
+}
+
+Value tablePlane(Builder &b, Value table, unsigned first, unsigned width) {
+  std::optional<SmallVector<APInt>> entries = constantBits(table);
+  if (!entries)
+    return b.resize(b.shiftRight(b.asBits(table), first), width);
+  for (APInt &entry : *entries)
+    entry = entry.lshr(first).zextOrTrunc(width);
+  return b.constant(Builder::shapedLike(b.getIntegerType(width), table), *entries);
+}
+
+std::optional<APInt> splatValue(Value value) {
+  std::optional<SmallVector<APInt>> lanes = constantBits(value);
+  return lanes && llvm::all_equal(*lanes) ? std::optional(lanes->front()) : std::nullopt;
+}
+
+Value extendBFloat(Builder &b, Value value) {
+  return b.bitcast(b.shiftLeft(b.resize(b.asBits(value), 32), 16), b.getF32Type());
+}
+
+Value roundToBFloat(Builder &b, Value value) {
+  Value bits = b.asBits(value);
+  Value rounded = b.add(b.add(bits, 0x7FFF), b.bitAnd(b.shiftRight(bits, 16), 1));
+  rounded = b.select(b.isNaN(value), b.integer(bits.getType(), 0x7FC00000), rounded);
+  return b.bitcast(b.resize(b.shiftRight(rounded, 16), 16), b.getBF16Type());
+}
+
+} // namespace fly

@@ -1,0 +1,33 @@
+// Lowerings that work on any chip, for a target to fall back on or to build from.
+#pragma once
+
+#include "Dialect/Builder.h"
+
+namespace fly {
+
+constexpr unsigned kGpuGlobalAddressSpace = 1;
+
+/// Adds a global beside the function that `builder` is in, and gives its address. Without a value
+/// it is writable and undefined.
+Value addGlobal(Builder &builder, Type type, Attribute value, unsigned addressSpace);
+
+/// The `width` bits at `position` in the pieces of `unpack`, as an integer of 32 or 64 bits.
+/// Whatever followed them in their word is left above them.
+Value extractBits(Builder &builder, UnpackOp unpack, int64_t position, unsigned width);
+
+Value unpackLaneByLane(Builder &builder, UnpackOp unpack);
+
+Value lookUpInMemory(Builder &builder, LookupOp lookup, unsigned addressSpace);
+
+/// Bits [first, first + width) of each entry of a table of integers. A constant stays one.
+Value tablePlane(Builder &builder, Value table, unsigned first, unsigned width);
+
+/// The value of every lane of a constant, if they are all the same.
+std::optional<APInt> splatValue(Value value);
+
+Value extendBFloat(Builder &builder, Value value);
+
+/// Rounds to nearest even in integer arithmetic, and keeps subnormals.
+Value roundToBFloat(Builder &builder, Value value);
+
+} // namespace fly

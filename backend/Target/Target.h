@@ -1,0 +1,34 @@
+#pragma once
+
+#include "Dialect/Builder.h"
+#include "Target/Machine.h"
+
+namespace fly {
+
+/// One chip's side of the compiler, from a scheduled kernel to a binary. It needs no device.
+class Target {
+public:
+  Target(std::string identity, const Machine &machine)
+      : identity(std::move(identity)), machine(machine) {}
+  virtual ~Target() = default;
+  Target(const Target &) = delete;
+  Target &operator=(const Target &) = delete;
+
+  /// Builds the chip's own code for `op`, and gives the values that replace its results. None
+  /// leaves the op to the portable lowering.
+  virtual std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const = 0;
+
+  virtual std::unique_ptr<llvm::TargetMachine> createTargetMachine() const = 0;
+
+  /// Makes `entry` launchable, and gives the LLVM passes to run, in `opt`'s syntax.
+  virtual std::string prepare(llvm::Function &entry) const = 0;
+
+  /// What the runtime loads.
+  virtual std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const;
+
+  /// Differs between two targets whenever their code may.
+  const std::string identity;
+  const Machine machine;
+};
+
+} // namespace fly

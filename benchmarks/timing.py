@@ -1,0 +1,52 @@
+"""Timers. Candidates take turns, so that a drift in the machine's speed hits all alike."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Work = Callable[[], object]
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse large blocks, so that a fresh output costs no page faults."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def host_times(candidates: Mapping[str, Work], rounds: int, calls: int) -> dict[str, float]:
+    """The median over rounds of the microseconds that a call takes."""
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(rounds):
+        for name, work in candidates.items():
+            work()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            samples[name].append((time.perf_counter() - start) / calls * 1e6)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def gpu_time(calls: Sequence[Work], replays: int = 7) -> float:
+    """The median microseconds of one call, from replays of a graph of them all. Each call keeps its
+    own output, so that no output is still in the cache when it is next written."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls]
+    times = []
+    for _ in range(replays + 1):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(outputs))
+    return statistics.median(times[1:])

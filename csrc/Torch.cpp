@@ -1,0 +1,76 @@
+#include "Torch.h"
+
+#include "Support/Library.h"
+
+namespace fly {
+
+Torch::Torch() {
+  std::optional<Library> core = Library::findLoaded("libtorch_cpu.so");
+  if (!core)
+    fail("torch has not been imported");
+#define FLY_BIND(name, ...) core->bind(name, #name);
+  FLY_STABLE_ABI(FLY_BIND)
+#undef FLY_BIND
+  cpuDevice = aoti_torch_device_type_cpu();
+  gpuDevice = aoti_torch_device_type_cuda();
+
+  for (const DType &dtype : DType::all()) {
+    // Functions that were added from 2.10 on lack the prefix.
+    std::string name = ("torch_dtype_" + dtype.name).str(), older = "aoti_" + name;
+    int32_t (*code)() = nullptr;
+    core->bind(code, core->find(older.c_str()) ? older.c_str() : name.c_str());
+    dtypeCodes.push_back(code());
+  }
+
+  std::optional<Library> gpu = Library::findLoaded("libtorch_hip.so");
+  if (gpu)
+    gpuRuntime = "hip";
+  else
+    gpu = Library::findLoaded("libtorch_cuda.so");
+  if (gpu)
+    gpu->bind(currentStream, "aoti_torch_get_current_cuda_stream");
+}
+
+const Torch &Torch::get() {
+  static const Torch kTorch;
+  return kTorch;
+}
+
+void Torch::check(abi::Status status, StringRef doing) {
+  if (status != 0)
+    fail("torch failed while {0}", doing);
+}
+
+TensorView Torch::view(abi::Handle tensor) const {
+  const void *data = nullptr;
+  int64_t rank = 0, *sizes = nullptr, *strides = nullptr;
+  int32_t code = 0;
+  check(torch_get_const_data_ptr(tensor, &data) | aoti_torch_get_dim(tensor, &rank) |
+            aoti_torch_get_sizes(tensor, &sizes) | aoti_torch_get_strides(tensor, &strides) |
+            aoti_torch_get_dtype(tensor, &code),
+        "reading a tensor's layout: it must be a dense tensor with storage");
+  const int32_t *known = llvm::find(dtypeCodes, code);
+  if (known == dtypeCodes.end())
+    fail("a tensor has a dtype that fly-torch does not support");
+  return {const_cast<void *>(data), &DType::all()[known - dtypeCodes.begin()],
+          ArrayRef(sizes, rank), ArrayRef(strides, rank)};
+}
+
+Queue Torch::hostQueue() {
+  return {.parallelFor = [](int64_t count, int64_t grain, function_ref<void(int64_t, int64_t)> body) {
+    auto call = [](int64_t begin, int64_t end, void *context) {
+      (*static_cast<decltype(body) *>(context))(begin, end);
+    };
+    check(get().torch_parallel_for(0, count, grain, call, &body), "running a kernel on its threads");
+  }};
+}
+
+Queue Torch::gpuQueue(int32_t deviceIndex) const {
+  if (!currentStream)
+    fail("this build of torch has no GPU support");
+  Queue queue;
+  check(currentStream(deviceIndex, &queue.stream), "finding the current stream");
+  return queue;
+}
+
+} // namespace fly

@@ -1,0 +1,118 @@
+"""The `torch.compile` backend: Inductor, with our kernels in place of the integer regions."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from fly_torch import _native
+from fly_torch._rewrite import Fallback, rewrite_graph
+
+
+@functools.cache
+def _build_identity() -> str:
+    """Changes whenever the regions that we write, or how they are read, may."""
+    digest = hashlib.sha256(_native.request("info")["build"].encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+class _RegionPass(CustomGraphPass):
+    """Runs before Inductor's own passes, some of which change results."""
+
+    def __init__(self, strict: bool, earlier: Any, record: Callable[[list[Fallback]], None]) -> None:
+        self._strict = strict
+        self._earlier = earlier if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
+        # A function is the one thing that survives Inductor's copying of its configuration.
+        self._record = lambda fallbacks: record(fallbacks)  # noqa: PLW0108
+
+    def __call__(self, graph: Graph) -> None:
+        for users_pass in self._earlier:
+            users_pass(graph)
+        self._record(rewrite_graph(graph, self._strict))
+
+    def uuid(self) -> Any:
+        earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
+        # A cached graph would not be logged.
+        if None in earlier or _native.logging_enabled():
+            return None
+        return repr((_build_identity(), self._strict, earlier))
+
+
+def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:
+    """Under `dynamic=True` Python floats arrive as tensors. Where PyTorch then has to fix one, it
+    does so through SymPy, which has no -0.0. So a -0.0 is fixed here first, sign and all."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for placeholder, example in zip(placeholders, example_inputs, strict=False):
+        for user in list(placeholder.users):
+            number = user.meta.get("example_value")
+            if user.target != "item" or not isinstance(number, torch.SymFloat):
+                continue
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                value = example.item() if type(example) is torch.Tensor else 1.0
+            # The comparison with `number` guards the graph against other values.
+            if value == 0 and math.copysign(1, value) < 0 and number.node.hint is not None and number == 0:
+                user.replace_all_uses_with(value)
+                module.graph.erase_node(user)
+                module.recompile()
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    patches: dict[str, Any],
+    *,
+    strict: bool = False,
+    record: Callable[[list[Fallback]], None] = lambda _: None,
+    **compile_options: Any,
+) -> Any:
+    _keep_negative_zeros(module, example_inputs)
+    earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
+    patches = patches | {"joint_custom_pre_pass": _RegionPass(strict, earlier, record)}
+    return compile_fx(module, example_inputs, config_patches=patches, **compile_options)
+
+
+class _Backend:
+    __name__ = "fly"
+
+    def __init__(self) -> None:
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        name: str | None = None,  # noqa: ARG002 (torch.compile passes it on)
+    ) -> Any:
+        options = {key.replace("-", "_"): value for key, value in (options or {}).items()}
+        strict = options.pop("strict", False)
+        if not isinstance(strict, bool):
+            raise TypeError(f"the option 'strict' must be True or False, not {strict!r}")
+        for key in options.keys() - inductor_config._config.keys():  # type: ignore[attr-defined]
+            raise ValueError(f"unknown option {key!r}: expected 'strict' or one of Inductor's")
+        patches = torch._inductor.list_mode_options(mode or "default") | options
+        self._used_cuda_graphs |= patches.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+        return compile_graph(module, example_inputs, patches, strict=strict)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        if self._used_cuda_graphs:
+            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+            reset_cudagraph_trees()
+            self._used_cuda_graphs = False
+
+
+backend = _Backend()

@@ -1,0 +1,123 @@
+"""Replaces the regions of an ATen graph with calls of our kernels."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from fly_torch import _native, _nodes
+from fly_torch._ops import Call, is_kernel_call, returns_list
+from fly_torch._partition import Group, Partition
+from fly_torch._region import Region, RejectedError, find_symbols, write_region
+from fly_torch._selection import select_nodes
+from fly_torch._sizes import Formula, UnsupportedError, evaluate, same_shape
+from fly_torch._translate import Translator
+from fly_torch._translate.expr import Expr, is_tensor, value_of
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A computing op that Inductor runs."""
+
+    op: str
+    reason: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.reason} ({self.source})"
+
+
+def _translate(graph: Graph, reasons: dict[Node, str]) -> dict[Node, Expr]:
+    translator = Translator(graph)
+    exprs = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and is_tensor(node):
+            try:
+                exprs[node] = translator.translate(node)
+            except UnsupportedError as error:
+                reasons[_nodes.origin_of(node)] = str(error)
+    return exprs
+
+
+def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, Region]]:
+    exprs, sources = _translate(graph, reasons), find_symbols(graph)
+    while True:
+        regions = []
+        groups = Partition(graph, select_nodes(graph, exprs)).groups
+        for group in groups:
+            try:
+                regions.append((group, write_region(group, sources)))
+            except RejectedError as error:
+                if error.eager_refuses:
+                    raise RuntimeError(f"{error}\n  {_nodes.source_line(error.node)}") from None
+                reasons[_nodes.origin_of(error.node)] = str(error)
+                exprs.pop(error.node, None)
+        if len(regions) == len(groups):
+            return regions
+
+
+def _insert_kernel(graph: Graph, group: Group, region: Region, stored: dict[Node, Node]) -> None:
+    first = group.roots[0]
+    fake_mode = detect_fake_mode([value_of(first)])
+    assert fake_mode is not None
+
+    def call(target: Any, *args: Any) -> Node:
+        node = graph.call_function(target, map_arg(args, lambda arg: stored.get(arg, arg)))
+        for key in ("stack_trace", "partitioner_tag"):
+            if key in first.meta:
+                node.meta[key] = first.meta[key]
+        with fake_mode:
+            node.meta["val"] = target(*map_arg(node.args, value_of))
+        return node
+
+    def size_node(formula: Formula) -> Any:
+        return evaluate(formula, numbers, combine=call)
+
+    with graph.inserting_before(first):
+        numbers = [
+            node if dim is None else call(torch.ops.aten.sym_size.int, node, dim)
+            for node, dim in region.symbols
+        ]
+        op, args = Call(region.description, region.tensors, numbers + region.integers).pack()
+        kernel = call(op, *args)
+        for position, root in enumerate(group.roots):
+            result = call(operator.getitem, kernel, position) if returns_list(op) else kernel
+            if not same_shape(value_of(root).shape, value_of(result).shape):
+                shape = [size_node(size) for size in region.shapes[position]]
+                result = call(torch.ops.aten.view.default, result, shape)
+            stored[root] = result
+
+
+def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
+    """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
+    reasons: dict[Node, str] = {}
+    stored: dict[Node, Node] = {}
+    for group, region in _find_regions(graph, reasons):
+        if _native.logging_enabled():
+            lines = "".join(f"\n  {node.format_node()}" for node in sorted(group.nodes))
+            _native.log(f"region for {', '.join(map(str, group.roots))}:{lines}")
+        _insert_kernel(graph, group, region, stored)
+    for root, result in stored.items():
+        root.replace_all_uses_with(result)
+    if stored:
+        stable_topological_sort(graph)
+    graph.eliminate_dead_code()
+
+    fallbacks = []
+    for node in graph.nodes:
+        if not _nodes.computes(node) or is_kernel_call(node.target):
+            continue
+        reason = reasons.get(node, "it is floating-point work that no integer region needs")
+        fallbacks.append(Fallback(str(node.target), reason, _nodes.source_line(node)))
+        _native.log(f"left to Inductor: {fallbacks[-1]}")
+        if strict and _nodes.is_integer_op(node):
+            raise RuntimeError(
+                f"strict: {node.target} would be left to Inductor, because {reason}\n"
+                f"  {_nodes.source_line(node)}"
+            )
+    return fallbacks
