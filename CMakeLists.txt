@@ -11,9 +11,9 @@ if(NOT DEFINED CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
 endif()
 project(fly_torch LANGUAGES CXX)
 
-option(FLY_BUILD_TOOLS "Build fly-torch-opt and the tests' GPU simulator" ON)
+option(FLY_BUILD_TOOLS "Build fly-torch-opt and the tests' native tools" ON)
 option(FLY_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-set(FLY_LIBRARY_DIR "${CMAKE_SOURCE_DIR}/python/fly_torch" CACHE PATH "Where the library goes")
+set(FLY_LIBRARY_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where the library goes")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -53,9 +53,19 @@ if(NOT FLY_SANITIZE)
 endif()
 set_target_properties(fly_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FLY_LIBRARY_DIR}"
   DEFINE_SYMBOL "")
+install(TARGETS fly_torch DESTINATION fly_torch)
 
 if(FLY_BUILD_TOOLS)
   add_executable(fly-torch-opt backend/tools/fly-torch-opt.cpp)
   target_link_libraries(fly-torch-opt PRIVATE fly_backend)
   target_precompile_headers(fly-torch-opt REUSE_FROM fly_backend)
+
+  file(GLOB simulator_sources CONFIGURE_DEPENDS tests/simulator/*.cpp)
+  add_library(fly_simulator MODULE ${simulator_sources})
+  target_link_libraries(fly_simulator PRIVATE StaticMLIR)
+
+  add_library(fly_facts_checker MODULE tests/fuzzer/FactsChecker.cpp)
+  target_link_libraries(fly_facts_checker PRIVATE fly_backend)
+  target_precompile_headers(fly_facts_checker REUSE_FROM fly_backend)
+  set_target_properties(fly_facts_checker PROPERTIES DEFINE_SYMBOL "")
 endif()

@@ -101,6 +101,8 @@ struct IndexAtom {
   SmallVector<AtomRef> factors = {};
   Interval range = {};
   IndexExpr::Key key = {};
+
+  bool isDivision() const { return kind == Kind::FloorDiv || kind == Kind::Mod; }
 };
 
 using Indices = SmallVector<IndexExpr, 4>;

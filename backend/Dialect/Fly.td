@@ -195,6 +195,13 @@ def Fly_UnpackOp : Fly_Op<"unpack", [Pure]> {
   let hasVerifier = 1;
 }
 
+def Fly_TableRowOp : Fly_Op<"table_row", [NoMemoryEffect]> {
+  let summary = "the row of a constant matrix that an unsigned byte names";
+  let arguments = (ins AnyIntElementsAttr:$rows, I8:$row);
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let assemblyFormat = "$row `of` $rows attr-dict `->` type($result)";
+}
+
 def Fly_ReadOp : Fly_Op<"read"> {
   let summary = "the raw bits that start `displacement` bytes past element `offset`";
   let arguments = (ins Arg<Fly_Pointer, "", [MemRead]>:$pointer, Fly_Offset:$offset,
@@ -208,13 +215,10 @@ def Fly_ReadOp : Fly_Op<"read"> {
 
 def Fly_WriteOp : Fly_Op<"write"> {
   let summary = "the converse of fly.read";
-  let description = [{ `streaming` says that the bytes are not worth keeping in a cache. }];
   let arguments = (ins Fly_Bits:$value, Arg<Fly_Pointer, "", [MemWrite]>:$pointer,
-                       Fly_Offset:$offset, I64Attr:$displacement, I32Attr:$alignment,
-                       UnitAttr:$streaming);
+                       Fly_Offset:$offset, I64Attr:$displacement, I32Attr:$alignment);
   let assemblyFormat = [{
-    $value `,` $pointer `[` $offset `]` `+` $displacement `align` $alignment
-    (`streaming` $streaming^)? attr-dict
+    $value `,` $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
     `:` type($value) `,` qualified(type($pointer)) `,` type($offset)
   }];
 }

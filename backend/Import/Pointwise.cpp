@@ -103,7 +103,10 @@ TypedValue importPointwise(Builder &b, const RegionGraph &region, const RegionNo
     values.push_back(convert(b, element, wide).value);
   }
   if (region.onGpu && op == "div" && operands[1].onHost) {
-    values[1] = b.binary<arith::DivFOp>(b.real(values[1].getType(), 1), values[1]);
+    // Eager multiplies by the reciprocal, which it works out in double precision.
+    TypedValue divisor = as(1, DType::named("float64"));
+    divisor.value = b.binary<arith::DivFOp>(b.real(b.getF64Type(), 1), divisor.value);
+    values[1] = convert(b, divisor, wide).value;
     op = "mul";
   }
 

@@ -57,6 +57,9 @@ Value DecodeEmitter::compute(Value value) {
     return kernel.argument(value);
   if (std::optional<FieldLayout> layout = analysis.fieldsOf(value))
     return emitFields(*layout, type);
+  if (auto [acrossRuns, lane] = shared; acrossRuns && info.uniform && type.isF32() &&
+                                        isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(value.getDefiningOp()))
+    return b.lane(acrossRuns->emit(value), lane);
   if (std::optional<TablePlan> plan =
           tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)
     return emitTable(*plan, value);
@@ -108,13 +111,22 @@ Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
 }
 
 Value DecodeEmitter::emitTable(const TablePlan &plan, Value value) {
-  Value table = DecodeEmitter(*this, plan).emit(value);
+  Value table = plan.rowCode ? emitTableRow(plan, value) : DecodeEmitter(*this, plan).emit(value);
   if (!isa<VectorType>(table.getType()))
     return table;
   Value code = emit(plan.code);
   Value position = b.resize(b.sub(code, b.constant(plan.code.getType(), plan.first)), 8);
   return LookupOp::create(b, Builder::shapedLike(getElementTypeOrSelf(table), position), table,
                           position);
+}
+
+Value DecodeEmitter::emitTableRow(const TablePlan &plan, Value value) {
+  SmallVector<APInt> rows = tabulateRows(analysis, plan, value);
+  Type entry = b.getIntegerType(elementBits(value.getType()));
+  auto matrix = RankedTensorType::get({std::ssize(rows) / plan.length, plan.length}, entry);
+  Value row = TableRowOp::create(b, Builder::withLanes(entry, plan.length),
+                                 DenseIntElementsAttr::get(matrix, rows), emit(plan.rowCode));
+  return b.bitcast(row, kernel.carrierOf(value.getType()));
 }
 
 /// A load whose lanes have no known relation, or a load of bools.
@@ -179,7 +191,7 @@ Value DecodeEmitter::storedBits(StoreOp store) {
   return b.broadcast(bits, analysis.lanes);
 }
 
-void DecodeEmitter::emitStore(StoreOp store, bool streaming) {
+void DecodeEmitter::emitStore(StoreOp store) {
   Value bits = storedBits(store), buffer = store.getBuffer(), pointer = kernel.argument(buffer);
   const std::optional<LaneIndex> &index = analysis.of(store.getOffset()).index;
   if (!index) {
@@ -200,8 +212,7 @@ void DecodeEmitter::emitStore(StoreOp store, bool streaming) {
       ++count;
     count = llvm::bit_floor(count);
     WriteOp::create(b, b.slice(bits, first, count), pointer, emit(index->base),
-                    index->offsets[first] * bytes, alignment,
-                    streaming && alignment >= 16 && count * bytes >= 16);
+                    index->offsets[first] * bytes, alignment);
   }
 }
 

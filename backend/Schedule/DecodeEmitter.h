@@ -22,9 +22,13 @@ public:
   /// Makes `emit(value)` give `emitted`, which a schedule has computed its own way.
   void define(Value value, Value emitted) { values[value] = emitted; }
 
+  /// Takes the floats that this run's lanes share from a lane of `acrossRuns`, which works them
+  /// out for all runs of a tile at once: the scales of eight groups are then one vector.
+  void shareFloatsWith(DecodeEmitter &acrossRuns, unsigned lane) { shared = {&acrossRuns, lane}; }
+
   /// The bytes that a store writes, one element in each lane.
   Value storedBits(StoreOp store);
-  void emitStore(StoreOp store, bool streaming = false);
+  void emitStore(StoreOp store);
 
   ScheduledKernel &kernel;
   LaneAnalysis analysis;
@@ -37,6 +41,7 @@ private:
   Value emitIndex(const LaneIndex &index, Type type);
   Value emitFields(const FieldLayout &layout, Type type);
   Value emitTable(const TablePlan &plan, Value value);
+  Value emitTableRow(const TablePlan &plan, Value value);
   Value emitGather(LoadOp load);
   Value emitCheck(Value condition, Fault fault, Value value, int64_t fallback);
   Value emitArithmetic(Operation *op);
@@ -45,6 +50,7 @@ private:
   Builder &b;
   DecodeEmitter *parent;
   std::optional<Tabulator> tabulator;
+  std::pair<DecodeEmitter *, unsigned> shared = {};
   DenseMap<Value, Value> values;
 };
 

@@ -8,23 +8,33 @@ namespace {
 
 using Emitters = std::deque<DecodeEmitter>;
 
-Emitters emittersFor(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
+std::vector<Run> runsOf(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
+  return space.runsOf(kernel.bindCounter(tile, space.tileCount()));
+}
+
+Emitters emittersFor(ScheduledKernel &kernel, ArrayRef<Run> runs, unsigned lanes) {
   Emitters emitters;
-  for (const Run &run : space.runsOf(kernel.bindCounter(tile, space.tileCount())))
-    emitters.emplace_back(kernel, space.lanes, kernel.map, run);
+  for (const Run &run : runs)
+    emitters.emplace_back(kernel, lanes, kernel.map, run);
   return emitters;
 }
 
-bool isWorthStreaming(ScheduledKernel &kernel, StoreOp store) {
-  int64_t threshold = kernel.machine.streamingBytes;
-  int64_t elements = product(kernel.extentsOf(kernel.map)).range().low;
-  return threshold != 0 && elements >= threshold / elementBytes(store.getBuffer());
+Run firstOfEach(ArrayRef<Run> runs) {
+  Run firsts;
+  for (size_t dim = 0; dim < runs.front().size(); ++dim)
+    firsts.push_back(*LaneIndex::of(llvm::map_to_vector(runs, [&](auto &run) { return run[dim][0]; })));
+  return firsts;
 }
 
 void emitTile(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
-  for (DecodeEmitter &emitter : emittersFor(kernel, space, tile))
+  std::vector<Run> runs = runsOf(kernel, space, tile);
+  DecodeEmitter acrossRuns(kernel, runs.size(), kernel.map, firstOfEach(runs));
+  Emitters emitters = emittersFor(kernel, runs, space.lanes);
+  for (auto [position, emitter] : llvm::enumerate(emitters)) {
+    emitter.shareFloatsWith(acrossRuns, position);
     for (StoreOp store : kernel.map.getOps<StoreOp>())
-      emitter.emitStore(store, isWorthStreaming(kernel, store));
+      emitter.emitStore(store);
+  }
 }
 
 /// A work item is a tile, and the ragged elements follow the whole tiles.
@@ -56,7 +66,8 @@ void emitBlockOfTiles(ScheduledKernel &kernel, const TileSpace &space, Value fir
                       Value thread) {
   Builder &b = kernel.b;
   Value tiles = kernel.emit(space.tileCount()), tile = b.add(firstTile, thread);
-  Emitters emitters = emittersFor(kernel, space, b.binary<arith::MinUIOp>(tile, b.sub(tiles, 1)));
+  Value computed = b.binary<arith::MinUIOp>(tile, b.sub(tiles, 1));
+  Emitters emitters = emittersFor(kernel, runsOf(kernel, space, computed), space.lanes);
   StagedStores staged(kernel, thread);
   SmallVector<StoreOp> direct;
   for (StoreOp store : kernel.map.getOps<StoreOp>()) {

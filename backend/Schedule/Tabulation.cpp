@@ -98,7 +98,8 @@ std::optional<Tabulator::Cone> Tabulator::coneBetween(Value code, Value value) {
       return std::nullopt;
     const LaneInfo &info = analysis.of(next);
     if (info.uniform) {
-      cone.constant &= info.constant || isa<VectorType>(next.getType());
+      if (!info.constant && !isa<VectorType>(next.getType()))
+        cone.shared.push_back(next);
     } else if (info.alias) {
       pending.push_back(info.alias);
     } else {
@@ -107,6 +108,30 @@ std::optional<Tabulator::Cone> Tabulator::coneBetween(Value code, Value value) {
     }
   }
   return cone;
+}
+
+Value Tabulator::soleByteBehind(ArrayRef<Value> shared) {
+  Value byte;
+  llvm::SmallDenseSet<Value, 32> seen;
+  SmallVector<Value> pending(shared);
+  while (!pending.empty()) {
+    Value next = pending.pop_back_val();
+    const LaneInfo &info = analysis.of(next);
+    if (!seen.insert(next).second || (info.constant && info.uniform) || isa<VectorType>(next.getType()))
+      continue;
+    Operation *op = next.getDefiningOp();
+    if (!op || !info.uniform || seen.size() > kMaxConeOps)
+      return {};
+    if (info.alias)
+      pending.push_back(info.alias);
+    else if (isArithmetic(op) || isa<LookupOp>(op))
+      llvm::append_range(pending, op->getOperands());
+    else if (byte || !isa<LoadOp>(op) || !next.getType().isInteger(8))
+      return {};
+    else
+      byte = next;
+  }
+  return byte;
 }
 
 std::optional<TablePlan> Tabulator::plan(Value value) {
@@ -130,12 +155,15 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (inRegisters)
     cost = std::min<unsigned>(cost, valueBytes * llvm::divideCeil(length, machine.permuteEntries) *
                                         (machine.isGpu() ? 2 : 1));
-  if (!cone->constant) {
+  Value rowCode;
+  if (inRegisters && kMaxEntries * length * valueBytes <= machine.tableSetBytes)
+    rowCode = soleByteBehind(cone->shared);
+  if (!cone->shared.empty() && !rowCode) {
     if (!inRegisters || length > analysis.lanes)
       return std::nullopt;
     cost += cone->cost * length / analysis.lanes;
   }
-  if (cost >= cone->cost && !(cone->constant && isa<LookupOp>(value.getDefiningOp())))
+  if (cost >= cone->cost && !(cone->shared.empty() && isa<LookupOp>(value.getDefiningOp())))
     return std::nullopt;
 
   Facts facts = analysis.context.facts.of(code);
@@ -147,7 +175,23 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (someCode == entries.end())
     return std::nullopt;
   std::ranges::replace_if(entries, std::not_fn(occurs), APInt(*someCode));
-  return TablePlan{code, first, PerLane<APInt>(entries), length};
+  return TablePlan{code, first, PerLane<APInt>(entries), length, rowCode};
+}
+
+SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, Value value) {
+  LaneAnalysis common(analysis.context, plan.length, &analysis,
+                      [&](Value each) { return analysis.of(each).uniform; });
+  common.bindConstant(plan.code, plan.entries);
+  SmallVector<APInt> rows;
+  for (uint64_t code = 0; code < kMaxEntries; ++code) {
+    LaneAnalysis row(analysis.context, plan.length, &common, [&](Value each) {
+      return common.of(each).constant || isa<VectorType>(each.getType());
+    });
+    row.bindConstant(plan.rowCode, PerLane<APInt>({APInt(8, code)}));
+    for (unsigned entry = 0; entry < plan.length; ++entry)
+      rows.push_back((*row.of(value).constant)[entry]);
+  }
+  return rows;
 }
 
 } // namespace fly

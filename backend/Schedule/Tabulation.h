@@ -14,7 +14,13 @@ struct TablePlan {
   /// The code of each entry. Those that cannot occur repeat one that can.
   PerLane<APInt> entries;
   unsigned length;
+  /// If set, this byte is all else that the table depends on, as with an E8M0 scale. The tables
+  /// for all its values are then worked out while compiling.
+  Value rowCode;
 };
+
+/// The table for each value of `plan.rowCode`, end to end.
+SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, Value value);
 
 /// Finds the values that depend on a small code alone, apart from what all lanes share, and are
 /// cheaper to look up than to compute.
@@ -35,13 +41,15 @@ private:
   /// The ops between a code and a value.
   struct Cone {
     unsigned cost = 0;
-    bool constant = true;
+    /// The values that enter it and that all lanes share, but for constants.
+    SmallVector<Value> shared;
   };
 
   Node nodeOf(Value value);
   Value commonDominator(Value a, Value b);
   llvm::ConstantRange rangeOf(Value code);
   std::optional<Cone> coneBetween(Value code, Value value);
+  Value soleByteBehind(ArrayRef<Value> shared);
   unsigned costOf(Operation *op) const;
 
   LaneAnalysis &analysis;

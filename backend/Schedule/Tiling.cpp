@@ -63,7 +63,7 @@ private:
       int64_t factor = 1;
       for (const IndexExpr &form : accesses.forms)
         form.walk([&](const IndexAtom &atom) {
-          if (atom.kind == IndexAtom::Kind::FloorDiv || atom.kind == IndexAtom::Kind::Mod)
+          if (atom.isDivision())
             factor = std::max(factor, carryPoint(digit, atom));
         });
       if (factor == 1)
@@ -76,8 +76,15 @@ private:
     return false;
   }
 
+  static size_t divisionsIn(const Accesses &some) {
+    size_t count = 0;
+    for (const IndexExpr &form : some.forms)
+      form.walk([&](const IndexAtom &atom) { count += atom.isDivision(); });
+    return count;
+  }
+
   /// Where counting past the end of one digit acts just as a step of the next would, as over the
-  /// rows of contiguous tensors, the two become one. The test is to try it.
+  /// rows of contiguous tensors, and needs no division, the two become one. The test is to try it.
   void mergeDigits() {
     for (size_t low = digits.size(); low-- > 1;) {
       std::vector<Planned> trial = digits;
@@ -87,8 +94,11 @@ private:
         continue;
       trial[low - 1] = newDigit(digits[low].dim, digits[low].weight,
                                 digits[low].count * digits[low - 1].count);
+      Accesses merged = analyze(trial);
+      if (divisionsIn(merged) > divisionsIn(accesses))
+        continue;
       digits = trial;
-      accesses = analyze(digits);
+      accesses = merged;
     }
   }
 
@@ -169,6 +179,7 @@ private:
     for (Planned &digit : llvm::reverse(digits)) {
       int64_t extent = digit.count.asConstant().value_or(kShortDigit + 1);
       if (extent <= kShortDigit && !load->offset.dependsOn(digit.id) &&
+          digit.weight.getConstant() < machine.maxTileReach &&
           tileSize() / digit.unroll * extent <= machine.maxTile)
         digit.unroll = extent;
     }

@@ -3,7 +3,7 @@
 namespace fly {
 
 Machine GpuTarget::gpuMachine(unsigned waveSize, unsigned accessAlignment) {
-  Machine m = {.blockThreads = 128,
+  return {.blockThreads = 128,
           .waveSize = waveSize,
           .tileStoreBytes = 16,
           .tileLoadBytes = 16,
@@ -14,8 +14,6 @@ Machine GpuTarget::gpuMachine(unsigned waveSize, unsigned accessAlignment) {
           .accessAlignment = accessAlignment,
           .permuteEntries = 8,
           .registerTableEntries = 16};
-  if (const char *e = getenv("XGPU")) sscanf(e, "%u,%u,%u,%u", &m.blockThreads, &m.tileLoadBytes, &m.maxTile, &m.registerTableEntries); // EXPERIMENT
-  return m;
 }
 
 std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) const {

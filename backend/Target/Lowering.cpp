@@ -111,12 +111,12 @@ private:
           return Results({load});
         })
         .Case([&](WriteOp write) {
-          LLVM::StoreOp::create(b, write.getValue(), addressOf(write), write.getAlignment(),
-                                /*isVolatile=*/false, write.getStreaming());
+          LLVM::StoreOp::create(b, write.getValue(), addressOf(write), write.getAlignment());
           return Results(std::in_place);
         })
         .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
         .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })
+        .Case([&](TableRowOp row) { return Results({loadTableRow(b, row, globalSpace)}); })
         .Case([&](arith::ExtFOp extend) -> Results {
           if (!getElementTypeOrSelf(extend.getIn()).isBF16())
             return std::nullopt;

@@ -14,6 +14,8 @@ struct Machine {
   unsigned tileStoreBytes = 0;
   unsigned tileLoadBytes = 0;
   unsigned maxTile = 0;
+  /// How far apart, in elements, the parts of a tile may lie. A CPU stores best in one stream.
+  int64_t maxTileReach = std::numeric_limits<int64_t>::max();
   /// The length of the vectors that a tile is computed in.
   unsigned minLanes = 1;
   unsigned maxLanes = 0;
@@ -21,13 +23,13 @@ struct Machine {
   unsigned widestAccess = 0;
   /// An access must be aligned to its size or to this, whichever is less.
   unsigned accessAlignment = 1;
-  /// Outputs of at least this many bytes bypass the caches; 0 for never.
-  int64_t streamingBytes = 0;
 
   /// The table entries that one permute instruction picks from; 0 if there is none.
   unsigned permuteEntries = 0;
   /// The longest table that is looked up in registers.
   unsigned registerTableEntries = 0;
+  /// The room for one table for each value of a byte.
+  unsigned tableSetBytes = 0;
 
   bool isGpu() const { return blockThreads != 0; }
 };

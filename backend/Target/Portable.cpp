@@ -12,7 +12,7 @@ Value addGlobal(Builder &b, Type type, Attribute value, unsigned addressSpace) {
       llvm::formatv("{0}{1}", value ? "table" : "shared", llvm::range_size(globals)).str();
   Builder outside(function);
   auto global = LLVM::GlobalOp::create(outside, type, /*isConstant=*/bool(value),
-                                       LLVM::Linkage::Internal, name, value, /*alignment=*/16,
+                                       LLVM::Linkage::Internal, name, value, /*alignment=*/value ? 64 : 16,
                                        addressSpace);
   return LLVM::AddressOfOp::create(b, global);
 }
@@ -65,6 +65,14 @@ Value lookUpInMemory(Builder &b, LookupOp lookup, unsigned addressSpace) {
     lanes.push_back(load);
   }
   return b.bitcast(b.resize(b.fromLanes(lanes), bits), getElementTypeOrSelf(lookup.getType()));
+}
+
+Value loadTableRow(Builder &b, TableRowOp row, unsigned addressSpace) {
+  auto rowType = LLVM::LLVMArrayType::get(row.getType().getElementType(), laneCount(row.getType()));
+  Value rows = addGlobal(b, LLVM::LLVMArrayType::get(rowType, row.getRows().getType().getDimSize(0)),
+                         row.getRows(), addressSpace);
+  Value address = LLVM::GEPOp::create(b, rows.getType(), rowType, rows, b.resize(row.getRow(), 32));
+  return LLVM::LoadOp::create(b, row.getType(), address, elementBits(row.getType()) / 8);
 }
 
 Value tablePlane(Builder &b, Value table, unsigned first, unsigned width) {

@@ -19,6 +19,8 @@ Value unpackLaneByLane(Builder &builder, UnpackOp unpack);
 
 Value lookUpInMemory(Builder &builder, LookupOp lookup, unsigned addressSpace);
 
+Value loadTableRow(Builder &builder, TableRowOp row, unsigned addressSpace);
+
 /// Bits [first, first + width) of each entry of a table of integers. A constant stays one.
 Value tablePlane(Builder &builder, Value table, unsigned first, unsigned width);
 

@@ -2,15 +2,18 @@
 
 import functools
 import hashlib
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.source import FloatTensorSource
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
 
 from fly_torch import _native
@@ -50,20 +53,27 @@ class _RegionPass(CustomGraphPass):
 
 def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:
     """Under `dynamic=True` Python floats arrive as tensors. Where PyTorch then has to fix one, it
-    does so through SymPy, which has no -0.0. So a -0.0 is fixed here first, sign and all."""
+    does so through SymPy, which has no -0.0. So a frame that reads a -0.0 is traced again, with its
+    floats as constants."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    for placeholder, example in zip(placeholders, example_inputs, strict=False):
-        for user in list(placeholder.users):
-            number = user.meta.get("example_value")
-            if user.target != "item" or not isinstance(number, torch.SymFloat):
-                continue
-            with torch._subclasses.fake_tensor.unset_fake_temporarily():
-                value = example.item() if type(example) is torch.Tensor else 1.0
-            # The comparison with `number` guards the graph against other values.
-            if value == 0 and math.copysign(1, value) < 0 and number.node.hint is not None and number == 0:
-                user.replace_all_uses_with(value)
-                module.graph.erase_node(user)
-                module.recompile()
+    with unset_fake_temporarily():
+        floats = [
+            example.item()
+            for placeholder, example in zip(placeholders, example_inputs, strict=False)
+            if isinstance(getattr(placeholder.meta.get("grapharg"), "source", 0), FloatTensorSource)
+        ]
+    if torch._dynamo.config.specialize_float or "-0.0" not in map(str, floats):
+        return
+
+    def restore(*_: object) -> None:
+        torch._dynamo.config.specialize_float = False
+        callback_handler.end_callbacks = [
+            each for each in callback_handler.end_callbacks if each is not restore
+        ]
+
+    torch._dynamo.config.specialize_float = True
+    callback_handler.register_end_callback(restore)
+    raise TensorifyScalarRestartAnalysis
 
 
 def compile_graph(

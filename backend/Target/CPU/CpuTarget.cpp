@@ -15,6 +15,7 @@ struct Chip {
   std::string name;
   std::string features;
   Permutes permutes;
+  bool convertsToBFloat = false;
 };
 
 /// Fixed levels, for reading and testing the code that other hosts get.
@@ -30,22 +31,22 @@ Chip hostChip() {
   return {llvm::sys::getHostCPUName().str(), llvm::join(features, ","),
           present.lookup("avx512bw") ? Permutes::Avx512
           : present.lookup("avx2")   ? Permutes::Avx2
-                                     : Permutes::None};
+                                     : Permutes::None,
+          present.lookup("avx512bf16")};
 }
 
 Machine cpuMachine(Permutes permutes) {
   bool wide = permutes == Permutes::Avx512;
-  Machine m = {.tileStoreBytes = 64,
-          .tileLoadBytes = 64,
+  return {.tileStoreBytes = 256,
+          .tileLoadBytes = 128,
           .maxTile = 256,
+          .maxTileReach = 256,
           .minLanes = 16,
           .maxLanes = 32,
           .widestAccess = 64,
-          .streamingBytes = int64_t(32) << 20,
           .permuteEntries = wide ? 64U : 16U,
-          .registerTableEntries = permutes == Permutes::None ? 0 : wide ? 256U : 64U};
-  if (const char *e = getenv("XCPU")) sscanf(e, "%ld,%u,%u", &m.streamingBytes, &m.tileLoadBytes, &m.maxTile); // EXPERIMENT
-  return m;
+          .registerTableEntries = permutes == Permutes::None ? 0 : wide ? 256U : 64U,
+          .tableSetBytes = 32 << 10};
 }
 
 Value parameter(Operation *op, HostParameter which) {
@@ -80,9 +81,10 @@ public:
           return ifAny(fits ? lookUpInVectors(b, lookup, chip.permutes) : Value());
         })
         .Case([&](arith::TruncFOp round) {
-          // x86's own instruction for this flushes subnormals.
-          bool toBFloat = getElementTypeOrSelf(round.getType()).isBF16();
-          return ifAny(toBFloat ? roundToBFloat(b, round.getIn()) : Value());
+          if (!getElementTypeOrSelf(round.getType()).isBF16())
+            return Results();
+          bool natively = chip.convertsToBFloat && laneCount(round.getType()) % 16 == 0;
+          return Results({(natively ? roundToBFloatNatively : roundToBFloat)(b, round.getIn())});
         })
         .Default(std::nullopt);
   }
@@ -96,7 +98,7 @@ public:
   std::string prepare(llvm::Function &entry) const override {
     entry.addFnAttr(llvm::Attribute::NoUnwind);
     entry.addFnAttr("prefer-vector-width", "512");
-    return "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"
+    return "function(lower-expect,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"
            "loop-mssa(loop-rotate,licm),early-cse,adce)";
   }
 

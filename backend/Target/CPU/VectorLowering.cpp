@@ -57,9 +57,8 @@ Value lookUpPart(Builder &b, const Permute &permute, Value table, unsigned first
   return b.select(b.compare(Builder::Predicate::eq, b.bitAnd(codes, half), 0), low, high);
 }
 
-} // namespace
-
-Value unpackByShuffle(Builder &b, UnpackOp unpack) {
+/// Each lane's field in its low bits, under whatever followed it.
+Value shuffleFields(Builder &b, UnpackOp unpack) {
   ArrayRef<int64_t> positions = unpack.getPositions();
   int64_t width = unpack.getWidth();
   auto shifts = llvm::map_to_vector(positions, [](int64_t position) { return position % 8; });
@@ -77,8 +76,16 @@ Value unpackByShuffle(Builder &b, UnpackOp unpack) {
   Value source = b.concatenate(
       llvm::map_to_vector(unpack.getPieces(), [&](Value piece) { return b.regroup(piece, 8); }));
   Value lanes = b.regroup(b.pick(source, bytes), bits);
-  lanes = b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
-  return b.resize(b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(width))),
+  return b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
+}
+
+} // namespace
+
+Value unpackByShuffle(Builder &b, UnpackOp unpack) {
+  Value lanes = shuffleFields(b, unpack);
+  if (!lanes)
+    return {};
+  return b.resize(b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth()))),
                   elementBits(unpack.getType()));
 }
 
@@ -86,10 +93,18 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   unsigned bits = elementBits(lookup.getType()), lanes = laneCount(lookup.getType());
   unsigned length = llvm::PowerOf2Ceil(laneCount(lookup.getTable().getType()));
   const Permute &permute = choosePermute(permutes, bits, length);
-  Value codes = b.resize(lookup.getCodes(), permute.bits);
-  Value result = b.integer(Builder::withLanes(b.getIntegerType(bits), lanes), 0);
+  Value codes = lookup.getCodes(), table = lookup.getTable();
+  // A table that repeats to the permute's length makes the bits above a code irrelevant.
+  if (auto unpack = codes.getDefiningOp<UnpackOp>();
+      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) && !constantBits(table)) {
+    codes = shuffleFields(b, unpack);
+    table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
+                                              [&](int64_t entry) { return entry % length; }));
+  }
+  codes = b.resize(codes, permute.bits);
+  SmallVector<Value> planes;
   for (unsigned first = 0; first < bits; first += permute.bits) {
-    Value plane = tablePlane(b, lookup.getTable(), first, permute.bits), fetched;
+    Value plane = tablePlane(b, table, first, permute.bits), fetched;
     if (std::optional<APInt> same = splatValue(plane)) {
       fetched = b.constant(codes.getType(), *same);
     } else {
@@ -98,9 +113,47 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
         parts.push_back(lookUpPart(b, permute, plane, 0, length, b.slice(codes, lane, permute.lanes)));
       fetched = b.slice(b.concatenate(parts), 0, lanes);
     }
-    result = b.bitOr(b.shiftLeft(b.resize(fetched, bits), first), result);
+    planes.push_back(fetched);
   }
+  SmallVector<int64_t> interleaved;
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    for (int64_t plane = 0; plane < std::ssize(planes); ++plane)
+      interleaved.push_back(plane * lanes + lane);
+  Value result = planes.size() == 1 ? b.resize(planes.front(), bits)
+                                    : b.regroup(b.pick(b.concatenate(planes), interleaved), bits);
   return b.bitcast(result, getElementTypeOrSelf(lookup.getType()));
+}
+
+Value roundToBFloatNatively(Builder &b, Value value) {
+  constexpr int64_t kSubnormalClass = 1 << 5;
+  Type bf16 = b.getBF16Type();
+  Value subnormal = b.integer(Builder::withLanes(b.getI1Type(), 16), 0);
+  SmallVector<Value> parts, rounded;
+  for (unsigned lane = 0; lane < laneCount(value.getType()); lane += 16) {
+    parts.push_back(b.slice(value, lane, 16));
+    subnormal = b.bitOr(b.intrinsic("llvm.x86.avx512.fpclass.ps.512", subnormal.getType(),
+                                    {parts.back(), b.integer(b.getI32Type(), kSubnormalClass)}),
+                        subnormal);
+  }
+  for (size_t part = 0; part < parts.size(); part += 2)
+    rounded.push_back(b.asBits(
+        part + 1 < parts.size()
+            ? b.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", Builder::withLanes(bf16, 32),
+                          {parts[part + 1], parts[part]})
+            : b.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", Builder::withLanes(bf16, 16),
+                          parts[part])));
+  Value fast = b.concatenate(rounded);
+
+  // The instruction flushes subnormals, so a vector that has one takes the long way.
+  Value any = b.compare(Builder::Predicate::ne, b.regroup(subnormal, 16), 0);
+  auto branch = scf::IfOp::create(b, fast.getType(), LLVM::ExpectOp::create(b, any, b.integer(b.getI1Type(), 0)),
+                                  /*withElseRegion=*/true);
+  b.setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(b, b.asBits(roundToBFloat(b, value)));
+  b.setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(b, fast);
+  b.setInsertionPointAfter(branch);
+  return b.bitcast(branch.getResult(0), bf16);
 }
 
 } // namespace fly

@@ -13,4 +13,7 @@ Value unpackByShuffle(Builder &builder, UnpackOp unpack);
 
 Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);
 
+/// Rounds a multiple of 16 lanes with AVX512-BF16.
+Value roundToBFloatNatively(Builder &builder, Value value);
+
 } // namespace fly

@@ -1,0 +1,92 @@
+// Written from the PTX and AMD instruction set manuals, and sharing no code with the compiler.
+#include "Intrinsics.h"
+
+#include "Threads.h"
+
+#include "llvm/ADT/APFloat.h"
+
+#include <map>
+
+namespace fly::simulator {
+namespace {
+
+uint32_t byteOf(uint32_t low, uint32_t high, uint32_t index) {
+  return (uint64_t(high) << 32 | low) >> 8 * index & 0xFF;
+}
+
+uint32_t signOf(uint32_t byte) { return (byte & 0x80) != 0 ? 0xFF : 0; }
+
+void nvidiaPermute(const uint32_t *in, uint32_t *out) {
+  *out = 0;
+  for (uint32_t slot = 0; slot < 4; ++slot) {
+    uint32_t selector = in[2] >> 4 * slot, byte = byteOf(in[0], in[1], selector & 7);
+    *out |= ((selector & 8) != 0 ? signOf(byte) : byte) << 8 * slot;
+  }
+}
+
+void amdPermute(const uint32_t *in, uint32_t *out) {
+  *out = 0;
+  for (uint32_t slot = 0; slot < 4; ++slot) {
+    uint32_t selector = in[2] >> 8 * slot & 0xFF, byte = selector == 12 ? 0 : 0xFF;
+    if (selector < 8)
+      byte = byteOf(in[1], in[0], selector);
+    else if (selector < 12)
+      byte = signOf(byteOf(in[1], in[0], 2 * (selector - 8) + 1));
+    *out |= byte << 8 * slot;
+  }
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+void roundPair(const uint32_t *in, uint32_t *out) {
+  auto round = [](uint32_t bits) {
+    llvm::APFloat value(llvm::bit_cast<float>(bits));
+    bool inexact = false;
+    value.convert(Semantics(), llvm::APFloat::rmNearestTiesToEven, &inexact);
+    return static_cast<uint32_t>(value.bitcastToAPInt().getZExtValue());
+  };
+  *out = round(in[0]) << 16 | round(in[1]);
+}
+
+void nvidiaButterfly(const uint32_t *in, uint32_t *out) {
+  if (in[0] != ~0U || in[3] != 31)
+    fault("only shuffles of a whole warp are modelled");
+  *out = shareInWave({in + 1, 1})[(position().thread ^ in[2]) % 32][0];
+}
+
+void amdBackwardPermute(const uint32_t *in, uint32_t *out) {
+  *out = shareInWave({in + 1, 1})[in[0] / 4 % waveSize()][0];
+}
+
+void thread(const uint32_t *, uint32_t *out) { *out = position().thread; }
+void blockX(const uint32_t *, uint32_t *out) { *out = position().blockX; }
+void blockY(const uint32_t *, uint32_t *out) { *out = position().blockY; }
+void barrier(const uint32_t *, uint32_t *) { waitForBlock(); }
+void trap(const uint32_t *, uint32_t *) { fault("the kernel trapped"); }
+
+} // namespace
+
+Model findModel(std::string_view name) {
+  static const std::map<std::string_view, Model> kModels = {
+      {"llvm.trap", trap},
+      {"__assertfail", trap},
+      {"llvm.nvvm.read.ptx.sreg.tid.x", thread},
+      {"llvm.nvvm.read.ptx.sreg.ctaid.x", blockX},
+      {"llvm.nvvm.read.ptx.sreg.ctaid.y", blockY},
+      {"llvm.nvvm.barrier.cta.sync.aligned.all", barrier},
+      {"llvm.nvvm.shfl.sync.bfly.i32", nvidiaButterfly},
+      {"llvm.nvvm.prmt", nvidiaPermute},
+      {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
+      {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},
+      {"llvm.amdgcn.workitem.id.x", thread},
+      {"llvm.amdgcn.workgroup.id.x", blockX},
+      {"llvm.amdgcn.workgroup.id.y", blockY},
+      {"llvm.amdgcn.s.barrier", barrier},
+      {"llvm.amdgcn.ds.bpermute", amdBackwardPermute},
+      {"llvm.amdgcn.perm", amdPermute},
+      {"round.bfloat", roundPair<llvm::APFloat::BFloat>},
+  };
+  auto found = kModels.find(name);
+  return found == kModels.end() ? nullptr : found->second;
+}
+
+} // namespace fly::simulator

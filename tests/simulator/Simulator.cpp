@@ -1,0 +1,194 @@
+// Runs a GPU kernel's optimised LLVM IR on the host, lane by lane. Intrinsics become calls of their
+// models, and every access is checked for bounds and alignment. What the GPU's own back end does
+// with the IR is not covered.
+#include "Intrinsics.h"
+#include "Threads.h"
+
+#include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/AsmParser/Parser.h"
+#include "llvm/ExecutionEngine/Orc/LLJIT.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/TargetSelect.h"
+
+#include <stdexcept>
+
+namespace fly::simulator {
+namespace {
+
+using namespace llvm; // NOLINT(google-build-using-namespace)
+
+constexpr unsigned kSharedAddressSpace = 3;
+constexpr int64_t kGridWidth = 1 << 20;
+constexpr unsigned kMaxWords = 128;
+
+struct Span {
+  uint64_t begin, end, writable;
+};
+
+struct Launch {
+  const char *ir, *name;
+  const uint64_t *arguments;
+  const Span *spans;
+  int64_t spanCount, blocks, threads, waveSize;
+};
+
+thread_local std::vector<Span> accessible;
+
+void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
+  if (address % alignment != 0)
+    fault(formatv("an access that claims alignment {0} is misaligned", alignment));
+  if (none_of(accessible, [&](const Span &span) {
+        return address >= span.begin && address + bytes <= span.end && span.writable >= writes;
+      }))
+    fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
+}
+
+template <typename T>
+T orThrow(Expected<T> value) {
+  if (!value)
+    throw std::runtime_error(toString(value.takeError()));
+  return std::move(*value);
+}
+
+class Rehoster {
+public:
+  explicit Rehoster(Function &kernel) : kernel(kernel), b(&kernel.getEntryBlock().front()) {
+    scratch = b.CreateAlloca(b.getInt32Ty(), b.getInt32(2 * kMaxWords));
+  }
+
+  void run() {
+    for (Instruction *each : to_vector(make_pointer_range(instructions(kernel)))) {
+      b.SetInsertPoint(each);
+      if (isa<LoadInst, StoreInst>(each))
+        guard(*each);
+      else if (isa<FenceInst>(each))
+        each->eraseFromParent();
+      else if (auto *call = dyn_cast<CallInst>(each); call && needsModel(*call))
+        replace(*call, call->getCalledFunction()->getName(), to_vector_of<Value *>(call->args()));
+      else if (isa<FPTruncInst>(each) && each->getType()->isBFloatTy())
+        // The host's conversion may flush subnormals; a GPU's does not.
+        replace(*each, "round.bfloat", {each->getOperand(0), each->getOperand(0)});
+    }
+    kernel.setCallingConv(CallingConv::C);
+    kernel.setAttributes({});
+    addLauncher();
+  }
+
+private:
+  static bool needsModel(CallInst &call) {
+    Function *callee = call.getCalledFunction();
+    return !callee->isIntrinsic() || callee->isTargetIntrinsic() || callee->getName() == "llvm.trap";
+  }
+
+  void callHost(uintptr_t function, ArrayRef<Value *> arguments) {
+    auto types = map_to_vector(arguments, [](Value *each) { return each->getType(); });
+    b.CreateCall(FunctionType::get(b.getVoidTy(), types, false),
+                 b.CreateIntToPtr(b.getInt64(function), b.getPtrTy()), arguments);
+  }
+
+  uint64_t bytesOf(Type *type) const { return kernel.getDataLayout().getTypeStoreSize(type); }
+
+  void guard(Instruction &access) {
+    callHost(reinterpret_cast<uintptr_t>(checkAccess),
+             {b.CreatePtrToInt(getLoadStorePointerOperand(&access), b.getInt64Ty()),
+              b.getInt64(bytesOf(getLoadStoreType(&access))),
+              b.getInt64(getLoadStoreAlignment(&access).value()), b.getInt64(isa<StoreInst>(access))});
+  }
+
+  void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
+    Model model = findModel(name);
+    if (!model)
+      throw std::runtime_error(("the simulator has no model of " + name).str());
+    auto word = [&](uint64_t index) { return b.CreateConstGEP1_64(b.getInt32Ty(), scratch, index); };
+    uint64_t next = 0;
+    for (Value *argument : arguments) {
+      b.CreateAlignedStore(argument, word(next), Align(4));
+      next += divideCeil(bytesOf(argument->getType()), 4);
+    }
+    callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
+    if (!instruction.getType()->isVoidTy())
+      instruction.replaceAllUsesWith(
+          b.CreateAlignedLoad(instruction.getType(), word(kMaxWords), Align(4)));
+    instruction.eraseFromParent();
+  }
+
+  void addLauncher() {
+    Function *launcher = Function::Create(FunctionType::get(b.getVoidTy(), b.getPtrTy(), false),
+                                          Function::ExternalLinkage, "launch", kernel.getParent());
+    b.SetInsertPoint(BasicBlock::Create(b.getContext(), "", launcher));
+    SmallVector<Value *> arguments;
+    for (Argument &parameter : kernel.args())
+      arguments.push_back(b.CreateLoad(
+          parameter.getType(),
+          b.CreateConstGEP1_64(b.getInt64Ty(), launcher->getArg(0), parameter.getArgNo())));
+    b.CreateCall(&kernel, arguments);
+    b.CreateRetVoid();
+  }
+
+  Function &kernel;
+  IRBuilder<> b;
+  Value *scratch;
+};
+
+std::string simulate(const Launch &launch) {
+  InitializeNativeTarget();
+  InitializeNativeTargetAsmPrinter();
+  auto host = orThrow(orc::JITTargetMachineBuilder::detectHost());
+  host.setCodeGenOptLevel(CodeGenOptLevel::Less).getOptions().AllowFPOpFusion = FPOpFusion::Strict;
+  auto jit = orThrow(orc::LLJITBuilder().setJITTargetMachineBuilder(host).create());
+
+  auto context = std::make_unique<LLVMContext>();
+  SMDiagnostic diagnostic;
+  std::unique_ptr<Module> module = parseAssemblyString(launch.ir, diagnostic, *context);
+  if (!module)
+    return diagnostic.getMessage().str();
+  module->setTargetTriple(jit->getTargetTriple());
+  module->setDataLayout(jit->getDataLayout());
+  Rehoster(*module->getFunction(launch.name)).run();
+
+  std::vector<std::tuple<std::string, uint64_t, bool>> globals;
+  for (GlobalVariable &global : module->globals()) {
+    global.setLinkage(GlobalValue::ExternalLinkage);
+    globals.emplace_back(global.getName(), module->getDataLayout().getTypeAllocSize(global.getValueType()),
+                         global.getAddressSpace() == kSharedAddressSpace);
+  }
+  if (Error error = jit->addIRModule({std::move(module), std::move(context)}))
+    return toString(std::move(error));
+
+  accessible.assign(launch.spans, launch.spans + launch.spanCount);
+  std::vector<std::span<char>> shared;
+  for (auto &[name, bytes, isShared] : globals) {
+    orc::ExecutorAddr address = orThrow(jit->lookup(name));
+    accessible.push_back({address.getValue(), address.getValue() + bytes, isShared});
+    if (isShared)
+      shared.emplace_back(address.toPtr<char *>(), bytes);
+  }
+  auto *entry = orThrow(jit->lookup("launch")).toPtr<void(const uint64_t *)>();
+  for (int64_t block = 0; block < launch.blocks; ++block) {
+    for (std::span<char> memory : shared)
+      std::ranges::fill(memory, '\xCD');
+    std::string fault = runBlock([&] { entry(launch.arguments); }, launch.threads, launch.waveSize,
+                                 block % kGridWidth, block / kGridWidth);
+    if (!fault.empty())
+      return fault;
+  }
+  return "";
+}
+
+} // namespace
+
+/// Gives "" or what went wrong.
+extern "C" __attribute__((visibility("default"))) const char *flySimulate(const Launch *launch) {
+  thread_local std::string outcome;
+  try {
+    outcome = simulate(*launch);
+  } catch (const std::exception &error) {
+    outcome = error.what();
+  }
+  return outcome.c_str();
+}
+
+} // namespace fly::simulator

@@ -1,0 +1,51 @@
+"""Runs a GPU kernel on the host through tests/simulator."""
+
+import ctypes
+import functools
+
+from fly_torch import _native, _sizes
+from support.paths import BUILD
+
+
+class SimulatedFaultError(RuntimeError):
+    pass
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_char_p) for name in ("ir", "name")),
+        *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("arguments", "spans")),
+        *((name, ctypes.c_int64) for name in ("span_count", "blocks", "threads", "wave_size")),
+    )
+
+
+@functools.cache
+def _library():
+    library = ctypes.CDLL(str(BUILD / "libfly_simulator.so"))
+    library.flySimulate.restype = ctypes.c_char_p
+    return library
+
+
+def _span(tensor, writable):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + length, writable
+
+
+def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
+    """`edit` may change the LLVM IR, to show what the simulator notices."""
+    built = _native.request("compile", kernel=mlir, chip=chip)
+    spans = [_span(each, False) for each in inputs] + [_span(each, True) for each in outputs]
+    arguments = [span[0] for span in spans] + list(numbers)
+    launch = _Launch(
+        edit(built["llvm"]).encode(),
+        built["name"].encode(),
+        (ctypes.c_int64 * len(arguments))(*arguments),
+        (ctypes.c_int64 * (3 * len(spans)))(*(field for span in spans for field in span)),
+        len(spans),
+        _sizes.evaluate(built["work"], numbers),
+        built["threads"],
+        64 if "+wavefrontsize64" in built["llvm"] else 32,
+    )
+    if fault := _library().flySimulate(ctypes.byref(launch)):
+        raise SimulatedFaultError(fault.decode())

@@ -1,0 +1,121 @@
+"""The ways that a test can run our kernels, and the proof that they ran."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fly_torch
+from fly_torch._trace import import_kernel, run_natively, trace
+from support.simulator import simulate
+
+AMD_CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
+SENTINEL = 0xA5
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+GPU = pytest.param("cuda", marks=needs_gpu)
+DEVICES = ["cpu", GPU]
+
+
+def _level(name, *capabilities):
+    present = torch.backends.cpu.get_cpu_capability() in capabilities
+    return pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} CPU"))
+
+
+# "cpu" and "cuda" run through the real ops, CPU levels through the JIT, and chips in the simulator.
+MAIN_TARGETS = ["cpu", "gfx942", "sm_90", GPU]
+ALL_TARGETS = [
+    *MAIN_TARGETS,
+    "gfx1201",
+    _level("x86-64", "AVX2", "AVX512"),
+    _level("x86-64-v3", "AVX2", "AVX512"),
+    _level("x86-64-v4", "AVX512"),
+]
+
+
+def runner_for(target):
+    if target in ("cpu", "cuda"):
+        return run_natively
+
+    def run_kernel(call):
+        outputs = call.allocate_outputs()
+        if outputs[0].numel() == 0:
+            return outputs
+        for output in outputs:
+            output.untyped_storage().fill_(SENTINEL)
+        mlir, numbers = import_kernel(call)
+        if target.startswith("x86"):
+            kernel = fly_torch.Kernel(mlir)
+            kernel._chip = target
+            kernel(*(each.data_ptr() for each in (*call.tensors, *outputs)), *numbers)
+        else:
+            simulate(mlir, target, call.tensors, outputs, numbers)
+        return outputs
+
+    return run_kernel
+
+
+def place(values, target):
+    """Moves tensors to where the target needs them, with their strides and offsets."""
+
+    def to_gpu(tensor):
+        storage = tensor.untyped_storage().cuda()
+        layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        return torch.empty(0, dtype=tensor.dtype, device="cuda").set_(storage, *layout)
+
+    return tree_map_only(torch.Tensor, to_gpu, values) if target == "cuda" else values
+
+
+def bits_of(tensor):
+    """The stored bits, with every NaN made the same."""
+    tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+    bits = tensor.view(getattr(torch, f"int{tensor.element_size() * 8}"))
+    if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
+        return bits
+    return bits.masked_fill(tensor.float().isnan(), -1)
+
+
+def assert_same_bits(actual, expected):
+    for position, pair in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
+        got, wanted = (each.detach().cpu() for each in pair)
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"result {position}"
+        wrong = (bits_of(got) != bits_of(wanted)).nonzero()
+        if len(wrong):
+            first = tuple(wrong[0].tolist())
+            raise AssertionError(
+                f"result {position}: {len(wrong)} of {got.numel()} differ; at {first}, "
+                f"got {got[first]} for {wanted[first]}"
+            )
+
+
+def run(function, *args, target="cpu", kernels=1, dynamic=False):
+    """The function's result, computed by `kernels` of our kernels (any number if None) and by
+    nothing else."""
+    launches = []
+
+    def run_kernel(call):
+        launches.append(call)
+        return runner_for(target)(call)
+
+    result, fallbacks = trace(function, place(args, target), run_kernel, dynamic)
+    assert not fallbacks, "\n".join(map(str, fallbacks))
+    assert len(launches) == kernels if kernels is not None else launches
+    return result
+
+
+def check(function, *args, target="cpu", **options):
+    """Asserts that our kernels alone give eager's bits on the same device."""
+    assert_same_bits(run(function, *args, target=target, **options), function(*place(args, target)))
+
+
+def launches_during(work):
+    """What `work` gives, and how often it called our ops."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        result = work()
+    return result, sum(event.name.startswith("fly::_run") for event in profiler.events())
+
+
+def random_bits(*shape, dtype=torch.uint8):
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    raw = torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8)
+    return raw.view(dtype).squeeze(-1).clone()
