@@ -1,6 +1,6 @@
 // The part of LibTorch's stable C ABI that we use, as of 2.11. It is declared here and bound at run
 // time, so that building needs no torch and one binary serves its CPU, CUDA and ROCm builds.
-// tests/abi checks it against torch's own headers.
+// tests/test_abi.py checks it against torch's own headers.
 #pragma once
 
 #include <cstddef>

@@ -60,12 +60,10 @@ RegionGraph RegionGraph::parse(StringRef text) {
   region.defaultFloat = &DType::named(asString(field(source, "default_float")));
   region.symbolCount = asInteger(field(source, "symbols"));
   region.integerCount = asInteger(field(source, "integers"));
-  for (const json::Value &entry : asArray(field(source, "nodes"))) {
-    RegionNode node = parseNode(entry, region);
-    if (node.op == "input" || node.op == "host_scalar")
-      region.inputs.push_back(std::ssize(region.nodes));
-    region.nodes.push_back(std::move(node));
-  }
+  for (const json::Value &entry : asArray(field(source, "nodes")))
+    region.nodes.push_back(parseNode(entry, region));
+  for (const json::Value &input : asArray(field(source, "inputs")))
+    region.inputs.push_back(parseOperand(input, region).value);
   for (const json::Value &output : asArray(field(source, "outputs")))
     region.outputs.push_back(
         {parseOperand(field(output, "node"), region).value, asIntegers(field(output, "order"))});

@@ -1,10 +1,12 @@
 """What the backend does with a function."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fly_torch import _native
 from fly_torch._ops import Call
@@ -45,6 +47,19 @@ def _chip_of(call: Call) -> str:
     return str(device["chip"])
 
 
+def _in_order_of(args: Sequence[Any], call: Call) -> Call:
+    """The same call with the function's own arguments first and in order, as `Kernel` is called."""
+    addresses = [leaf.data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+
+    def rank(position: int) -> int:
+        address = call.tensors[position].data_ptr()
+        return addresses.index(address) if address in addresses else len(addresses)
+
+    order = sorted(range(len(call.tensors)), key=rank)
+    region = call.region | {"inputs": [call.region["inputs"][position] for position in order]}
+    return Call(json.dumps(region), [call.tensors[position] for position in order], call.numbers)
+
+
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
     """Runs `fn(*args)` once, and reports our kernels and the ops that are left to Inductor.
 
@@ -57,7 +72,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
 
     def run_and_record(call: Call) -> list[torch.Tensor]:
         outputs = run_natively(call)
-        mlir, chip = import_kernel(call)[0], target or _chip_of(call)
+        mlir, chip = import_kernel(_in_order_of(args, call))[0], target or _chip_of(call)
         if outputs[0].numel() and (mlir, chip) not in kernels:
             built = _native.request("compile", kernel=mlir, chip=chip)
             binary = bytes.fromhex(built["binary"])

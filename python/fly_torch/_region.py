@@ -155,6 +155,7 @@ def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Reg
         "symbols": len(writer.symbols),
         "integers": len(writer.integers),
         "nodes": writer.entries,
+        "inputs": [writer.positions[tensor] for tensor in writer.tensors],
         "outputs": outputs,
     }
     text = json.dumps(region, separators=(",", ":"))

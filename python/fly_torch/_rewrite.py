@@ -1,21 +1,21 @@
 """Replaces the regions of an ATen graph with calls of our kernels."""
 
+import functools
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from fly_torch import _native, _nodes
+from fly_torch._graph_editor import call_before
+from fly_torch._long_reductions import split_if_long
 from fly_torch._ops import Call, is_kernel_call, returns_list
 from fly_torch._partition import Group, Partition
 from fly_torch._region import Region, RejectedError, find_symbols, write_region
 from fly_torch._selection import select_nodes
-from fly_torch._sizes import Formula, UnsupportedError, evaluate, same_shape
+from fly_torch._sizes import UnsupportedError, evaluate, same_shape
 from fly_torch._translate import Translator
 from fly_torch._translate.expr import Expr, is_tensor, value_of
 
@@ -45,7 +45,11 @@ def _translate(graph: Graph, reasons: dict[Node, str]) -> dict[Node, Expr]:
 
 
 def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, Region]]:
-    exprs, sources = _translate(graph, reasons), find_symbols(graph)
+    exprs = _translate(graph, reasons)
+    if sum(split_if_long(*taken) for taken in select_nodes(graph, exprs).items()):
+        graph.eliminate_dead_code()
+        exprs = _translate(graph, reasons)
+    sources = find_symbols(graph)
     while True:
         regions = []
         groups = Partition(graph, select_nodes(graph, exprs)).groups
@@ -61,36 +65,21 @@ def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, R
             return regions
 
 
-def _insert_kernel(graph: Graph, group: Group, region: Region, stored: dict[Node, Node]) -> None:
-    first = group.roots[0]
-    fake_mode = detect_fake_mode([value_of(first)])
-    assert fake_mode is not None
-
-    def call(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, map_arg(args, lambda arg: stored.get(arg, arg)))
-        for key in ("stack_trace", "partitioner_tag"):
-            if key in first.meta:
-                node.meta[key] = first.meta[key]
-        with fake_mode:
-            node.meta["val"] = target(*map_arg(node.args, value_of))
-        return node
-
-    def size_node(formula: Formula) -> Any:
-        return evaluate(formula, numbers, combine=call)
-
-    with graph.inserting_before(first):
-        numbers = [
-            node if dim is None else call(torch.ops.aten.sym_size.int, node, dim)
-            for node, dim in region.symbols
-        ]
-        op, args = Call(region.description, region.tensors, numbers + region.integers).pack()
-        kernel = call(op, *args)
-        for position, root in enumerate(group.roots):
-            result = call(operator.getitem, kernel, position) if returns_list(op) else kernel
-            if not same_shape(value_of(root).shape, value_of(result).shape):
-                shape = [size_node(size) for size in region.shapes[position]]
-                result = call(torch.ops.aten.view.default, result, shape)
-            stored[root] = result
+def _insert_kernel(group: Group, region: Region, stored: dict[Node, Node]) -> None:
+    call = functools.partial(call_before, group.roots[0])
+    numbers = [
+        node if dim is None else call(torch.ops.aten.sym_size.int, stored.get(node, node), dim)
+        for node, dim in region.symbols
+    ]
+    tensors = [stored.get(tensor, tensor) for tensor in region.tensors]
+    op, args = Call(region.description, tensors, numbers + region.integers).pack()
+    kernel = call(op, *args)
+    for position, root in enumerate(group.roots):
+        result = call(operator.getitem, kernel, position) if returns_list(op) else kernel
+        if not same_shape(value_of(root).shape, value_of(result).shape):
+            shape = [evaluate(size, numbers, combine=call) for size in region.shapes[position]]
+            result = call(torch.ops.aten.view.default, result, shape)
+        stored[root] = result
 
 
 def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
@@ -101,7 +90,7 @@ def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
         if _native.logging_enabled():
             lines = "".join(f"\n  {node.format_node()}" for node in sorted(group.nodes))
             _native.log(f"region for {', '.join(map(str, group.roots))}:{lines}")
-        _insert_kernel(graph, group, region, stored)
+        _insert_kernel(group, region, stored)
     for root, result in stored.items():
         root.replace_all_uses_with(result)
     if stored:

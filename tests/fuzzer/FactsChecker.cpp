@@ -41,7 +41,7 @@ private:
   void runBlock(Block &block) {
     for (Operation &op : block) {
       auto in = llvm::map_to_vector(op.getOperands(), [&](Value v) { return values.lookup(v); });
-      if (op.getNumRegions() == 1 && !llvm::is_contained(in, APInt(64, 0))) {
+      if (op.getNumRegions() == 1 && std::ranges::all_of(in, &APInt::isStrictlyPositive)) {
         for (auto [index, extent] : llvm::zip_equal(op.getRegion(0).getArguments(), in))
           define(index, random() % 4 == 0 ? extent - 1 : draw(64).urem(extent));
         runBlock(op.getRegion(0).front());

@@ -72,6 +72,13 @@ public:
           });
           return Results(std::in_place);
         })
+        .Case([&](vector::ExtractOp extract) {
+          Value source = extract.getSource();
+          if (!extract->use_empty() && extract.getType().isF32() && source.getDefiningOp() &&
+              source.hasNUsesOrMore(4))
+            extractThroughMemory(source);
+          return Results();
+        })
         .Case([&](UnpackOp unpack) {
           return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack) : Value());
         })

@@ -96,7 +96,7 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   Value codes = lookup.getCodes(), table = lookup.getTable();
   // A table that repeats to the permute's length makes the bits above a code irrelevant.
   if (auto unpack = codes.getDefiningOp<UnpackOp>();
-      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) && !constantBits(table)) {
+      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) && table.getDefiningOp<TableRowOp>()) {
     codes = shuffleFields(b, unpack);
     table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
                                               [&](int64_t entry) { return entry % length; }));
@@ -122,6 +122,27 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   Value result = planes.size() == 1 ? b.resize(planes.front(), bits)
                                     : b.regroup(b.pick(b.concatenate(planes), interleaved), bits);
   return b.bitcast(result, getElementTypeOrSelf(lookup.getType()));
+}
+
+void extractThroughMemory(Value vector) {
+  Operation *source = vector.getDefiningOp();
+  Builder b(&source->getParentOfType<LLVM::LLVMFuncOp>().front().front());
+  Type pointer = LLVM::LLVMPointerType::get(b.getContext()), element = getElementTypeOrSelf(vector);
+  Value slot = LLVM::AllocaOp::create(b, pointer, vector.getType(), b.integer(b.getI32Type(), 1));
+  b.setInsertionPointAfter(source);
+  LLVM::StoreOp::create(b, vector, slot);
+  // Keeps LLVM from forwarding the store.
+  LLVM::InlineAsmOp::create(b, TypeRange(), slot, "", "r,~{memory}", /*has_side_effects=*/true,
+                            /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
+                            LLVM::AsmDialectAttr(), ArrayAttr());
+  for (Operation *user : vector.getUsers()) {
+    if (auto extract = dyn_cast<vector::ExtractOp>(user)) {
+      b.setInsertionPoint(extract);
+      Value position = b.integer(b.getI32Type(), extract.getStaticPosition().front());
+      Value address = LLVM::GEPOp::create(b, pointer, element, slot, position);
+      extract.replaceAllUsesWith(LLVM::LoadOp::create(b, element, address).getResult());
+    }
+  }
 }
 
 Value roundToBFloatNatively(Builder &b, Value value) {

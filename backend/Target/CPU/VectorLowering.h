@@ -13,6 +13,10 @@ Value unpackByShuffle(Builder &builder, UnpackOp unpack);
 
 Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);
 
+/// Replaces every extraction from a vector with a load from the stack. A scalar that is broadcast
+/// from memory takes no shuffle, and shuffles are what a decode runs out of.
+void extractThroughMemory(Value vector);
+
 /// Rounds a multiple of 16 lanes with AVX512-BF16.
 Value roundToBFloatNatively(Builder &builder, Value value);
 

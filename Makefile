@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: build demo test bench lint format test-sanitized wheel deps clean
+
+build: deps $(VENV)/installed
+	cmake -S . -B build -G Ninja -DFLY_LIBRARY_DIR=$(CURDIR)/python/fly_torch --log-level=WARNING
+	cmake --build build
+
+demo: build
+	python examples/demo.py
+
+test: build
+	python -m pytest -n auto --maxprocesses 4
+
+bench: build
+	python benchmarks/run.py
+
+lint: build
+	scripts/install-system-packages lint
+	scripts/lint
+
+format: deps $(VENV)/installed
+	scripts/install-system-packages lint
+	scripts/lint --fix
+
+test-sanitized: build
+	scripts/install-system-packages sanitizers
+	scripts/test-sanitized
+
+wheel: deps $(VENV)/installed
+	python -m pip wheel --no-deps --no-build-isolation -w dist .
+
+deps:
+	@PYTHON=$(PYTHON) scripts/install-system-packages build
+
+# Install a ROCm build of torch into the environment first, and it is kept.
+$(VENV)/installed: pyproject.toml | deps
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install 'torch>=2.11' --group build --group test --group lint
+	scripts/link-checkout $(BIN)/python
+	touch $@
+
+clean:
+	rm -rf build dist python/fly_torch/libfly_torch.so
