@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from fly_torch import _backend, _native, _trace
+from fly_torch._ops import Call
 from timing import gpu_time, host_times, keep_freed_memory
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from workloads import WORKLOADS, Workload
-
-from fly_torch import _backend, _native, _trace
-from fly_torch._ops import Call
 
 Row = dict[str, Any]
 
@@ -73,11 +72,16 @@ def gpu_decode(workload: Workload) -> Row:
 
 def cpu_decode(workload: Workload) -> Row:
     parts = workload.make(*CPU_SHAPE, "cpu")
-    pair = {name: functools.partial(f, *parts) for name, f in compiled_pair(workload, parts).items()}
+    pair = {
+        name: functools.partial(f, *parts) for name, f in compiled_pair(workload, parts).items()
+    }
     fill = functools.partial(torch.full, CPU_SHAPE, 1.5, dtype=torch.bfloat16)
     times = host_times({"fill": fill, "fly": pair["fly"]}, rounds=15, calls=10)
     times |= host_times({"Inductor": pair["Inductor"]}, rounds=3, calls=2)
-    ratios = {"x fill": times["fly"] / times["fill"], "x Inductor": times["fly"] / times["Inductor"]}
+    ratios = {
+        "x fill": times["fly"] / times["fill"],
+        "x Inductor": times["fly"] / times["Inductor"],
+    }
     return {f"{name} us": value for name, value in times.items()} | ratios
 
 
@@ -131,7 +135,9 @@ def print_table(title: str, rows: dict[str, Row]) -> None:
     for name, row in rows.items():
         missed = [each for each in columns if row[each] >= TARGETS.get(each, float("inf"))]
         cells = "".join(f"{row[column]:>13.2f}" for column in columns)
-        print(f"{name:<9}{cells}" + (f"  MISSED: {', '.join(missed)}" if missed else ""), flush=True)
+        print(
+            f"{name:<9}{cells}" + (f"  MISSED: {', '.join(missed)}" if missed else ""), flush=True
+        )
 
 
 def main() -> None:
@@ -139,7 +145,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
     options = parser.parse_args()
-    devices = [options.device] if options.device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    devices = (
+        [options.device] if options.device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    )
 
     keep_freed_memory()
     torch.manual_seed(0)
@@ -149,7 +157,9 @@ def main() -> None:
         machine["cpu"] = f"{cpu}, {torch.get_num_threads()} threads"
         machine["Inductor's CPU code"] = str(torch._inductor.cpu_vec_isa.pick_vec_isa())
     if "cuda" in devices:
-        machine["gpu"] = f"{torch.cuda.get_device_name()}, copies {gpu_bytes_per_us() / 1e6:.2f} TB/s"
+        machine["gpu"] = (
+            f"{torch.cuda.get_device_name()}, copies {gpu_bytes_per_us() / 1e6:.2f} TB/s"
+        )
     print("; ".join(f"{label}: {value}" for label, value in machine.items()))
 
     tables = {}
@@ -162,7 +172,9 @@ def main() -> None:
             tables[title] = {name: measure(workload) for name, workload in WORKLOADS.items()}
             print_table(title, tables[title])
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(json.dumps({"machine": machine, "targets": TARGETS, **tables}, indent=1))
+    options.json.write_text(
+        json.dumps({"machine": machine, "targets": TARGETS, **tables}, indent=1)
+    )
     print(f"\nwrote {options.json}")
 
 

@@ -5,13 +5,12 @@ import statistics
 import time
 from collections.abc import Callable
 
+import fly_torch
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
-
-import fly_torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
@@ -71,10 +70,18 @@ def show(weights: Tensor, name: str, decode: Callable[[Tensor], Tensor], device:
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    matrices = [each.detach() for each in model.model.layers[:LAYERS].parameters() if each.ndim == 2]
+    matrices = [
+        each.detach() for each in model.model.layers[:LAYERS].parameters() if each.ndim == 2
+    ]
     weights = torch.cat([matrix.reshape(-1, BLOCK) for matrix in matrices])
-    where = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{MODEL}: {weights.numel() / 1e6:.1f} M weights of {LAYERS} layers to float32, on {where}")
+    where = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{torch.get_num_threads()} CPU threads"
+    )
+    print(
+        f"{MODEL}: {weights.numel() / 1e6:.1f} M weights of {LAYERS} layers to float32, on {where}"
+    )
     show(weights, "MXFP4", decode_mxfp4, device)
     show(weights, "Q4_0", decode_q4_0, device)
 

@@ -1,12 +1,11 @@
 """`torch.compile(backend="fly")` itself, with Inductor around our kernels."""
 
+import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
 from support.targets import DEVICES, assert_same_bits, launches_during, needs_gpu, random_bits
 from workloads import WORKLOADS
-
-import fly_torch
 
 STRICT = {"strict": True}
 
@@ -16,7 +15,8 @@ def compile_fly(function, **options):
 
 
 def check_compiled(compiled, function, *args, launches=1):
-    compiled(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args))
+    """Only a warm call is counted: tracing calls the ops too, on fake tensors."""
+    compiled(*args)
     result, count = launches_during(lambda: compiled(*args))
     assert_same_bits(result, function(*args))
     assert count == launches
@@ -41,7 +41,14 @@ class TestOnDevice:
         compiled, scale = compile_fly(unpack, dynamic=False), torch.randn(1, device=device)
         bytes_ = random_bits(40, 80).to(device)
         flat = bytes_.flatten()
-        for packed in (bytes_[::3, 1::2], bytes_.t(), flat[3:], flat[:1], bytes_[:0], bytes_[:, :37]):
+        for packed in (
+            bytes_[::3, 1::2],
+            bytes_.t(),
+            flat[3:],
+            flat[:1],
+            bytes_[:0],
+            bytes_[:, :37],
+        ):
             check_compiled(compiled, unpack, packed, scale)
 
     def test_one_graph_serves_every_alignment(self, device):
@@ -135,7 +142,9 @@ class TestOnDevice:
         result, launches = launches_during(lambda: compile_fly(layer)(x, packed, scale))
         expected = layer(x, packed, scale)
         gradients = [torch.autograd.grad(each.sum(), leaves) for each in (result, expected)]
-        torch.testing.assert_close((result, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            (result, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=1e-4
+        )
         assert launches
 
     def test_reduce_overhead(self, device):
@@ -178,7 +187,11 @@ def test_a_warm_call_enters_no_python():
     from fly_torch._trace import run_natively, trace
 
     calls, entered = [], []
-    trace(unpack, (random_bits(8), torch.ones(1)), lambda call: calls.append(call) or run_natively(call))
+    trace(
+        unpack,
+        (random_bits(8), torch.ones(1)),
+        lambda call: calls.append(call) or run_natively(call),
+    )
     op, args = calls[0].pack()
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
     op._op(*args)

@@ -60,7 +60,9 @@ def test_a_full_disk_only_costs_time(tmp_path):
 
 
 def test_eight_processes_compile_at_once(tmp_path):
-    processes = [start_python(f"{ADD}\n    add(3)", FLY_TORCH_CACHE=str(tmp_path)) for _ in range(8)]
+    processes = [
+        start_python(f"{ADD}\n    add(3)", FLY_TORCH_CACHE=str(tmp_path)) for _ in range(8)
+    ]
     for process in processes:
         output_of(process)
     assert len(list(tmp_path.iterdir())) == 1

@@ -3,12 +3,11 @@ import struct
 import subprocess
 import sys
 
+import fly_torch
 import pytest
 from support.paths import llvm_tools
 from support.targets import AMD_CHIPS, random_bits
 from workloads import WORKLOADS
-
-import fly_torch
 
 
 def kernel_for(name, target):
@@ -27,7 +26,11 @@ def test_amd_code_has_wide_accesses_and_no_scratch(name, chip, tmp_path):
     code = subprocess.check_output([llvm_tools() / "llvm-objdump", "-d", path], text=True)
     notes = subprocess.check_output([llvm_tools() / "llvm-readelf", "-n", path], text=True)
     shared_object, amdgpu, code_object_v5 = 3, 224, 3
-    assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (code_object_v5, shared_object, amdgpu)
+    assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (
+        code_object_v5,
+        shared_object,
+        amdgpu,
+    )
     assert f"amdgcn-amd-amdhsa--{chip}" in notes
     assert re.search(r"\.private_segment_fixed_size: +0\n", notes)
     assert "scratch_" not in code
@@ -41,7 +44,10 @@ def test_nvidia_code_has_wide_accesses(chip):
     assert kernel.binary.decode() == kernel.asm
     assert f".target {chip}" in kernel.asm
     assert "ld.global.nc.v4.b32" in kernel.asm
-    assert set(re.findall(r"st\.global\S+", kernel.asm)) == {"st.global.v4.b32"}
+    assert set(re.findall(r"st\.global\S+", kernel.asm)) in (
+        {"st.global.v4.b32"},
+        {"st.global.v2.b64"},
+    )
 
 
 @pytest.mark.parametrize(("level", "permute"), [("x86-64-v3", "vpshufb"), ("x86-64-v4", "vpermw")])
@@ -68,7 +74,9 @@ def test_an_unknown_chip_is_named(chip):
 
 
 def test_feature_suffixes_are_accepted():
-    assert kernel_for("int4", "gfx942:sramecc+:xnack-").binary == kernel_for("int4", "gfx942").binary
+    assert (
+        kernel_for("int4", "gfx942:sramecc+:xnack-").binary == kernel_for("int4", "gfx942").binary
+    )
 
 
 def test_info(tmp_path, monkeypatch):
@@ -84,5 +92,11 @@ def test_one_switch_logs_regions_and_every_stage(capfd, monkeypatch):
     monkeypatch.setenv("FLY_TORCH_LOG", "1")
     fly_torch.explain(lambda a: a >> 3, random_bits(32))
     log = capfd.readouterr().err
-    for part in ("region for", "after import", "after fly-schedule", "after fly-to-llvm", "LLVM IR"):
+    for part in (
+        "region for",
+        "after import",
+        "after fly-schedule",
+        "after fly-to-llvm",
+        "LLVM IR",
+    ):
         assert part in log

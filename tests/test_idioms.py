@@ -113,7 +113,10 @@ def table_by_negative_index(packed, scale, table):
 
 @idiom
 def table_of_odd_length(packed, scale, table):
-    return constant([-1, 0, 1], packed, torch.int8)[(packed % 3).long()] + table[:11][packed.long() % 11]
+    return (
+        constant([-1, 0, 1], packed, torch.int8)[(packed % 3).long()]
+        + table[:11][packed.long() % 11]
+    )
 
 
 @idiom

@@ -9,7 +9,8 @@ NAMES = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
 INTEGERS = [getattr(torch, name) for name in NAMES]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8S = [
-    getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+    getattr(torch, f"float8_{name}")
+    for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 ]
 
 
@@ -128,7 +129,9 @@ class TestMixtures:
             return x.int(), x.long(), x.to(torch.uint8), x.to(torch.uint64)
 
         values = torch.tensor([float("nan"), 1e30, -1e30, -1.9, 255.9, 2.0**63])
-        int32, int64, uint8, uint64 = (each.tolist() for each in run(function, values, target=target))
+        int32, int64, uint8, uint64 = (
+            each.tolist() for each in run(function, values, target=target)
+        )
         assert int32 == [0, 2**31 - 1, -(2**31), -1, 255, 2**31 - 1]
         assert int64 == [0, 2**63 - 1, -(2**63), -1, 255, 2**63 - 1]
         assert (uint8[3:5], uint64[4:]) == ([255, 255], [255, 2**63])

@@ -1,14 +1,13 @@
 """`fly_torch.Kernel`."""
 
+import fly_torch
 import numpy as np
 import pytest
 import torch
+from fly_torch import Kernel
 from support.kernels import add_kernel, run_python
 from support.targets import DEVICES, assert_same_bits, needs_gpu, random_bits
 from workloads import WORKLOADS
-
-import fly_torch
-from fly_torch import Kernel
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,7 +9,9 @@ from support.paths import BUILD, ROOT, llvm_tools
 SUITE = ROOT / "tests/lit"
 
 
-@pytest.mark.parametrize("name", sorted(str(each.relative_to(SUITE)) for each in SUITE.rglob("*.mlir")))
+@pytest.mark.parametrize(
+    "name", sorted(str(each.relative_to(SUITE)) for each in SUITE.rglob("*.mlir"))
+)
 def test_pass(name):
     tools = [BUILD, llvm_tools(), llvm_tools().parent / "libexec/llvm", "/usr/lib/llvm-22/bin"]
     parameters = [f"-Dtools={os.pathsep.join(map(str, tools))}", f"-Doutput={BUILD / 'lit'}"]

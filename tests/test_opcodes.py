@@ -2,10 +2,9 @@
 
 import re
 
+import fly_torch
 import pytest
 import torch
-
-import fly_torch
 
 # A function of two tensors, its unsigned opcode and its signed one.
 SIGN_SENSITIVE = {

@@ -2,12 +2,11 @@
 
 import re
 
+import fly_torch
 import pytest
 import torch
 from support.simulator import SimulatedFaultError, simulate
 from workloads import WORKLOADS
-
-import fly_torch
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1100", "sm_90"])

@@ -36,7 +36,7 @@ Value toBool(Builder &b, TypedValue source) {
 
 } // namespace
 
-TypedValue convert(Builder &b, TypedValue source, const DType &dtype, bool saturateFloat8) {
+TypedValue convert(Builder &b, TypedValue source, const DType &dtype, bool revisedFloat8) {
   const DType &from = *source.dtype, &float32 = DType::named("float32");
   Type type = valueType(dtype, b.getContext());
   if (!source.value)
@@ -48,12 +48,12 @@ TypedValue convert(Builder &b, TypedValue source, const DType &dtype, bool satur
 
   // As in eager, the narrow floats convert to and from float32 alone.
   if (from.kind == DType::Kind::Float8)
-    return convert(b, {decodeFloat8(b, source.value, from), &float32}, dtype, saturateFloat8);
+    return convert(b, {decodeFloat8(b, source.value, from), &float32}, dtype, revisedFloat8);
   if (from.isHalf())
     return convert(b, {arith::ExtFOp::create(b, b.getF32Type(), source.value), &float32}, dtype,
-                   saturateFloat8);
+                   revisedFloat8);
   if (dtype.kind == DType::Kind::Float8)
-    return {encodeFloat8(b, convert(b, source, float32).value, dtype, saturateFloat8), &dtype};
+    return {encodeFloat8(b, convert(b, source, float32).value, dtype, revisedFloat8), &dtype};
   if (dtype.isHalf())
     return {arith::TruncFOp::create(b, type, convert(b, source, float32).value), &dtype};
 

@@ -29,12 +29,11 @@ Value decodeExponent(Builder &b, Value code) {
   return b.select(b.compare(Predicate::eq, code, 0xFF), b.integer(i32, kNaN32), bits);
 }
 
-Value encodeExponent(Builder &b, Value magnitude) {
-  // A tie rounds up, except below the smallest normal float32.
-  Value subnormal = b.compare(Predicate::ult, magnitude, 1 << kMantissaBits32);
-  Value half = b.sub(b.integer(magnitude.getType(), 1 << (kMantissaBits32 - 1)),
-                     b.resize(subnormal, 32));
-  return b.binary<arith::MinUIOp>(b.shiftRight(b.add(magnitude, half), kMantissaBits32), 0xFF);
+Value encodeExponent(Builder &b, Value magnitude, bool revised) {
+  constexpr int64_t kHalf = 1 << (kMantissaBits32 - 1);
+  Value code = b.binary<arith::MinUIOp>(b.shiftRight(b.add(magnitude, kHalf), kMantissaBits32), 0xFF);
+  Value smallest = b.compare(Predicate::ult, magnitude, revised ? kHalf + kHalf / 2 : kHalf + 1);
+  return b.select(smallest, b.integer(code.getType(), 0), code);
 }
 
 } // namespace
@@ -60,12 +59,12 @@ Value decodeFloat8(Builder &b, Value bits, const DType &dtype) {
   return b.bitcast(b.bitOr(result, b.shiftLeft(b.bitAnd(code, 0x80), 24)), f32);
 }
 
-Value encodeFloat8(Builder &b, Value real, const DType &dtype, bool saturate) {
+Value encodeFloat8(Builder &b, Value real, const DType &dtype, bool revised) {
   Encoding encoding(dtype.semantics());
   Type i32 = b.getI32Type();
   Value magnitude = b.bitAnd(b.asBits(real), 0x7FFFFFFF);
   if (encoding.mantissaBits == 0)
-    return b.resize(encodeExponent(b, magnitude), 8);
+    return b.resize(encodeExponent(b, magnitude, revised), 8);
 
   int64_t dropped = kMantissaBits32 - encoding.mantissaBits, rebias = kBias32 - encoding.bias;
   Value odd = b.bitAnd(b.shiftRight(magnitude, dropped), 1);
@@ -80,7 +79,7 @@ Value encodeFloat8(Builder &b, Value real, const DType &dtype, bool saturate) {
                         b.sub(b.asBits(sum), magic), normal);
 
   // In every encoding the code after the largest is infinity or NaN.
-  code = b.binary<arith::MinUIOp>(code, encoding.largest + (saturate ? 0 : 1));
+  code = b.binary<arith::MinUIOp>(code, encoding.largest + (revised ? 0 : 1));
   code = b.select(b.compare(Predicate::ugt, magnitude, kInfinity32),
                   b.integer(i32, encoding.negativeZeroIsNaN ? 0x80 : 0x7F), code);
   Value withSign = b.bitOr(code, b.bitAnd(b.shiftRight(b.asBits(real), 24), 0x80));

@@ -9,7 +9,10 @@ namespace fly {
 Value decodeFloat8(Builder &builder, Value bits, const DType &dtype);
 
 /// From `f32` to the `i8` bit pattern, rounding to nearest even. What is too large becomes
-/// infinity if the type has one, and otherwise NaN or, with `saturate`, the largest value.
-Value encodeFloat8(Builder &builder, Value real, const DType &dtype, bool saturate);
+/// infinity if the type has one, and otherwise NaN.
+///
+/// `revised` follows newer PyTorch, where float8_e4m3fn saturates instead, and float8_e8m0fnu
+/// rounds a subnormal to the nearest power of two rather than up.
+Value encodeFloat8(Builder &builder, Value real, const DType &dtype, bool revised);
 
 } // namespace fly

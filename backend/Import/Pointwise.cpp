@@ -81,7 +81,7 @@ TypedValue importPointwise(Builder &b, const RegionGraph &region, const RegionNo
     return convert(b, operands[position].element, dtype);
   };
   if (op == "convert")
-    return convert(b, operands[0].element, result, /*saturateFloat8=*/!node.options.empty());
+    return convert(b, operands[0].element, result, /*revisedFloat8=*/!node.options.empty());
   if (op == "ldexp")
     return importLdexp(b, result, operands[0].element, operands[1].element);
   if (op == "where") {

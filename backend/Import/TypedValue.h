@@ -16,9 +16,9 @@ inline Type valueType(const DType &dtype, MLIRContext *context) {
   return toSSAValueType(dtype.storageType(context));
 }
 
-/// `tensor.to(dtype)`. Newer PyTorch saturates on the way to float8_e4m3fn; older gives NaN.
+/// `tensor.to(dtype)`. For `revisedFloat8`, see `encodeFloat8`.
 TypedValue convert(Builder &builder, TypedValue source, const DType &dtype,
-                   bool saturateFloat8 = false);
+                   bool revisedFloat8 = false);
 
 /// The value's stored bytes as one integer, and the way back.
 Value toStoredBits(Builder &builder, TypedValue source);

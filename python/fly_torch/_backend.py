@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.source import FloatTensorSource
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -32,11 +31,13 @@ def _build_identity() -> str:
 class _RegionPass(CustomGraphPass):
     """Runs before Inductor's own passes, some of which change results."""
 
-    def __init__(self, strict: bool, earlier: Any, record: Callable[[list[Fallback]], None]) -> None:
+    def __init__(
+        self, strict: bool, earlier: Any, record: Callable[[list[Fallback]], None]
+    ) -> None:
         self._strict = strict
         self._earlier = earlier if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         # A function is the one thing that survives Inductor's copying of its configuration.
-        self._record = lambda fallbacks: record(fallbacks)  # noqa: PLW0108
+        self._record = lambda fallbacks: record(fallbacks)
 
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._earlier:
@@ -60,7 +61,7 @@ def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> 
         floats = [
             example.item()
             for placeholder, example in zip(placeholders, example_inputs, strict=False)
-            if isinstance(getattr(placeholder.meta.get("grapharg"), "source", 0), FloatTensorSource)
+            if getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
         ]
     if torch._dynamo.config.specialize_float or "-0.0" not in map(str, floats):
         return
@@ -104,7 +105,7 @@ class _Backend:
         *,
         mode: str | None = None,
         options: dict[str, Any] | None = None,
-        name: str | None = None,  # noqa: ARG002 (torch.compile passes it on)
+        name: str | None = None,
     ) -> Any:
         options = {key.replace("-", "_"): value for key, value in (options or {}).items()}
         strict = options.pop("strict", False)
@@ -113,7 +114,9 @@ class _Backend:
         for key in options.keys() - inductor_config._config.keys():  # type: ignore[attr-defined]
             raise ValueError(f"unknown option {key!r}: expected 'strict' or one of Inductor's")
         patches = torch._inductor.list_mode_options(mode or "default") | options
-        self._used_cuda_graphs |= patches.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+        self._used_cuda_graphs |= patches.get(
+            "triton.cudagraphs", inductor_config.triton.cudagraphs
+        )
         return compile_graph(module, example_inputs, patches, strict=strict)
 
     def reset(self) -> None:

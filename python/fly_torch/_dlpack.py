@@ -103,7 +103,9 @@ def borrow(source: Any, stream: int) -> Borrowed:
         "sizes": sizes,
         "strides": tensor.strides[: tensor.rank] if tensor.strides else row_major_strides(sizes),
     }
-    return Borrowed(capsule, (runtime, 0 if runtime == "cpu" else tensor.device_id), writable, layout)
+    return Borrowed(
+        capsule, (runtime, 0 if runtime == "cpu" else tensor.device_id), writable, layout
+    )
 
 
 def row_major_strides(sizes: list[int]) -> list[int]:

@@ -73,7 +73,9 @@ def _register() -> None:
     torch.library.register_fake("fly::_run", lambda *args: Call.unpack(*args).allocate_outputs())
     for count in range(1, _MAX_FIXED_TENSORS + 1):
         for name in (f"fly::_run{count}", f"fly::_run{count}_sized"):
-            torch.library.register_fake(name, lambda *args: Call.unpack(*args).allocate_outputs()[0])
+            torch.library.register_fake(
+                name, lambda *args: Call.unpack(*args).allocate_outputs()[0]
+            )
 
 
 _register()

@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fly_torch._nodes import is_generator, is_view, origin_of
 from fly_torch._selection import operands_of
@@ -62,7 +63,7 @@ class Partition:
                 if source.device != value.device:
                     self._cuts.add((operand, node))
                 elif operand in reduced:
-                    if reduces or not known_equal(source.numel(), value.numel()):
+                    if reduces or not statically_known_true(value.numel() <= source.numel()):
                         self._cuts.add((operand, node))
                     else:
                         reduced.add(node)
@@ -117,7 +118,10 @@ class Partition:
             inlined = self._inlined(node) if node in self._taken else []
             operands = self._taken[node].nodes() if node in self._taken else node.all_input_nodes
             stage = max(
-                (stages[each][0] + (each in self._taken and each not in inlined) for each in operands),
+                (
+                    stages[each][0] + (each in self._taken and each not in inlined)
+                    for each in operands
+                ),
                 default=0,
             )
             is_gradient = node.op == "placeholder" and str(node.target).startswith("tangents")
@@ -185,7 +189,9 @@ class Partition:
             len(group.roots) < _MAX_OUTPUTS
             and first.device == second.device
             and (is_reshape or same_shape(first.shape, second.shape))
-            and not (group.inputs.isdisjoint(other.inputs) and group.nodes.keys().isdisjoint(other.nodes))
+            and not (
+                group.inputs.isdisjoint(other.inputs) and group.nodes.keys().isdisjoint(other.nodes)
+            )
             and len(group.nodes.keys() | other.nodes.keys()) <= MAX_KERNEL_OPS
         )
 

@@ -113,7 +113,9 @@ class _Writer:
         if not is_tensor(operand):
             return ["runtime", self.integers.setdefault(operand, len(self.integers))]
         self.tensors.append(operand)
-        return self._add(operand, "input" if value_of(operand).device == self.device else "host_scalar")
+        return self._add(
+            operand, "input" if value_of(operand).device == self.device else "host_scalar"
+        )
 
     def example_launch(self) -> dict[str, object]:
         sizes = []
@@ -136,7 +138,9 @@ def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Reg
         try:
             writer.positions[node] = writer.write(group.nodes[node])
             arguments = len(writer.tensors) + len(writer.symbols) + len(writer.integers)
-            require(arguments <= _MAX_ARGUMENTS, f"its kernel needs over {_MAX_ARGUMENTS} arguments")
+            require(
+                arguments <= _MAX_ARGUMENTS, f"its kernel needs over {_MAX_ARGUMENTS} arguments"
+            )
         except UnsupportedError as error:
             raise RejectedError(node, str(error)) from None
         owners += [node] * (len(writer.entries) - len(owners))
@@ -160,7 +164,9 @@ def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Reg
     }
     text = json.dumps(region, separators=(",", ":"))
     try:
-        description = _native.request("region", region=text, **writer.example_launch())["description"]
+        description = _native.request("region", region=text, **writer.example_launch())[
+            "description"
+        ]
     except _native.NodeError as error:
         raise RejectedError(owners[error.node], str(error), error.eager_refuses) from None
     symbols = [sources[symbol] for symbol in writer.symbols]

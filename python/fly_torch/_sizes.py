@@ -63,7 +63,9 @@ def evaluate(
         return formula
     if formula[0] == "s":
         return symbols[formula[1]]
-    return combine(_OPERATORS[formula[0]], *(evaluate(part, symbols, combine) for part in formula[1:]))
+    return combine(
+        _OPERATORS[formula[0]], *(evaluate(part, symbols, combine) for part in formula[1:])
+    )
 
 
 def known_equal(left: Size, right: Size) -> bool:

@@ -74,7 +74,9 @@ def trace(
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         with torch._functorch.config.patch(enable_autograd_cache=False):
-            return compile_graph(module, inputs, {}, record=fallbacks.extend, inner_compile=interpret)
+            return compile_graph(
+                module, inputs, {}, record=fallbacks.extend, inner_compile=interpret
+            )
 
     with _own_code(function) as traced:
         return torch.compile(traced, backend=backend, dynamic=dynamic)(*args), fallbacks

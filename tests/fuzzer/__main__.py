@@ -38,7 +38,9 @@ def main():
     logging.disable(logging.ERROR)
     seeds = range(options.first, options.first + options.count)
     ran, reports = fuzz(seeds, options.target, check_facts=not options.no_facts)
-    print(f"{options.target}: {options.count} programs, {ran} ran our kernels, {len(reports)} failed")
+    print(
+        f"{options.target}: {options.count} programs, {ran} ran our kernels, {len(reports)} failed"
+    )
     sys.exit(bool(reports))
 
 

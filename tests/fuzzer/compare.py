@@ -5,14 +5,13 @@ import dataclasses
 import functools
 
 import torch
+from fly_torch._rewrite import rewrite_graph
+from fly_torch._trace import divert_kernels, import_kernel
 from functorch.compile import aot_function, make_boxed_func
 from support.oracle import Oracle
 from support.paths import BUILD
 from support.targets import assert_same_bits, runner_for
 from torch._inductor.decomposition import select_decomp_table
-
-from fly_torch._rewrite import rewrite_graph
-from fly_torch._trace import divert_kernels, import_kernel
 
 
 @functools.cache
@@ -72,7 +71,9 @@ def compare(program, target, dynamic=False, check_facts=True):
 def _simpler(program):
     names = [line.split(" ", 1)[0] for line in program.lines]
     for name in names:
-        if (name,) != program.results and (len(program.results) > 1 or int(name[1:]) < int(program.results[0][1:])):
+        if (name,) != program.results and (
+            len(program.results) > 1 or int(name[1:]) < int(program.results[0][1:])
+        ):
             yield dataclasses.replace(program, results=(name,))
     for position in reversed(range(len(names))):
         lines = program.lines[:position] + program.lines[position + 1 :]

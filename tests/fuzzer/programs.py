@@ -37,7 +37,9 @@ class Input:
         flat = (raw & 1 if dtype == torch.bool else raw).view(dtype).flatten()
         if dtype.is_floating_point and self.seed % 2:
             flat = (torch.randn(count, generator=generator) * 50).to(dtype)
-        logical = flat[self.offset :].view(padded).permute([*map(self.order.index, range(len(padded)))])
+        logical = (
+            flat[self.offset :].view(padded).permute([*map(self.order.index, range(len(padded)))])
+        )
         return logical[tuple(slice(None, None, step) for step in self.steps)]
 
 
@@ -92,7 +94,9 @@ class _Generator:
         roll = self.random.random()
         if roll < 0.5:
             return self._name()
-        literals = LITERALS if roll < 0.87 else LARGE_LITERALS if roll < 0.94 else [0.5, 0.1, -3.0, True]
+        literals = (
+            LITERALS if roll < 0.87 else LARGE_LITERALS if roll < 0.94 else [0.5, 0.1, -3.0, True]
+        )
         return f"({self.pick(literals)})"
 
     def _arithmetic(self, x, value):
@@ -161,7 +165,9 @@ class _Generator:
 
     def _reduction(self, x, value):
         dim = self.pick([self.random.randrange(value.ndim), -1, None])
-        ops = ["any", "all", "argmin", "argmax"] + ["sum", "amin", "amax"] * (not value.is_floating_point())
+        ops = ["any", "all", "argmin", "argmax"] + ["sum", "amin", "amax"] * (
+            not value.is_floating_point()
+        )
         arguments = "" if dim is None else f"{dim}, keepdim={self.pick([True, False])}"
         return f"{x}.{self.pick(ops)}({arguments})"
 
@@ -170,12 +176,16 @@ class _Generator:
         value, roll = self.values[x], self.random.random()
         if roll < 0.07 and value.ndim:
             part = f"[..., {self._slice(value.shape[-1])}]"
-            source = f"{self._name()}{part}.ne(0).to({x}.dtype)" if roll < 0.03 else f"{x}{part} + 1"
+            source = (
+                f"{self._name()}{part}.ne(0).to({x}.dtype)" if roll < 0.03 else f"{x}{part} + 1"
+            )
             return f"{name} = {x}.clone(); {name}{part} = {source}"
         if roll < 0.1:
             # Only arguments, since whether another value is a view depends on its layout.
             x = f"v{self.random.randrange(len(self.inputs))}"
-            return f"{name} = {x}.clone(); {x} {self.pick(['+=', '^=', '*='])} {self.pick(LITERALS)}"
+            return (
+                f"{name} = {x}.clone(); {x} {self.pick(['+=', '^=', '*='])} {self.pick(LITERALS)}"
+            )
         kinds = [self._arithmetic] * 6 + [self._integer_function, self._cast] * 3 + [self._lookup]
         kinds += [self._movement] * 5 + [self._reduction] if value.ndim else []
         return f"{name} = {self.pick(kinds)(x, value)}"
@@ -191,7 +201,9 @@ class _Generator:
                     exec(line, scope)
             except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
                 continue
-            if scope[name].numel() <= MAX_ELEMENTS and (scope[name].numel() or self.random.random() < 0.1):
+            if scope[name].numel() <= MAX_ELEMENTS and (
+                scope[name].numel() or self.random.random() < 0.1
+            ):
                 self.values[name] = scope[name]
                 self.lines.append(line)
             if len(self.lines) == wanted:

@@ -33,7 +33,16 @@ _ELEMENTWISE = {
 }
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not", "any", "all")
 _ORDERED = ("amin", "amax", "argmin", "argmax", "min", "max")
-_MOVING = ("where", "index", "index_select", "gather", "flip", "roll", "masked_fill", "constant_pad_nd")
+_MOVING = (
+    "where",
+    "index",
+    "index_select",
+    "gather",
+    "flip",
+    "roll",
+    "masked_fill",
+    "constant_pad_nd",
+)
 
 
 def _signed(dtype):

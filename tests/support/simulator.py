@@ -4,6 +4,7 @@ import ctypes
 import functools
 
 from fly_torch import _native, _sizes
+
 from support.paths import BUILD
 
 

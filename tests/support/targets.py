@@ -1,11 +1,11 @@
 """The ways that a test can run our kernels, and the proof that they ran."""
 
+import fly_torch
 import pytest
 import torch
+from fly_torch._trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import fly_torch
-from fly_torch._trace import import_kernel, run_natively, trace
 from support.simulator import simulate
 
 AMD_CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]

@@ -28,7 +28,9 @@ def _rule_for(target: object) -> Rule:
 
 def _check_tensor(tensor: torch.Tensor) -> None:
     require(tensor.dtype in _DTYPES, f"{tensor.dtype} is not supported")
-    require(tensor.device.type in ("cpu", "cuda"), f"{tensor.device.type} is not a supported device")
+    require(
+        tensor.device.type in ("cpu", "cuda"), f"{tensor.device.type} is not a supported device"
+    )
     require(tensor.layout == torch.strided and not tensor.is_nested, "a tensor is not dense")
     require(not tensor.is_neg(), "a tensor is lazily negated")
 

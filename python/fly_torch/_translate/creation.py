@@ -30,7 +30,9 @@ def _empty(out: torch.Tensor, *_: object, **__: object) -> Expr:
 
 
 @rule("iota")
-def _iota(out: torch.Tensor, _length: object, *, start: Operand, step: Operand, **_: object) -> Expr:
+def _iota(
+    out: torch.Tensor, _length: object, *, start: Operand, step: Operand, **_: object
+) -> Expr:
     return apply("add", out, apply("mul", out, apply("iota", out), step), start)
 
 

@@ -60,7 +60,9 @@ RULES.update({op: functools.partial(_add_or_sub, op) for op in ("add", "sub")})
 
 
 @rule("div")
-def _div(out: torch.Tensor, left: Operand, right: Operand, rounding_mode: str | None = None) -> Expr:
+def _div(
+    out: torch.Tensor, left: Operand, right: Operand, rounding_mode: str | None = None
+) -> Expr:
     return apply(f"div_{rounding_mode}" if rounding_mode else "div", out, left, right)
 
 
@@ -98,16 +100,20 @@ def _frexp(outs: list[torch.Tensor], source: Tensor) -> list[Expr]:
 
 
 @functools.cache
-def _eager_saturates_float8() -> bool:
+def _eager_has_revised(dtype: torch.dtype) -> bool:
+    """Releases after 2.11 convert to two 8-bit floats differently (backend/Import/Float8.h)."""
+    probes = {torch.float8_e4m3fn: (1e4, 0x7E), torch.float8_e8m0fnu: (1.25 * 2.0**-127, 0)}
+    if dtype not in probes:
+        return False
+    value, code = probes[dtype]
     with unset_fake_temporarily():
-        large = torch.tensor(1e4, dtype=torch.float32, device="cpu")
-        return not large.to(torch.float8_e4m3fn).float().isnan().item()
+        converted = torch.tensor(value, dtype=torch.float32, device="cpu").to(dtype)
+        return converted.view(torch.uint8).item() == code
 
 
 @rule("convert_element_type", "clone", "expand")
 def _convert(out: torch.Tensor, source: Operand, *_: object, **__: object) -> Expr:
-    saturates = out.dtype == torch.float8_e4m3fn and _eager_saturates_float8()
-    return apply("convert", out, source, options=[1] if saturates else [])
+    return apply("convert", out, source, options=[1] if _eager_has_revised(out.dtype) else [])
 
 
 @rule("copy")

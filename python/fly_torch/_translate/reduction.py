@@ -61,5 +61,7 @@ def _bucketize(
     shape = [*out.shape, count]
     pair = [convert(boundaries, dtype), reshape(convert(values, dtype), [*out.shape, 1])]
     # Spelled so that a NaN passes every boundary.
-    passed = Expr("not", torch.bool, shape, [Expr("gt" if right else "ge", torch.bool, shape, pair)])
+    passed = Expr(
+        "not", torch.bool, shape, [Expr("gt" if right else "ge", torch.bool, shape, pair)]
+    )
     return Expr("sum", out.dtype, out.shape, [passed], [out.ndim])
