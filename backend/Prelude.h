@@ -1,4 +1,5 @@
-// The upstream headers that most files need. It is precompiled, which is what keeps the build short.
+// The upstream headers that most files need. It is precompiled, which is what keeps the build
+// short.
 #pragma once
 
 #include "mlir/Dialect/Arith/IR/Arith.h"

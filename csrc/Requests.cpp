@@ -84,8 +84,8 @@ json::Value region(const json::Value &request) {
 
 json::Value compile(const json::Value &request) {
   Listings listings;
-  KernelBinary binary =
-      compileKernel(asString(field(request, "kernel")), asString(field(request, "chip")), &listings);
+  KernelBinary binary = compileKernel(asString(field(request, "kernel")),
+                                      asString(field(request, "chip")), &listings);
   return json::Object{{"name", binary.name},
                       {"llvm", listings.llvm},
                       {"assembly", listings.assembly},
@@ -143,7 +143,8 @@ json::Value launchKernel(const json::Value &request) {
   };
   const LoadedKernel *loaded = slot(nullptr);
   if (!loaded)
-    loaded = slot(&loadKernel(withAlignments(kernel.text, alignments), device, std::get<1>(variant)));
+    loaded =
+        slot(&loadKernel(withAlignments(kernel.text, alignments), device, std::get<1>(variant)));
 
   Queue queue = field(request, "torch_threads") == true ? Torch::hostQueue() : Queue();
   // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -57,12 +57,14 @@ TensorView Torch::view(abi::Handle tensor) const {
 }
 
 Queue Torch::hostQueue() {
-  return {.parallelFor = [](int64_t count, int64_t grain, function_ref<void(int64_t, int64_t)> body) {
-    auto call = [](int64_t begin, int64_t end, void *context) {
-      (*static_cast<decltype(body) *>(context))(begin, end);
-    };
-    check(get().torch_parallel_for(0, count, grain, call, &body), "running a kernel on its threads");
-  }};
+  return {
+      .parallelFor = [](int64_t count, int64_t grain, function_ref<void(int64_t, int64_t)> body) {
+        auto call = [](int64_t begin, int64_t end, void *context) {
+          (*static_cast<decltype(body) *>(context))(begin, end);
+        };
+        check(get().torch_parallel_for(0, count, grain, call, &body),
+              "running a kernel on its threads");
+      }};
 }
 
 Queue Torch::gpuQueue(int32_t deviceIndex) const {

@@ -231,7 +231,8 @@ IndexExpr::Division IndexExpr::divideByConstant(int64_t divisor) const {
     if (bucket != llvm::divideFloorSigned(low.range().high, granule))
       continue;
     Division coarse = (high + bucket).divideByConstant(divisor / granule);
-    return {whole.sum(coarse.quotient), coarse.remainder.scaled(granule).sum(low - bucket * granule)};
+    return {whole.sum(coarse.quotient),
+            coarse.remainder.scaled(granule).sum(low - bucket * granule)};
   }
 
   Division tail = rest.divideOpaquely(divisor);

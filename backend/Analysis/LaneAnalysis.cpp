@@ -82,9 +82,8 @@ LaneInfo LaneAnalysis::analyze(Value value) {
       return {.uniform = true};
     auto kernel = cast<KernelOp>(argument.getOwner()->getParentOp());
     SmallVector<Value> symbols = kernel.getSizeSymbols();
-    return {.index = LaneIndex::of(IndexExpr::variable(
-                llvm::find(symbols, value) - symbols.begin(),
-                ValueFacts::symbolRange(kernel.getWide())))};
+    return {.index = LaneIndex::of(IndexExpr::variable(llvm::find(symbols, value) - symbols.begin(),
+                                                       ValueFacts::symbolRange(kernel.getWide())))};
   }
   Operation *op = value.getDefiningOp();
   if (isa<arith::ConstantOp>(op)) {
@@ -97,7 +96,8 @@ LaneInfo LaneAnalysis::analyze(Value value) {
   if (auto select = dyn_cast<arith::SelectOp>(op)) {
     const LaneInfo &condition = of(select.getCondition());
     if (condition.constant && condition.uniform) {
-      Value chosen = (*condition.constant)[0].isOne() ? select.getTrueValue() : select.getFalseValue();
+      Value chosen =
+          (*condition.constant)[0].isOne() ? select.getTrueValue() : select.getFalseValue();
       LaneInfo info = of(chosen);
       info.alias = chosen;
       return info;
@@ -156,8 +156,9 @@ std::optional<PerLane<APInt>> LaneAnalysis::fold(Operation *op, Operands operand
   if (!isArithmetic(op))
     return std::nullopt;
   return PerLane<APInt>::build(count, [&](size_t lane) {
-    return evaluate(op, llvm::map_to_vector<3>(
-                            operands, [&](const LaneInfo *each) { return (*each->constant)[lane]; }));
+    return evaluate(op, llvm::map_to_vector<3>(operands, [&](const LaneInfo *each) {
+                      return (*each->constant)[lane];
+                    }));
   });
 }
 

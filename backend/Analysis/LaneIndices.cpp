@@ -22,7 +22,8 @@ MaybeExpr combine(Operation *op, const IndexExpr &left, const IndexExpr &right) 
   bool divisible = trusted || (left.range().low >= 0 && right.range().low > 0);
   auto multiply = [&](const MaybeExpr &by) -> MaybeExpr {
     auto magnitude = [](const IndexExpr &expr) {
-      return std::max(-static_cast<double>(expr.range().low), static_cast<double>(expr.range().high));
+      return std::max(-static_cast<double>(expr.range().low),
+                      static_cast<double>(expr.range().high));
     };
     if (!by || (!trusted && magnitude(left) * magnitude(*by) > 0x1p62))
       return std::nullopt;

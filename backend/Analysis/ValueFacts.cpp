@@ -19,7 +19,8 @@ Facts either(const Facts &a, const Facts &b) {
 }
 
 Facts between(Interval interval) {
-  return fromRange(ConstantRange::getNonEmpty(APInt(64, interval.low), APInt(64, interval.high) + 1));
+  return fromRange(
+      ConstantRange::getNonEmpty(APInt(64, interval.low), APInt(64, interval.high) + 1));
 }
 
 Facts sharpened(const Facts &facts) {
@@ -63,8 +64,9 @@ llvm::CmpInst::Predicate toLLVM(arith::CmpIPredicate predicate) {
   using llvm::CmpInst;
   // In the order of arith's enumeration.
   constexpr CmpInst::Predicate kPredicates[] = {
-      CmpInst::ICMP_EQ,  CmpInst::ICMP_NE,  CmpInst::ICMP_SLT, CmpInst::ICMP_SLE, CmpInst::ICMP_SGT,
-      CmpInst::ICMP_SGE, CmpInst::ICMP_ULT, CmpInst::ICMP_ULE, CmpInst::ICMP_UGT, CmpInst::ICMP_UGE};
+      CmpInst::ICMP_EQ,  CmpInst::ICMP_NE,  CmpInst::ICMP_SLT, CmpInst::ICMP_SLE,
+      CmpInst::ICMP_SGT, CmpInst::ICMP_SGE, CmpInst::ICMP_ULT, CmpInst::ICMP_ULE,
+      CmpInst::ICMP_UGT, CmpInst::ICMP_UGE};
   return kPredicates[static_cast<size_t>(predicate)];
 }
 

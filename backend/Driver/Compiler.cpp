@@ -73,7 +73,8 @@ KernelBinary compile(StringRef text, const Target &target, Listings *listings) {
   KernelOp kernel = kernelOf(*module);
   KernelBinary binary = {.name = kernel.getSymName().str(),
                          .code = "",
-                         .work = SizeFormula::fromAffine(kernel.getWorkAttr().getValue().getResult(0)),
+                         .work =
+                             SizeFormula::fromAffine(kernel.getWorkAttr().getValue().getResult(0)),
                          .itemSize = kernel.getItemSizeAttr().getInt(),
                          .blockThreads = target.machine.blockThreads};
   compilation.run(*module, stages.drop_front(), target);
@@ -117,7 +118,8 @@ std::string withAlignments(StringRef kernel, ArrayRef<unsigned> alignments) {
   runExclusively([&] {
     Compilation compilation;
     OwningOpRef<ModuleOp> module = compilation.parse(kernel);
-    for (auto [argument, alignment] : llvm::zip(kernelOf(*module).getBody()->getArguments(), alignments)) {
+    for (auto [argument, alignment] :
+         llvm::zip(kernelOf(*module).getBody()->getArguments(), alignments)) {
       auto type = cast<BufferType>(argument.getType());
       argument.setType(BufferType::get(type.getContext(), type.getStorage(), type.getSizes(),
                                        type.getStrides(), alignment));

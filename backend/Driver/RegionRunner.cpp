@@ -10,7 +10,9 @@ namespace {
 constexpr size_t kMaxPlans = 1024;
 
 /// Guards every runner's tables. It is not held while compiling.
-std::scoped_lock<std::mutex> lockTables() { return std::scoped_lock(forkSafeMutex<RegionRunner>()); }
+std::scoped_lock<std::mutex> lockTables() {
+  return std::scoped_lock(forkSafeMutex<RegionRunner>());
+}
 
 } // namespace
 
@@ -39,7 +41,8 @@ std::shared_ptr<const LaunchPlan> RegionRunner::plan(ArrayRef<TensorView> inputs
   ArrayRef<int64_t> sizes = numbers.take_front(region.symbolCount);
   SmallVector<int64_t, 64> facts(sizes);
   for (const TensorView &input : inputs) {
-    facts.append({reinterpret_cast<intptr_t>(input.dtype), input.alignment(), std::ssize(input.sizes)});
+    facts.append(
+        {reinterpret_cast<intptr_t>(input.dtype), input.alignment(), std::ssize(input.sizes)});
     llvm::append_range(facts, input.sizes);
     llvm::append_range(facts, input.strides);
   }

@@ -25,10 +25,10 @@ IndexExpr RegionBindings::size(const SizeFormula &formula) const {
     return formula.isConstant() ? formula.value : symbols[formula.value];
   IndexExpr left = size(formula.operands[0]), right = size(formula.operands[1]);
   if (left.asConstant() && right.asConstant())
-    return SizeFormula{formula.kind,
-                       0,
-                       {SizeFormula::constant(left.getConstant()),
-                        SizeFormula::constant(right.getConstant())}}
+    return SizeFormula{
+        formula.kind,
+        0,
+        {SizeFormula::constant(left.getConstant()), SizeFormula::constant(right.getConstant())}}
         .evaluate({});
   if (formula.kind == Kind::Add || formula.kind == Kind::Multiply)
     return formula.kind == Kind::Add ? left + right : left * right;
@@ -99,7 +99,8 @@ Indices ElementImporter::addCounters(Block &body, ArrayRef<IndexExpr> extents) {
 }
 
 SmallVector<Value> ElementImporter::emitAll(ArrayRef<IndexExpr> expressions) {
-  return llvm::map_to_vector(expressions, [&](const IndexExpr &each) { return indices.emit(each); });
+  return llvm::map_to_vector(expressions,
+                             [&](const IndexExpr &each) { return indices.emit(each); });
 }
 
 Indices ElementImporter::operandShape(const Request &request, size_t position) const {
@@ -184,12 +185,13 @@ bool ElementImporter::isWhole(const RegionOperand &operand) {
   auto isOneOf = [&](std::initializer_list<StringRef> ops) {
     return llvm::is_contained(ops, node.op);
   };
-  bool whole = node.dtype->isIntegral() || isOneOf({"floor", "ceil", "round", "trunc", "empty"}) ||
-               (isOneOf({"convert", "add", "sub", "mul", "neg", "abs", "where", "minimum",
-                         "maximum", "clamp_min", "clamp_max", "reshape", "permute", "slice", "flip",
-                         "repeat", "cat", "set_slice", "index", "gather"}) &&
-                node.dtype->isFloat() &&
-                llvm::all_of(node.operands, [&](const auto &each) { return isWhole(each); }));
+  bool whole =
+      node.dtype->isIntegral() || isOneOf({"floor", "ceil", "round", "trunc", "empty"}) ||
+      (isOneOf({"convert", "add",     "sub",       "mul",       "neg",     "abs",     "where",
+                "minimum", "maximum", "clamp_min", "clamp_max", "reshape", "permute", "slice",
+                "flip",    "repeat",  "cat",       "set_slice", "index",   "gather"}) &&
+       node.dtype->isFloat() &&
+       llvm::all_of(node.operands, [&](const auto &each) { return isWhole(each); }));
   return wholeNodes[operand.value] = whole;
 }
 

@@ -24,14 +24,15 @@ struct Encoding {
 Value decodeExponent(Builder &b, Value code) {
   Type i32 = code.getType();
   Value smallest = b.integer(i32, 1 << (kMantissaBits32 - 1));
-  Value bits = b.select(b.compare(Predicate::eq, code, 0), smallest,
-                        b.shiftLeft(code, kMantissaBits32));
+  Value bits =
+      b.select(b.compare(Predicate::eq, code, 0), smallest, b.shiftLeft(code, kMantissaBits32));
   return b.select(b.compare(Predicate::eq, code, 0xFF), b.integer(i32, kNaN32), bits);
 }
 
 Value encodeExponent(Builder &b, Value magnitude, bool revised) {
   constexpr int64_t kHalf = 1 << (kMantissaBits32 - 1);
-  Value code = b.binary<arith::MinUIOp>(b.shiftRight(b.add(magnitude, kHalf), kMantissaBits32), 0xFF);
+  Value code =
+      b.binary<arith::MinUIOp>(b.shiftRight(b.add(magnitude, kHalf), kMantissaBits32), 0xFF);
   Value smallest = b.compare(Predicate::ult, magnitude, revised ? kHalf + kHalf / 2 : kHalf + 1);
   return b.select(smallest, b.integer(code.getType(), 0), code);
 }
@@ -49,9 +50,9 @@ Value decodeFloat8(Builder &b, Value bits, const DType &dtype) {
   Value moved = b.shiftLeft(magnitude, kMantissaBits32 - encoding.mantissaBits);
   Value step = b.real(f32, std::exp2(1 - encoding.bias - encoding.mantissaBits));
   Value subnormal = b.binary<arith::MulFOp>(b.createOrFold<arith::SIToFPOp>(f32, magnitude), step);
-  Value result = b.select(b.compare(Predicate::ult, magnitude, 1 << encoding.mantissaBits),
-                          b.asBits(subnormal),
-                          b.add(moved, (kBias32 - encoding.bias) << kMantissaBits32));
+  Value result =
+      b.select(b.compare(Predicate::ult, magnitude, 1 << encoding.mantissaBits),
+               b.asBits(subnormal), b.add(moved, (kBias32 - encoding.bias) << kMantissaBits32));
   Value special = encoding.negativeZeroIsNaN
                       ? b.compare(Predicate::eq, code, 0x80)
                       : b.compare(Predicate::ugt, magnitude, encoding.largest);

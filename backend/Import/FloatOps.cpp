@@ -35,8 +35,8 @@ Value extreme(Builder &b, Value x, Value y, bool larger, bool onGpu) {
 Value exp2(Builder &b, Value x) {
   constexpr double kPastAnyFloat = 4096;
   Value bounded = x;
-  for (auto [inside, limit] : {std::pair(Predicate::OLT, kPastAnyFloat),
-                               std::pair(Predicate::OGT, -kPastAnyFloat)})
+  for (auto [inside, limit] :
+       {std::pair(Predicate::OLT, kPastAnyFloat), std::pair(Predicate::OGT, -kPastAnyFloat)})
     bounded = b.select(b.compare(inside, bounded, like(b, x, limit)), bounded, like(b, x, limit));
   Value exponent = b.createOrFold<arith::FPToSIOp>(b.getI32Type(), bounded);
   return b.select(b.isNaN(x), x, scaleByPowerOfTwo(b, like(b, x, 1), exponent));
@@ -135,8 +135,8 @@ Value scaleByPowerOfTwo(Builder &b, Value value, Value exponent) {
   for (int step = 0; step < 2; ++step) {
     Value down = b.select(b.compare(Builder::Predicate::slt, exponent, lowest),
                           b.integer(i32, lowest + layout.mantissaBits + 1), b.integer(i32, 0));
-    Value by =
-        b.select(b.compare(Builder::Predicate::sgt, exponent, highest), b.integer(i32, highest), down);
+    Value by = b.select(b.compare(Builder::Predicate::sgt, exponent, highest),
+                        b.integer(i32, highest), down);
     scale(by);
     exponent = b.sub(exponent, by);
   }

@@ -14,7 +14,8 @@ public:
       : region(region), specialization(specialization), b(module.getLoc(), module.getContext()),
         indices(b, b.getIndexType()) {
     b.setInsertionPointToStart(module.getBody());
-    auto kernel = KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr());
+    auto kernel =
+        KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr());
     body = &kernel.getBodyRegion().emplaceBlock();
     b.setInsertionPointToStart(body);
   }
@@ -41,7 +42,8 @@ private:
   Value addArgument(Type type) { return body->addArgument(type, b.getLoc()); }
 
   IndexExpr newSymbol() {
-    return IndexExpr::variable(bindings.firstFreeId++, ValueFacts::symbolRange(specialization.wide));
+    return IndexExpr::variable(bindings.firstFreeId++,
+                               ValueFacts::symbolRange(specialization.wide));
   }
 
   Value addBuffer(const RegionNode &node, ArrayRef<IndexExpr> strides, unsigned alignment) {

@@ -15,9 +15,10 @@ const DType *promote(const DType *a, const DType *b) {
   bool lacksArithmetic = a->kind > DType::Kind::Float || b->kind > DType::Kind::Float;
   if (lacksArithmetic ||
       (a->isIntegral() && b->isIntegral() && (isWideUnsigned(*a) || isWideUnsigned(*b))))
-    throw NodeError(llvm::formatv("PyTorch does not promote {0} with {1}: convert one of them first",
-                                  a->name, b->name),
-                    /*eagerRefuses=*/true);
+    throw NodeError(
+        llvm::formatv("PyTorch does not promote {0} with {1}: convert one of them first", a->name,
+                      b->name),
+        /*eagerRefuses=*/true);
   if (a->kind > b->kind)
     std::swap(a, b);
   if (a->isHalf() && b->isHalf())
@@ -58,7 +59,8 @@ bool keepsPrecision(const RegionGraph &region, StringRef op, size_t position,
                     const PointwiseOperand &operand) {
   bool scales = op == "mul" || op == "div";
   if (region.onGpu)
-    return operand.onHost && (op == "add" || op == "sub" || op == "mul" || (scales && position == 1));
+    return operand.onHost &&
+           (op == "add" || op == "sub" || op == "mul" || (scales && position == 1));
   return scales && position == 1 && operand.singleElement;
 }
 

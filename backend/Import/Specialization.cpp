@@ -100,8 +100,8 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
     result.wide |= count >= kNarrowLimit;
   }
   for (auto [symbol, size] : llvm::enumerate(sizes)) {
-    bool fixed = someEmpty || size <= 0 || mustFix[symbol] ||
-                 (!general && size <= worthFixingUpTo[symbol]);
+    bool fixed =
+        someEmpty || size <= 0 || mustFix[symbol] || (!general && size <= worthFixingUpTo[symbol]);
     result.symbols.push_back(fixed ? std::optional(size) : std::nullopt);
     result.wide |= size >= kNarrowLimit;
   }

@@ -32,7 +32,8 @@ struct CudaDriver {
       return;
     const char *message = nullptr;
     errorString(status, &message);
-    fail("CUDA error {0} while {1}: {2} {3}", status, doing, message ? message : "unknown", details);
+    fail("CUDA error {0} while {1}: {2} {3}", status, doing, message ? message : "unknown",
+         details);
   }
 
   int (*init)(unsigned) = nullptr;
@@ -46,8 +47,8 @@ struct CudaDriver {
   int (*popContext)(void **) = nullptr;
   int (*loadModule)(void **, const void *, unsigned, int *, void **) = nullptr;
   int (*getFunction)(void **, void *, const char *) = nullptr;
-  int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,
-                void **, void **) = nullptr;
+  int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                void *, void **, void **) = nullptr;
 };
 
 class CudaDevice : public Device {
@@ -115,6 +116,8 @@ private:
 
 } // namespace
 
-std::unique_ptr<Device> openCudaDevice(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+std::unique_ptr<Device> openCudaDevice(int ordinal) {
+  return std::make_unique<CudaDevice>(ordinal);
+}
 
 } // namespace fly

@@ -11,9 +11,9 @@ namespace {
 
 struct HipRuntime {
   HipRuntime() {
-    Library library = Library::findOrOpen(
-        "libamdhip64",
-        {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"});
+    Library library =
+        Library::findOrOpen("libamdhip64", {"libamdhip64.so", "libamdhip64.so.7",
+                                            "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"});
     library.bind(errorString, "hipGetErrorString");
     library.bind(getDeviceCount, "hipGetDeviceCount");
     library.bind(getDevice, "hipGetDevice");
@@ -56,7 +56,8 @@ public:
     void *module = nullptr, *function = nullptr;
     onDevice([&] {
       // HIP may read the image again after this call.
-      hip.check(hip.loadModule(&module, images.emplace_back(binary.code).data()), "loading a kernel");
+      hip.check(hip.loadModule(&module, images.emplace_back(binary.code).data()),
+                "loading a kernel");
       hip.check(hip.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
     });
     return [this, function, threads = binary.blockThreads](MutableArrayRef<int64_t> arguments,

@@ -49,7 +49,8 @@ public:
     llvm::Expected<llvm::orc::JITDylib &> library = jit->createJITDylib(std::to_string(loaded++));
     if (!library)
       fail("loading {0}: {1}", binary.name, llvm::toString(library.takeError()));
-    if (auto error = jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(binary.code)))
+    if (auto error =
+            jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(binary.code)))
       fail("loading {0}: {1}", binary.name, llvm::toString(std::move(error)));
     auto *entry = orFail(jit->lookup(*library, binary.name), "linking a kernel").toPtr<Entry>();
     int64_t grain = std::max<int64_t>(kElementsForThread / binary.itemSize, 1);

@@ -42,7 +42,8 @@ void checkTensor(size_t position, const TensorView &expected, const TensorView &
     return;
   if (actual.dtype != expected.dtype)
     fail("argument {0} must be {1} ({2} storage), but is {3} ({4} storage)", position,
-         expected.dtype->name, expected.dtype->spelling, actual.dtype->name, actual.dtype->spelling);
+         expected.dtype->name, expected.dtype->spelling, actual.dtype->name,
+         actual.dtype->spelling);
   if (runsOf(actual) != runsOf(expected))
     fail("argument {0} must have shape {1} and strides {2}, but has shape {3} and strides {4}",
          position, formatShape(expected.sizes), formatShape(expected.strides),
@@ -96,7 +97,8 @@ SmallVector<int64_t> Signature::bind(ArrayRef<TensorView> views, ArrayRef<int64_
     extents.emplace_back(start, start + expected.span() * tensor.dtype->bytes);
     for (size_t other = 0; other < position; ++other)
       if ((tensor.written || tensors[other].written) &&
-          std::max(start, extents[other].first) < std::min(extents.back().second, extents[other].second))
+          std::max(start, extents[other].first) <
+              std::min(extents.back().second, extents[other].second))
         fail("arguments {0} and {1} overlap, and one of them is written", other, position);
   }
   return bound;

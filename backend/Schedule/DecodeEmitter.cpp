@@ -44,9 +44,8 @@ Value DecodeEmitter::compute(Value value) {
   const LaneInfo &info = analysis.of(value);
   Type type = kernel.carrierOf(value.getType());
   if (info.constant) {
-    auto lanes = llvm::map_to_vector(info.constant->all(), [&](const APInt &bits) {
-      return bits.trunc(elementBits(type));
-    });
+    auto lanes = llvm::map_to_vector(
+        info.constant->all(), [&](const APInt &bits) { return bits.trunc(elementBits(type)); });
     return b.constant(Builder::withLanes(type, lanes.size()), lanes);
   }
   if (info.alias)
@@ -57,8 +56,9 @@ Value DecodeEmitter::compute(Value value) {
     return kernel.argument(value);
   if (std::optional<FieldLayout> layout = analysis.fieldsOf(value))
     return emitFields(*layout, type);
-  if (auto [acrossRuns, lane] = shared; acrossRuns && info.uniform && type.isF32() &&
-                                        isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(value.getDefiningOp()))
+  if (auto [acrossRuns, lane] = shared;
+      acrossRuns && info.uniform && type.isF32() &&
+      isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(value.getDefiningOp()))
     return b.lane(acrossRuns->emit(value), lane);
   if (std::optional<TablePlan> plan =
           tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)
@@ -75,7 +75,8 @@ Value DecodeEmitter::compute(Value value) {
       })
       .Case([&](CheckIndexOp check) {
         Value position = emit(check.getValue());
-        Value inside = b.compare(Builder::Predicate::ult, position, b.resize(emit(check.getSize()), 64));
+        Value inside =
+            b.compare(Builder::Predicate::ult, position, b.resize(emit(check.getSize()), 64));
         return emitCheck(inside, Fault::IndexOutOfRange, b.resize(position, elementBits(type)), 0);
       })
       .Case([&](CheckDivisorOp check) {
@@ -101,10 +102,10 @@ Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
   Value result = b.constant(Builder::withLanes(container, constants.size()), constants);
   for (const Field &field : layout.fields) {
     Origin origin = kernel.context.origins[field.origin];
-    Value read = ReadFieldsOp::create(
-        b, Builder::withLanes(container, field.positions.size()), kernel.argument(origin.buffer),
-        emit(origin.offset), field.positions.all(), field.width,
-        ScheduledKernel::alignmentOf(origin.buffer, origin.offset));
+    Value read = ReadFieldsOp::create(b, Builder::withLanes(container, field.positions.size()),
+                                      kernel.argument(origin.buffer), emit(origin.offset),
+                                      field.positions.all(), field.width,
+                                      ScheduledKernel::alignmentOf(origin.buffer, origin.offset));
     result = b.bitOr(b.shiftLeft(read, field.firstBit), result);
   }
   return b.bitcast(b.resize(result, elementBits(type)), type);
@@ -204,8 +205,8 @@ void DecodeEmitter::emitStore(StoreOp store) {
   unsigned bytes = elementBytes(buffer);
   for (unsigned first = 0, count = 0; first < analysis.lanes; first += count) {
     unsigned alignment = ScheduledKernel::alignmentOf(buffer, (*index)[first]);
-    unsigned widest = alignment < kernel.machine.accessAlignment ? alignment
-                                                                 : kernel.machine.widestAccess;
+    unsigned widest =
+        alignment < kernel.machine.accessAlignment ? alignment : kernel.machine.widestAccess;
     count = 1;
     while (first + count < analysis.lanes && (count + 1) * bytes <= widest &&
            index->offsets[first + count] == index->offsets[first] + count)

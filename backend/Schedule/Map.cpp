@@ -22,7 +22,8 @@ Emitters emittersFor(ScheduledKernel &kernel, ArrayRef<Run> runs, unsigned lanes
 Run firstOfEach(ArrayRef<Run> runs) {
   Run firsts;
   for (size_t dim = 0; dim < runs.front().size(); ++dim)
-    firsts.push_back(*LaneIndex::of(llvm::map_to_vector(runs, [&](auto &run) { return run[dim][0]; })));
+    firsts.push_back(
+        *LaneIndex::of(llvm::map_to_vector(runs, [&](auto &run) { return run[dim][0]; })));
   return firsts;
 }
 
@@ -92,7 +93,8 @@ void scheduleForGpu(ScheduledKernel &kernel, const Tiling &tiling) {
   Builder &b = kernel.b;
   int64_t threads = kernel.machine.blockThreads;
   unsigned bits = elementBits(kernel.indices.getType());
-  Value block = b.resize(BlockIdOp::create(b), bits), thread = b.resize(ThreadIdOp::create(b), bits);
+  Value block = b.resize(BlockIdOp::create(b), bits),
+        thread = b.resize(ThreadIdOp::create(b), bits);
   IndexExpr wholeBlocks = tiling.whole.tileCount().ceilDiv(threads), work = wholeBlocks;
   auto whole = [&] { emitBlockOfTiles(kernel, tiling.whole, b.mul(block, threads), thread); };
   auto ragged = [&] {

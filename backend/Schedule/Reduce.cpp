@@ -30,7 +30,8 @@ public:
 
   void runOnGpu() {
     int64_t threads = kernel.machine.blockThreads;
-    groupSize = std::clamp<int64_t>(llvm::bit_floor<uint64_t>(terms / kElementsForThread), 1, threads);
+    groupSize =
+        std::clamp<int64_t>(llvm::bit_floor<uint64_t>(terms / kElementsForThread), 1, threads);
     int64_t groups = threads / groupSize;
     thread = toIndex(ThreadIdOp::create(b));
     member = b.binary<arith::RemUIOp>(thread, groupSize);
@@ -64,7 +65,8 @@ private:
       return kernel.loop(member, kernel.emit(space.tileCount()), groupSize, initial,
                          [&](Value tile, ValueRange carried) {
                            Partial partial(carried);
-                           for (auto &run : space.runsOf(kernel.bindCounter(tile, space.tileCount())))
+                           for (auto &run :
+                                space.runsOf(kernel.bindCounter(tile, space.tileCount())))
                              partial = reduction.accumulate(partial, outer, run, space.lanes);
                            return partial;
                          });
@@ -83,7 +85,8 @@ private:
   }
 
   Value fromWords(Value words, Type type) {
-    return b.bitcast(b.resize(b.regroup(words, totalBits(words.getType())), elementBits(type)), type);
+    return b.bitcast(b.resize(b.regroup(words, totalBits(words.getType())), elementBits(type)),
+                     type);
   }
 
   Value shuffle(Value value, int64_t mask) {

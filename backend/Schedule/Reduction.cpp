@@ -89,7 +89,8 @@ Partial Reduction::accumulate(const Partial &partial, DecodeEmitter &outer, cons
 
 Partial Reduction::acrossLanes(Partial partial) {
   auto lanesOf = [&](unsigned first, unsigned count) {
-    return llvm::map_to_vector<2>(partial, [&](Value v) { return kernel.b.slice(v, first, count); });
+    return llvm::map_to_vector<2>(partial,
+                                  [&](Value v) { return kernel.b.slice(v, first, count); });
   };
   unsigned lanes = laneCount(partial.front().getType());
   for (; lanes % 2 == 0; lanes /= 2) {

@@ -18,7 +18,8 @@ ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine)
   }
   b.setInsertionPointToStart(&body);
   for (auto [id, symbol] : llvm::enumerate(kernel.getSizeSymbols()))
-    indices.bind(static_cast<int64_t>(id), arith::IndexCastOp::create(b, indices.getType(), symbol));
+    indices.bind(static_cast<int64_t>(id),
+                 arith::IndexCastOp::create(b, indices.getType(), symbol));
 }
 
 void ScheduledKernel::finish(const IndexExpr &work, int64_t itemSize) {
@@ -46,7 +47,8 @@ Indices ScheduledKernel::extentsOf(Operation *mapOrReduce) {
   return llvm::map_to_vector<4>(mapOrReduce->getOperands(), [&](Value extent) {
     std::function<bool(Value)> isSize = [&](Value value) {
       Operation *op = value.getDefiningOp();
-      return op ? isa<arith::ArithDialect>(op->getDialect()) && llvm::all_of(op->getOperands(), isSize)
+      return op ? isa<arith::ArithDialect>(op->getDialect()) &&
+                      llvm::all_of(op->getOperands(), isSize)
                 : value.getParentBlock() == algorithm.getBody() && value.getType().isIndex();
     };
     if (!isSize(extent) || !sizes.of(extent).hasStructure())

@@ -83,8 +83,8 @@ void StagedStores::flush(Value activeThreads) {
         Value slot = b.add(thread, turn * threads);
         Value owner = b.binary<arith::DivUIOp>(slot, chunk.pieceCount);
         Value piece = ReadOp::create(b, words, chunk.pieces, slotAddress(slot), 0, kPieceBytes);
-        Value offset =
-            ReadOp::create(b, offsetType, output.offsets, b.mul(owner, offsetBytes), 0, offsetBytes);
+        Value offset = ReadOp::create(b, offsetType, output.offsets, b.mul(owner, offsetBytes), 0,
+                                      offsetBytes);
         Value within = b.mul(b.binary<arith::RemUIOp>(slot, chunk.pieceCount),
                              kPieceBytes / elementBytes(output.pointer));
         b.ifThen(b.compare(Builder::Predicate::ult, owner, activeThreads), [&] {

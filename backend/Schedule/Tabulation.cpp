@@ -117,7 +117,8 @@ Value Tabulator::soleByteBehind(ArrayRef<Value> shared) {
   while (!pending.empty()) {
     Value next = pending.pop_back_val();
     const LaneInfo &info = analysis.of(next);
-    if (!seen.insert(next).second || (info.constant && info.uniform) || isa<VectorType>(next.getType()))
+    if (!seen.insert(next).second || (info.constant && info.uniform) ||
+        isa<VectorType>(next.getType()))
       continue;
     Operation *op = next.getDefiningOp();
     if (!op || !info.uniform || seen.size() > kMaxConeOps)

@@ -26,7 +26,8 @@ SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, V
 /// cheaper to look up than to compute.
 class Tabulator {
 public:
-  Tabulator(LaneAnalysis &analysis, const Machine &machine) : analysis(analysis), machine(machine) {}
+  Tabulator(LaneAnalysis &analysis, const Machine &machine)
+      : analysis(analysis), machine(machine) {}
 
   std::optional<TablePlan> plan(Value value);
 

@@ -92,8 +92,8 @@ private:
       trial.erase(trial.begin() + low - 1);
       if (analyze(trial).forms != accesses.forms)
         continue;
-      trial[low - 1] = newDigit(digits[low].dim, digits[low].weight,
-                                digits[low].count * digits[low - 1].count);
+      trial[low - 1] =
+          newDigit(digits[low].dim, digits[low].weight, digits[low].count * digits[low - 1].count);
       Accesses merged = analyze(trial);
       if (divisionsIn(merged) > divisionsIn(accesses))
         continue;
@@ -109,7 +109,9 @@ private:
     return size;
   }
 
-  static bool isRagged(const Digit &digit) { return digit.count.knownDivisor() % digit.unroll != 0; }
+  static bool isRagged(const Digit &digit) {
+    return digit.count.knownDivisor() % digit.unroll != 0;
+  }
 
   /// Unrolls more of a digit, if it has more and the tile has room.
   bool grow(Planned &digit) {
@@ -146,7 +148,8 @@ private:
     };
     auto order = llvm::filter_to_vector(llvm::make_pointer_range(digits),
                                         [&](Planned *digit) { return strideOf(*digit) != 0; });
-    std::ranges::sort(order, {}, [&](Planned *digit) { return std::pair(strideOf(*digit), digit); });
+    std::ranges::sort(order, {},
+                      [&](Planned *digit) { return std::pair(strideOf(*digit), digit); });
     for (Planned *digit : order) {
       while (strideOf(*digit) * digit->unroll < machine.tileLoadBytes && grow(*digit)) {
       }
@@ -206,10 +209,10 @@ private:
       IndexExpr tiles = digit.count.floorDiv(digit.unroll);
       tiling.whole.digits.push_back({digit.dim, digit.weight, tiles, digit.unroll});
       hasRest |= isRagged(digit);
-      rest.digits.push_back(isRagged(digit) ? Digit{digit.dim, digit.weight,
-                                                    digit.count.mod(digit.unroll), 1,
-                                                    tiles * digit.unroll}
-                                            : Digit{digit.dim, digit.weight, digit.count});
+      rest.digits.push_back(isRagged(digit)
+                                ? Digit{digit.dim, digit.weight, digit.count.mod(digit.unroll), 1,
+                                        tiles * digit.unroll}
+                                : Digit{digit.dim, digit.weight, digit.count});
     }
     if (hasRest)
       tiling.ragged = rest;
@@ -253,7 +256,8 @@ std::vector<Run> TileSpace::runsOf(const IndexExpr &tile) const {
       }
     }
     // Lanes stay within digits of constant weight, so they differ by constants.
-    runs.push_back(llvm::map_to_vector<4>(byDim, [](auto &lanes) { return *LaneIndex::of(lanes); }));
+    runs.push_back(
+        llvm::map_to_vector<4>(byDim, [](auto &lanes) { return *LaneIndex::of(lanes); }));
   }
   return runs;
 }

@@ -19,8 +19,8 @@ std::unique_ptr<llvm::TargetMachine> createTargetMachine(StringRef triple, Strin
   // A fused multiply-add would skip a rounding that eager makes.
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
   options.MCOptions.AsmVerbose = true;
-  return std::unique_ptr<llvm::TargetMachine>(
-      target->createTargetMachine(llvm::Triple(triple), chip, features, options, llvm::Reloc::PIC_));
+  return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
+      llvm::Triple(triple), chip, features, options, llvm::Reloc::PIC_));
 }
 
 void runPasses(llvm::Module &module, llvm::TargetMachine &targetMachine, StringRef pipeline) {

@@ -43,9 +43,8 @@ private:
   LLVM::LLVMFuncOp createFunction() {
     Type i64 = b.getI64Type(), pointer = LLVM::LLVMPointerType::get(b.getContext(), globalSpace);
     Block &body = *kernel.getBody();
-    auto types = llvm::map_to_vector(body.getArgumentTypes(), [&](Type type) {
-      return isa<PointerType>(type) ? pointer : i64;
-    });
+    auto types = llvm::map_to_vector(
+        body.getArgumentTypes(), [&](Type type) { return isa<PointerType>(type) ? pointer : i64; });
     bool isGpu = target.machine.isGpu();
     auto function = LLVM::LLVMFuncOp::create(
         b, kernel.getSymName(),

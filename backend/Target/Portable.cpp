@@ -11,9 +11,9 @@ Value addGlobal(Builder &b, Type type, Attribute value, unsigned addressSpace) {
   std::string name =
       llvm::formatv("{0}{1}", value ? "table" : "shared", llvm::range_size(globals)).str();
   Builder outside(function);
-  auto global = LLVM::GlobalOp::create(outside, type, /*isConstant=*/bool(value),
-                                       LLVM::Linkage::Internal, name, value, /*alignment=*/value ? 64 : 16,
-                                       addressSpace);
+  auto global =
+      LLVM::GlobalOp::create(outside, type, /*isConstant=*/bool(value), LLVM::Linkage::Internal,
+                             name, value, /*alignment=*/value ? 64 : 16, addressSpace);
   return LLVM::AddressOfOp::create(b, global);
 }
 
@@ -69,8 +69,9 @@ Value lookUpInMemory(Builder &b, LookupOp lookup, unsigned addressSpace) {
 
 Value loadTableRow(Builder &b, TableRowOp row, unsigned addressSpace) {
   auto rowType = LLVM::LLVMArrayType::get(row.getType().getElementType(), laneCount(row.getType()));
-  Value rows = addGlobal(b, LLVM::LLVMArrayType::get(rowType, row.getRows().getType().getDimSize(0)),
-                         row.getRows(), addressSpace);
+  Value rows =
+      addGlobal(b, LLVM::LLVMArrayType::get(rowType, row.getRows().getType().getDimSize(0)),
+                row.getRows(), addressSpace);
   Value address = LLVM::GEPOp::create(b, rows.getType(), rowType, rows, b.resize(row.getRow(), 32));
   return LLVM::LoadOp::create(b, row.getType(), address, elementBits(row.getType()) / 8);
 }

@@ -49,8 +49,9 @@ LogicalResult checkAlgorithm(KernelOp kernel) {
     return kernel.emitOpError("needs exactly one fly.map, with a fly.store in it");
   if (llvm::any_of(kernel.getBody()->getArgumentTypes(), llvm::IsaPred<PointerType>))
     return kernel.emitOpError("takes tensors, not pointers, before scheduling");
-  return failure(
-      kernel.getBody()->walk([](Operation *op) { return WalkResult(checkOp(op)); }).wasInterrupted());
+  return failure(kernel.getBody()
+                     ->walk([](Operation *op) { return WalkResult(checkOp(op)); })
+                     .wasInterrupted());
 }
 
 } // namespace fly

@@ -1,5 +1,5 @@
-// Short instruction sequences that can stand for a constant table. Each proposes its parameters from
-// a few entries and is then run on every code: it is used only if it gives the very same bits.
+// Short instruction sequences that can stand for a constant table. Each proposes its parameters
+// from a few entries and is then run on every code: it is used only if it gives the very same bits.
 #include "Dialect/Builder.h"
 #include "Transforms/Transforms.h"
 
@@ -45,7 +45,8 @@ Value asMovedBits(Builder &b, Table table, Value codes) {
   for (uint32_t shift = 23 - llvm::Log2_32(signBit); shift <= 23; ++shift) {
     auto scale = static_cast<float>(static_cast<double>(asFloat(table[1])) / asFloat(1U << shift));
     if (!reproduces(table, [&](uint32_t code) {
-          return asBits(asFloat((code & (signBit - 1)) << shift | (code & signBit) << toSign) * scale);
+          return asBits(asFloat((code & (signBit - 1)) << shift | (code & signBit) << toSign) *
+                        scale);
         }))
       continue;
     Value magnitude = b.shiftLeft(b.bitAnd(codes, signBit - 1), shift);

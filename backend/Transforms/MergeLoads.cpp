@@ -41,8 +41,8 @@ Pieces readPieces(ReadFieldsOp first, const std::set<int64_t> &needed, const Mac
       bytes /= 2;
     Type type =
         bytes < 4 ? b.getIntegerType(bytes * 8) : Builder::withLanes(b.getI32Type(), bytes / 4);
-    pieces[start] = {bytes, ReadOp::create(b, type, first.getPointer(), first.getOffset(), start,
-                                           alignment)};
+    pieces[start] = {
+        bytes, ReadOp::create(b, type, first.getPointer(), first.getOffset(), start, alignment)};
     next = needed.lower_bound(start + bytes);
   }
   return pieces;

@@ -17,10 +17,14 @@ public:
   StringRef getName() const override { return stage.name; }
   StringRef getArgument() const override { return stage.name; }
   StringRef getDescription() const override { return stage.summary; }
-  void getDependentDialects(DialectRegistry &registry) const override { registerDialects(registry); }
+  void getDependentDialects(DialectRegistry &registry) const override {
+    registerDialects(registry);
+  }
 
 protected:
-  std::unique_ptr<Pass> clonePass() const override { return std::make_unique<StagePass>(stage, chip); }
+  std::unique_ptr<Pass> clonePass() const override {
+    return std::make_unique<StagePass>(stage, chip);
+  }
 
   void runOnOperation() override {
     try {

@@ -80,7 +80,8 @@ public:
 private:
   static bool needsModel(CallInst &call) {
     Function *callee = call.getCalledFunction();
-    return !callee->isIntrinsic() || callee->isTargetIntrinsic() || callee->getName() == "llvm.trap";
+    return !callee->isIntrinsic() || callee->isTargetIntrinsic() ||
+           callee->getName() == "llvm.trap";
   }
 
   void callHost(uintptr_t function, ArrayRef<Value *> arguments) {
@@ -95,14 +96,17 @@ private:
     callHost(reinterpret_cast<uintptr_t>(checkAccess),
              {b.CreatePtrToInt(getLoadStorePointerOperand(&access), b.getInt64Ty()),
               b.getInt64(bytesOf(getLoadStoreType(&access))),
-              b.getInt64(getLoadStoreAlignment(&access).value()), b.getInt64(isa<StoreInst>(access))});
+              b.getInt64(getLoadStoreAlignment(&access).value()),
+              b.getInt64(isa<StoreInst>(access))});
   }
 
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
     Model model = findModel(name);
     if (!model)
       throw std::runtime_error(("the simulator has no model of " + name).str());
-    auto word = [&](uint64_t index) { return b.CreateConstGEP1_64(b.getInt32Ty(), scratch, index); };
+    auto word = [&](uint64_t index) {
+      return b.CreateConstGEP1_64(b.getInt32Ty(), scratch, index);
+    };
     uint64_t next = 0;
     for (Value *argument : arguments) {
       b.CreateAlignedStore(argument, word(next), Align(4));
@@ -152,7 +156,8 @@ std::string simulate(const Launch &launch) {
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;
   for (GlobalVariable &global : module->globals()) {
     global.setLinkage(GlobalValue::ExternalLinkage);
-    globals.emplace_back(global.getName(), module->getDataLayout().getTypeAllocSize(global.getValueType()),
+    globals.emplace_back(global.getName(),
+                         module->getDataLayout().getTypeAllocSize(global.getValueType()),
                          global.getAddressSpace() == kSharedAddressSpace);
   }
   if (Error error = jit->addIRModule({std::move(module), std::move(context)}))

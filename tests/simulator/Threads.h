@@ -30,7 +30,8 @@ uint32_t waveSize();
 
 void waitForBlock();
 
-/// Gives what every lane of the wave passed, by lane: the basis of shuffles and matrix instructions.
+/// Gives what every lane of the wave passed, by lane: the basis of shuffles and matrix
+/// instructions.
 std::vector<std::vector<uint32_t>> shareInWave(std::span<const uint32_t> words);
 
 } // namespace fly::simulator

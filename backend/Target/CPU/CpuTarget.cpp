@@ -45,7 +45,9 @@ Machine cpuMachine(Permutes permutes) {
           .maxLanes = 32,
           .widestAccess = 64,
           .permuteEntries = wide ? 64U : 16U,
-          .registerTableEntries = permutes == Permutes::None ? 0 : wide ? 256U : 64U,
+          .registerTableEntries = permutes == Permutes::None ? 0
+                                  : wide                     ? 256U
+                                                             : 64U,
           .tableSetBytes = 32 << 10};
 }
 

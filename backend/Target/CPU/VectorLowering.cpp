@@ -18,20 +18,25 @@ Value permuteTwo(Builder &b, StringRef name, Value table, Value codes) {
 }
 
 constexpr Permute kBytes256 = {8, 32, 16, [](Builder &b, Value table, Value codes) {
-  return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(), {b.concatenate({table, table}), codes});
-}};
+                                 return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(),
+                                                    {b.concatenate({table, table}), codes});
+                               }};
 constexpr Permute kWords512 = {16, 32, 32, [](Builder &b, Value table, Value codes) {
-  return b.intrinsic("llvm.x86.avx512.permvar.hi.512", codes.getType(), {table, codes});
-}};
+                                 return b.intrinsic("llvm.x86.avx512.permvar.hi.512",
+                                                    codes.getType(), {table, codes});
+                               }};
 constexpr Permute kWords1024 = {16, 32, 64, [](Builder &b, Value table, Value codes) {
-  return permuteTwo(b, "llvm.x86.avx512.vpermi2var.hi.512", table, codes);
-}};
+                                  return permuteTwo(b, "llvm.x86.avx512.vpermi2var.hi.512", table,
+                                                    codes);
+                                }};
 constexpr Permute kDoubleWords512 = {32, 16, 16, [](Builder &b, Value table, Value codes) {
-  return b.intrinsic("llvm.x86.avx512.permvar.si.512", codes.getType(), {table, codes});
-}};
+                                       return b.intrinsic("llvm.x86.avx512.permvar.si.512",
+                                                          codes.getType(), {table, codes});
+                                     }};
 constexpr Permute kDoubleWords1024 = {32, 16, 32, [](Builder &b, Value table, Value codes) {
-  return permuteTwo(b, "llvm.x86.avx512.vpermi2var.d.512", table, codes);
-}};
+                                        return permuteTwo(b, "llvm.x86.avx512.vpermi2var.d.512",
+                                                          table, codes);
+                                      }};
 
 const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length) {
   if (permutes == Permutes::Avx2 || (bits == 8 && length <= kBytes256.entries))
@@ -96,7 +101,8 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   Value codes = lookup.getCodes(), table = lookup.getTable();
   // A table that repeats to the permute's length makes the bits above a code irrelevant.
   if (auto unpack = codes.getDefiningOp<UnpackOp>();
-      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) && table.getDefiningOp<TableRowOp>()) {
+      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) &&
+      table.getDefiningOp<TableRowOp>()) {
     codes = shuffleFields(b, unpack);
     table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
                                               [&](int64_t entry) { return entry % length; }));
@@ -110,7 +116,8 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
     } else {
       SmallVector<Value> parts;
       for (unsigned lane = 0; lane < lanes; lane += permute.lanes)
-        parts.push_back(lookUpPart(b, permute, plane, 0, length, b.slice(codes, lane, permute.lanes)));
+        parts.push_back(
+            lookUpPart(b, permute, plane, 0, length, b.slice(codes, lane, permute.lanes)));
       fetched = b.slice(b.concatenate(parts), 0, lanes);
     }
     planes.push_back(fetched);
@@ -157,17 +164,18 @@ Value roundToBFloatNatively(Builder &b, Value value) {
                         subnormal);
   }
   for (size_t part = 0; part < parts.size(); part += 2)
-    rounded.push_back(b.asBits(
-        part + 1 < parts.size()
-            ? b.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", Builder::withLanes(bf16, 32),
-                          {parts[part + 1], parts[part]})
-            : b.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", Builder::withLanes(bf16, 16),
-                          parts[part])));
+    rounded.push_back(
+        b.asBits(part + 1 < parts.size()
+                     ? b.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512",
+                                   Builder::withLanes(bf16, 32), {parts[part + 1], parts[part]})
+                     : b.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512",
+                                   Builder::withLanes(bf16, 16), parts[part])));
   Value fast = b.concatenate(rounded);
 
   // The instruction flushes subnormals, so a vector that has one takes the long way.
   Value any = b.compare(Builder::Predicate::ne, b.regroup(subnormal, 16), 0);
-  auto branch = scf::IfOp::create(b, fast.getType(), LLVM::ExpectOp::create(b, any, b.integer(b.getI1Type(), 0)),
+  auto branch = scf::IfOp::create(b, fast.getType(),
+                                  LLVM::ExpectOp::create(b, any, b.integer(b.getI1Type(), 0)),
                                   /*withElseRegion=*/true);
   b.setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(b, b.asBits(roundToBFloat(b, value)));

@@ -25,7 +25,8 @@ constexpr Chip kChips[] = {
     {.name = "sm_120", .capability = 120, .ptxVersion = 87},
 };
 
-/// A trap would surface as an illegal instruction. This prints the cause, as eager's assertion does.
+/// A trap would surface as an illegal instruction. This prints the cause, as eager's assertion
+/// does.
 void replaceTrapsWithAssertions(llvm::Function &entry) {
   llvm::Module &module = *entry.getParent();
   llvm::Function *trap = module.getFunction("llvm.trap");
