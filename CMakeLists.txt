@@ -4,7 +4,9 @@ cmake_minimum_required(VERSION 3.25)
 if(NOT DEFINED CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
   execute_process(COMMAND "${CMAKE_CURRENT_LIST_DIR}/scripts/find-llvm"
     OUTPUT_VARIABLE prefix OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  find_program(CLANG NAMES clang++-22 clang++ NAMES_PER_DIR HINTS "${prefix}/bin")
+  # The system's own clang++ may be too old for C++20.
+  find_program(CLANG clang++ PATHS "${prefix}/bin" NO_DEFAULT_PATH)
+  find_program(CLANG clang++-22)
   if(CLANG)
     set(CMAKE_CXX_COMPILER "${CLANG}")
   endif()

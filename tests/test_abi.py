@@ -13,7 +13,8 @@ PRELUDE = """
     #include <type_traits>
     template <class A, class B> struct Same : std::bool_constant<std::is_same_v<A, B> ||
         (std::is_same_v<A, int> && std::is_enum_v<B> && sizeof(A) == sizeof(B))> {};
-    template <class B> struct Same<void, B> : std::bool_constant<std::is_void_v<B> || std::is_class_v<B>> {};
+    template <class B> struct Same<void, B>
+        : std::bool_constant<std::is_void_v<B> || std::is_class_v<B>> {};
     template <class A, class B> struct Same<A *, B *> : Same<A, B> {};
     template <class R, class... A, class S, class... B>
     struct Same<R(A...), S(B...)> : std::conjunction<Same<R, S>, Same<A, B>...> {};

@@ -112,7 +112,7 @@ class Partition:
                     self._cuts.add((operand, node))
 
     def _count_stages(self) -> dict[Node, tuple[int, bool]]:
-        """Beside its stage, whether a node needs a gradient: the forward pass cannot wait for it."""
+        """Beside its stage, whether a node reads a gradient, which the forward pass lacks."""
         stages: dict[Node, tuple[int, bool]] = {}
         for node in self._graph.nodes:
             inlined = self._inlined(node) if node in self._taken else []

@@ -101,13 +101,16 @@ class _Generator:
 
     def _arithmetic(self, x, value):
         y = self._operand()
-        form = self.pick(["+", "-", "*", "&", "&", "|", "^", "<<", ">>", ">>", "<", "<=", ">", ">=", "==", "!=", "/"])  # fmt: skip
+        form = self.pick("+ - * & & | ^ << >> >> < <= > >= == != /".split())  # noqa: SIM905
         return self.pick([f"{x} {form} {y}"] * 4 + [f"{y} {form} {x}"])
 
     def _integer_function(self, x, value):
         # Which zero the larger of two is, and MIN // -1, are not specified.
         if value.is_floating_point():
-            return self.pick([f"{x}.abs()", f"-{x}", f"{x}.floor()", f"{x}.round()", f"{x}.ceil()", f"{x}.trunc()", f"{x}.isnan()", f"{x}.clamp(1, 77)", f"{x}.frexp()[1]"])  # fmt: skip
+            return self.pick([
+                f"{x}.abs()", f"-{x}", f"{x}.floor()", f"{x}.round()", f"{x}.ceil()",
+                f"{x}.trunc()", f"{x}.isnan()", f"{x}.clamp(1, 77)", f"{x}.frexp()[1]",
+            ])  # fmt: skip
         other, low = f"{self._name()}.ne(0)", self.pick([0, 1, 5])
         y = self.pick([name for name, each in self.values.items() if not each.is_floating_point()])
         divisor = self.pick([3, 7, 16, 100, -3, -4, f"(({y} | 1) & -3)"])
@@ -115,7 +118,8 @@ class _Generator:
             f"~{x}", f"-{x}", f"{x}.abs()", f"{x}.sign()", f"{x}.clamp({low}, {low + 90})",
             f"{x} // {divisor}", f"{x} % {divisor}", f"{x}.fmod({divisor})",
             f"{x}.div({divisor}, rounding_mode='trunc')", f"{x}.minimum({y})", f"{x}.maximum({y})",
-            f"torch.where({other}, {x}, {y})", f"{x}.logical_xor({y})", f"{x}.masked_fill({other}, 3)",
+            f"torch.where({other}, {x}, {y})", f"{x}.logical_xor({y})",
+            f"{x}.masked_fill({other}, 3)",
         ])  # fmt: skip
 
     def _cast(self, x, value):
@@ -141,14 +145,16 @@ class _Generator:
         factor = self.pick([each for each in range(1, size + 1) if size % each == 0] or [1])
         return self.pick([
             f"{x}[{before}{self._slice(size)}]", f"{x}.select({dim}, {self.pick([0, -1])})",
-            f"{x}.unflatten({dim}, ({factor}, -1))", f"{x}.flatten({dim})", f"{x}.transpose({dim}, -1)",
-            f"{x}.unsqueeze({self.pick([dim, -1])})", f"{x}.flip({dim})", f"{x}.roll({factor}, {dim})",
-            f"torch.cat([{x}, {y}], {dim})", f"torch.cat([{y}, {x}[{before}{factor}:], {x}], {dim})",
+            f"{x}.unflatten({dim}, ({factor}, -1))", f"{x}.flatten({dim})",
+            f"{x}.transpose({dim}, -1)", f"{x}.unsqueeze({self.pick([dim, -1])})",
+            f"{x}.flip({dim})", f"{x}.roll({factor}, {dim})", f"torch.cat([{x}, {y}], {dim})",
+            f"torch.cat([{y}, {x}[{before}{factor}:], {x}], {dim})",
             f"torch.stack([{x}, {y}], {self.pick([dim, -1])}).flatten(-2)", f"{x}.contiguous()",
             f"torch.stack([{x} & 15, {x} >> 4], -1).flatten(-2)", f"{x}.split({factor}, {dim})[-1]",
             f"{x}.repeat_interleave({self.pick([2, 3, 8])}, {dim})", f"{x}.tile(2)",
             f"torch.nn.functional.pad({x}, ({self.pick([0, 1, 16, -1])}, {self.pick([0, 3, 8])}))",
-            f"{x}[..., None] >> torch.arange(0, 8, {self.pick([1, 2, 4])}, device={x}.device).to({x}.dtype)",
+            f"{x}[..., None] >> torch.arange(0, 8, {self.pick([1, 2, 4])}, device={x}.device)"
+            f".to({x}.dtype)",
         ])  # fmt: skip
 
     def _lookup(self, x, value):

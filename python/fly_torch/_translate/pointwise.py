@@ -20,8 +20,8 @@ from fly_torch._translate.expr import (
     shape_of,
 )
 
-_SAME_NAME = """mul neg abs sign reciprocal floor ceil trunc remainder fmod minimum maximum clamp_min
-    clamp_max eq ne lt le gt ge isnan isinf signbit copysign exp2""".split()  # noqa: SIM905
+_SAME_NAME = """mul neg abs sign reciprocal floor ceil trunc remainder fmod minimum maximum
+    clamp_min clamp_max eq ne lt le gt ge isnan isinf signbit copysign exp2""".split()  # noqa: SIM905
 _DIRECT = {
     **{name: name for name in _SAME_NAME},
     "round.default": "round",
