@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -74,6 +75,8 @@ def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> 
 
     torch._dynamo.config.specialize_float = True
     callback_handler.register_end_callback(restore)
+    # The new trace takes another path, which Dynamo would hold against the old one.
+    InstructionTranslator.current_tx().speculation_log.clear()
     raise TensorifyScalarRestartAnalysis
 
 
