@@ -151,7 +151,7 @@ def main() -> None:
 
     keep_freed_memory()
     torch.manual_seed(0)
-    machine = {"torch": torch.__version__}
+    machine = {"torch": str(torch.__version__)}
     if "cpu" in devices:
         cpu = _native.request("device", runtime="cpu", ordinal=0)["description"]
         machine["cpu"] = f"{cpu}, {torch.get_num_threads()} threads"
@@ -165,10 +165,11 @@ def main() -> None:
     tables = {}
     for device in devices:
         shape, decode = (CPU_SHAPE, cpu_decode) if device == "cpu" else (GPU_SHAPE, gpu_decode)
-        for title, measure in {
+        measures: dict[str, Callable[[Workload], Row]] = {
             f"{device}: overheads": functools.partial(overheads, device=device),
             f"{device}: decode {shape[0]} x {shape[1]}": decode,
-        }.items():
+        }
+        for title, measure in measures.items():
             tables[title] = {name: measure(workload) for name, workload in WORKLOADS.items()}
             print_table(title, tables[title])
     options.json.parent.mkdir(parents=True, exist_ok=True)

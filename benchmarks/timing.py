@@ -41,7 +41,7 @@ def gpu_time(calls: Sequence[Work], replays: int = 7) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [call() for call in calls]
-    times = []
+    times: list[float] = []
     for _ in range(replays + 1):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()

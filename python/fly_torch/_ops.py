@@ -49,7 +49,7 @@ class Call:
 
     def allocate_outputs(self) -> list[torch.Tensor]:
         kind = self.region["device"]
-        device = torch.device(kind, None if kind == "cpu" else self.region["device_index"])
+        device = torch.device(kind if kind == "cpu" else f"{kind}:{self.region['device_index']}")
         outputs = []
         for output in self.region["outputs"]:
             node = self.region["nodes"][output["node"]]

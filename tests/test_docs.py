@@ -1,0 +1,41 @@
+"""What the docs claim, and the examples in them."""
+
+import re
+
+import pytest
+import torch
+from fly_torch._translate.expr import RULES
+from support.paths import ROOT
+from support.targets import check, random_bits
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OP_ROWS = re.findall(
+    r"^\| (\w+) \| (`.*?) \|.*\| `(.*)` \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE
+)
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{position}")
+    for page in PAGES
+    for position, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+def test_the_table_lists_exactly_the_supported_ops():
+    listed = [name for _, names, _ in OP_ROWS for name in re.findall(r"`(.*?)`", names)]
+    assert sorted(listed) == sorted(RULES)
+
+
+@pytest.mark.parametrize("example", [pytest.param(row[2], id=row[0]) for row in OP_ROWS])
+def test_an_ops_example_is_one_kernel(example):
+    check(eval(f"lambda a, b: {example}", {"torch": torch}), random_bits(6, 8), random_bits(6, 8))
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs_and_checks_its_result(code):
+    assert "assert" in code
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
