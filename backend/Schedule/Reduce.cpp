@@ -97,7 +97,7 @@ private:
     return fromWords(b.fromLanes(received), value.getType());
   }
 
-  /// Leaves the group's result in its first thread, combined in a fixed order.
+  /// Gives every thread the group's result, as a later reduction may use it. The order is fixed.
   Partial acrossGroup(Reduction &reduction, Partial partial) {
     int64_t wave = kernel.machine.waveSize;
     for (int64_t mask = 1; mask < std::min(groupSize, wave); mask *= 2)
@@ -115,14 +115,14 @@ private:
     }
     BarrierOp::create(b);
     Value leader = b.sub(thread, member);
-    for (int64_t other = wave; other < groupSize; other += wave) {
+    for (int64_t other = 0; other < groupSize; other += wave) {
       Partial received;
       for (auto [value, slot] : llvm::zip_equal(partial, slots)) {
         Value words = ReadOp::create(b, toWords(value).getType(), slot, leader, other * kSlotBytes,
                                      kSlotBytes);
         received.push_back(fromWords(words, value.getType()));
       }
-      partial = reduction.combine(partial, received);
+      partial = other == 0 ? received : reduction.combine(partial, received);
     }
     return partial;
   }

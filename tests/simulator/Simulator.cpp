@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/AsmParser/Parser.h"
+#include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
@@ -44,6 +45,13 @@ void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t 
         return address >= span.begin && address + bytes <= span.end && span.writable >= writes;
       }))
     fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
+}
+
+/// A host without bfloat16 instructions calls this, and takes the low half of the register.
+float truncateToBFloat(float value) {
+  uint32_t bits[] = {bit_cast<uint32_t>(value), bit_cast<uint32_t>(value)}, rounded = 0;
+  findModel("round.bfloat")(bits, &rounded);
+  return bit_cast<float>(rounded);
 }
 
 template <typename T>
@@ -144,6 +152,9 @@ std::string simulate(const Launch &launch) {
   host.setCodeGenOptLevel(CodeGenOptLevel::Less).getOptions().AllowFPOpFusion = FPOpFusion::Strict;
   auto jit = orThrow(orc::LLJITBuilder().setJITTargetMachineBuilder(host).create());
 
+  cantFail(jit->getMainJITDylib().define(orc::absoluteSymbols(
+      {{jit->mangleAndIntern("__truncsfbf2"),
+        {orc::ExecutorAddr::fromPtr(truncateToBFloat), JITSymbolFlags::Callable}}})));
   auto context = std::make_unique<LLVMContext>();
   SMDiagnostic diagnostic;
   std::unique_ptr<Module> module = parseAssemblyString(launch.ir, diagnostic, *context);
