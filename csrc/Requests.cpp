@@ -3,6 +3,7 @@
 // way: it calls the ops of TorchOps.cpp.
 #include "Driver/Compiler.h"
 #include "Driver/Targets.h"
+#include "Driver/UnfusedProduct.h"
 #include "Runtime/DiskCache.h"
 #include "Support/Digest.h"
 #include "Support/ForkSafeMutex.h"
@@ -67,17 +68,37 @@ json::Value registerOps(const json::Value & /*request*/) {
   return json::Object{};
 }
 
-/// Checks a region against example inputs, and gives its description. With "text", imports it too.
+/// The kernels that stand around the vendor's product.
+json::Array unfusedKernels(const RegionGraph &region, SmallVector<TensorView> views,
+                           ArrayRef<int64_t> sizes) {
+  SmallVector<int64_t> shape = evaluateShape(region.product()->shape, sizes), strides(shape.size());
+  std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), int64_t(1), std::multiplies());
+  views.push_back({nullptr, region.product()->dtype, shape, strides});
+  UnfusedProduct parts(region);
+  json::Array kernels;
+  for (const std::optional<RegionPart> &part : {std::optional(parts.decode), parts.epilogue}) {
+    if (!part)
+      continue;
+    auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
+    kernels.push_back(importKernel(part->region, Specializer(part->region).specialize(inputs, sizes)));
+  }
+  return kernels;
+}
+
+/// Checks a region against example inputs, and gives its description. With a "chip", gives what
+/// would run there instead.
 json::Value region(const json::Value &request) {
   StringRef text = asString(field(request, "region"));
   RegionGraph graph = RegionGraph::parse(text);
   Tensors tensors(request);
   SmallVector<int64_t> sizes = asIntegers(field(request, "sizes"));
   Specialization specialization = Specializer(graph).specialize(tensors.views, sizes);
-  if (!optionalField(request, "text")) {
+  if (!optionalField(request, "chip")) {
     checkRegion(graph, specialization);
     return json::Object{{"description", digest(text) + text.str()}};
   }
+  if (prefersUnfused(graph, specialization, createTarget(asString(field(request, "chip")))->machine))
+    return json::Object{{"unfused", unfusedKernels(graph, tensors.views, sizes)}};
   return json::Object{{"kernel", importKernel(graph, specialization)},
                       {"sizes", json::Array(specialization.sizeArguments(tensors.views, sizes))}};
 }
@@ -91,6 +112,7 @@ json::Value compile(const json::Value &request) {
                       {"assembly", listings.assembly},
                       {"binary", llvm::toHex(binary.code)},
                       {"threads", binary.blockThreads},
+{"shared", binary.sharedBytes},
                       {"work", binary.work.toJson()}};
 }
 

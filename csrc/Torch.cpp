@@ -27,8 +27,22 @@ Torch::Torch() {
     gpuRuntime = "hip";
   else
     gpu = Library::findLoaded("libtorch_cuda.so");
-  if (gpu)
-    gpu->bind(currentStream, "aoti_torch_get_current_cuda_stream");
+  if (!gpu)
+    return;
+  gpu->bind(currentStream, "aoti_torch_get_current_cuda_stream");
+  gpu->bind(gpuMm, "aoti_torch_cuda_mm_out");
+  gpu->bind(gpuBmm, "aoti_torch_cuda_bmm_out");
+  gpu->bind(gpuAddmm, "aoti_torch_cuda_addmm_out");
+}
+
+void Torch::multiply(bool onGpu, abi::Handle result, ArrayRef<abi::Handle> operands) const {
+  constexpr StringLiteral kDoing = "multiplying by decoded weights";
+  if (operands.size() == 3)
+    check((onGpu ? gpuAddmm : aoti_torch_cpu_addmm_out)(result, operands[2], operands[0], operands[1], 1, 1), kDoing);
+  else if (view(result).sizes.size() == 3)
+    check((onGpu ? gpuBmm : aoti_torch_cpu_bmm_out)(result, operands[0], operands[1]), kDoing);
+  else
+    check((onGpu ? gpuMm : aoti_torch_cpu_mm_out)(result, operands[0], operands[1]), kDoing);
 }
 
 const Torch &Torch::get() {

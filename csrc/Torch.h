@@ -22,6 +22,9 @@ public:
   static Queue hostQueue();
   Queue gpuQueue(int32_t deviceIndex) const;
 
+  /// Torch's own product of two matrices, or batches of them, and perhaps a bias.
+  void multiply(bool onGpu, abi::Handle result, ArrayRef<abi::Handle> operands) const;
+
   /// "hip" under a ROCm build of torch, which calls its devices "cuda" too.
   StringRef gpuRuntime = "cuda";
   int32_t cpuDevice = 0, gpuDevice = 0;
@@ -30,6 +33,8 @@ private:
   Torch();
 
   SmallVector<int32_t> dtypeCodes;
+  decltype(aoti_torch_cpu_mm_out) gpuMm = nullptr, gpuBmm = nullptr;
+  decltype(aoti_torch_cpu_addmm_out) gpuAddmm = nullptr;
   abi::Status (*currentStream)(int32_t, void **) = nullptr;
 };
 

@@ -12,6 +12,8 @@ namespace {
 
 constexpr size_t kMaxFixedTensors = 8;
 
+using Tensors = SmallVector<abi::StackValue, kMaxFixedTensors>;
+
 // NOLINTNEXTLINE(performance-no-int-to-ptr)
 abi::Handle toHandle(abi::StackValue value) { return reinterpret_cast<abi::Handle>(value); }
 
@@ -23,7 +25,7 @@ public:
   Call &operator=(const Call &) = delete;
   ~Call() {
     torch.torch_delete_string(description);
-    for (abi::StackValue tensor : llvm::concat<abi::StackValue>(inputs, outputs))
+    for (abi::StackValue tensor : llvm::concat<abi::StackValue>(inputs, outputs, scratch))
       torch.aoti_torch_delete_tensor_object(toHandle(tensor));
   }
 
@@ -44,27 +46,12 @@ public:
     size_t length = 0;
     torch.torch_string_c_str(description, &text);
     torch.torch_string_length(description, &length);
-    RegionRunner &runner = RegionRunner::get({text, length}, torch.gpuRuntime);
-    const RegionGraph &region = runner.region;
-
-    auto views = llvm::map_to_vector<kMaxFixedTensors>(
-        inputs, [&](abi::StackValue tensor) { return torch.view(toHandle(tensor)); });
-    if (views.size() != region.inputs.size())
-      fail("the kernel takes {0} tensors, but got {1}", region.inputs.size(), views.size());
-    for (size_t position = 0; position < inputs.size(); ++position)
-      checkDevice(runner, position);
-    std::shared_ptr<const LaunchPlan> plan = runner.plan(views, numbers);
-
-    SmallVector<void *, 2> addresses;
-    for (size_t position = 0; position < region.outputs.size(); ++position)
-      addresses.push_back(allocate(region, *plan, position));
-    runner.launch(*plan, views, addresses, numbers,
-                  region.onGpu ? torch.gpuQueue(deviceIndex(region)) : Torch::hostQueue());
+    run(RegionRunner::get({text, length}, torch.gpuRuntime), inputs, outputs);
   }
 
   const Torch &torch = Torch::get();
   abi::Handle description;
-  SmallVector<abi::StackValue, kMaxFixedTensors> inputs, outputs;
+  Tensors inputs, outputs;
   SmallVector<int64_t> numbers;
 
 private:
@@ -72,10 +59,52 @@ private:
     return region.onGpu ? static_cast<int32_t>(region.deviceIndex) : -1;
   }
 
-  void checkDevice(const RegionRunner &runner, size_t position) const {
+  /// Appends what it allocates to `results`.
+  void run(RegionRunner &runner, const Tensors &tensors, Tensors &results) {
+    const RegionGraph &region = runner.region;
+    auto views = llvm::map_to_vector<kMaxFixedTensors>(
+        tensors, [&](abi::StackValue tensor) { return torch.view(toHandle(tensor)); });
+    if (views.size() != region.inputs.size())
+      fail("the kernel takes {0} tensors, but got {1}", region.inputs.size(), views.size());
+    for (auto [position, tensor] : llvm::enumerate(tensors))
+      checkDevice(runner, position, toHandle(tensor));
+
+    std::shared_ptr<const LaunchPlan> plan = runner.plan(views, numbers);
+    if (plan->unfused) {
+      runUnfused(runner, *plan);
+      return;
+    }
+    SmallVector<void *, 2> addresses;
+    for (auto [output, strides] : llvm::zip_equal(region.outputs, plan->outputStrides))
+      addresses.push_back(
+          allocate(region, *region.nodes[output.node].dtype, plan->outputSizes, strides, results));
+    runner.launch(*plan, views, addresses, numbers,
+                  region.onGpu ? torch.gpuQueue(deviceIndex(region)) : Torch::hostQueue());
+  }
+
+  void runUnfused(RegionRunner &runner, const LaunchPlan &plan) {
+    const UnfusedProduct &parts = *runner.parts;
+    auto inputsOf = [&](const RegionPart &part) {
+      return llvm::map_to_vector<kMaxFixedTensors>(part.inputs, [&](size_t position) {
+        return position < inputs.size() ? inputs[position] : scratch.back();
+      });
+    };
+    run(*runner.decode, inputsOf(parts.decode), scratch);
+    auto operands = llvm::map_to_vector(parts.operands, [&](std::optional<size_t> position) {
+      return toHandle(position ? inputs[*position] : scratch.front());
+    });
+    Tensors &owner = parts.epilogue ? scratch : outputs;
+    allocate(runner.region, *runner.region.product()->dtype, plan.outputSizes,
+             plan.outputStrides.front(), owner);
+    torch.multiply(runner.region.onGpu, toHandle(owner.back()), operands);
+    if (parts.epilogue)
+      run(*runner.epilogue, inputsOf(*parts.epilogue), outputs);
+  }
+
+  void checkDevice(const RegionRunner &runner, size_t position, abi::Handle tensor) const {
     int32_t type = 0, index = 0;
-    torch.aoti_torch_get_device_type(toHandle(inputs[position]), &type);
-    torch.aoti_torch_get_device_index(toHandle(inputs[position]), &index);
+    torch.aoti_torch_get_device_type(tensor, &type);
+    torch.aoti_torch_get_device_index(tensor, &index);
     if (!runner.region.onGpu || runner.isHostScalar(position)) {
       if (type != torch.cpuDevice)
         fail("input {0} is on the wrong device: the kernel needs it on the CPU", position);
@@ -85,20 +114,23 @@ private:
     }
   }
 
-  void *allocate(const RegionGraph &region, const LaunchPlan &plan, size_t position) {
-    const DType &dtype = *region.nodes[region.outputs[position].node].dtype;
+  void *allocate(const RegionGraph &region, const DType &dtype, ArrayRef<int64_t> sizes,
+                 ArrayRef<int64_t> strides, Tensors &owner) const {
     abi::Handle tensor = nullptr;
-    if (torch.aoti_torch_empty_strided(std::ssize(plan.outputSizes), plan.outputSizes.data(),
-                                       plan.outputStrides[position].data(), torch.codeOf(dtype),
+    if (torch.aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
+                                       torch.codeOf(dtype),
                                        region.onGpu ? torch.gpuDevice : torch.cpuDevice,
                                        deviceIndex(region), &tensor) != 0)
       fail("out of memory: torch could not allocate an output of {0}{1}", dtype.name,
-           formatShape(plan.outputSizes));
-    outputs.push_back(reinterpret_cast<abi::StackValue>(tensor));
+           formatShape(sizes));
+    owner.push_back(reinterpret_cast<abi::StackValue>(tensor));
     void *data = nullptr;
     Torch::check(torch.aoti_torch_get_data_ptr(tensor, &data), "reading an output's address");
     return data;
   }
+
+  /// The decoded weights of an unfused product, and then the product before its epilogue.
+  Tensors scratch;
 };
 
 template <bool HasNumbers>

@@ -32,6 +32,7 @@ def test_torchs_stable_abi():
     source = """
         #define TORCH_TARGET_VERSION 0x020b000000000000
         #include <torch/csrc/stable/c/shim.h>
+        #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
         #include "StableAbi.h"
         #define CHECK(name, ...) \\
           static_assert(Same<decltype(fly::abi::Functions::name), decltype(&name)>::value, #name);

@@ -153,6 +153,15 @@ Value Builder::intrinsic(StringRef name, Type result, ValueRange arguments) {
   return {};
 }
 
+Value Builder::assembly(StringRef text, StringRef constraints, Type result, ValueRange arguments,
+                        bool hasEffects) {
+  return LLVM::InlineAsmOp::create(*this, result ? TypeRange(result) : TypeRange(), arguments, text,
+                                   constraints, hasEffects, /*is_align_stack=*/false,
+                                   LLVM::tailcallkind::TailCallKind::None, LLVM::AsmDialectAttr(),
+                                   ArrayAttr())
+      .getRes();
+}
+
 void Builder::ifThen(Value condition, function_ref<void()> onTrue, function_ref<void()> onFalse) {
   auto branch = scf::IfOp::create(*this, condition, /*withElseRegion=*/bool(onFalse));
   InsertionGuard guard(*this);

@@ -77,6 +77,9 @@ public:
 
   Value intrinsic(StringRef name, Type result, ValueRange arguments = {});
 
+  Value assembly(StringRef text, StringRef constraints, Type result, ValueRange arguments,
+                 bool hasEffects = false);
+
   void ifThen(Value condition, function_ref<void()> onTrue, function_ref<void()> onFalse = {});
   using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
   /// A counted loop that carries `initial`; `body` builds through this builder.

@@ -74,10 +74,12 @@ def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, Si
     element count is below 2^31. Every SSA integer inside is signless.
 
     Scheduling replaces tensors with pointers and sets `work`, the number of work items as a
-    function of the size symbols, and `item_size`, the elements that one item covers.
+    function of the size symbols, `item_size`, the elements that one item covers, and on a GPU the
+    `threads` of a block.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, UnitAttr:$wide,
-                       OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size);
+                       OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size,
+                       OptionalAttr<I64Attr>:$threads);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasRegionVerifier = 1;
@@ -102,8 +104,15 @@ def Fly_ReduceOp : Fly_Op<"reduce", [SingleBlock, RecursiveMemoryEffects]> {
   let description = [{
     `minf` and `maxf` propagate NaN. With `position`, the result is the row-major position of the
     first extreme value, as an `i64`, and a NaN is more extreme than any number.
+
+    A sum with a `batch` is a matrix product. It yields an activation times a weight, in that
+    order, and may keep more precision than its ops say. `batch` is the number of activations for
+    each weight that its schedule should suit, and `variant` picks a schedule other than the
+    default. Neither limits the sizes that the kernel is right for.
   }];
-  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents);
+  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$batch,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant);
   let results = (outs AnyTypeOf<[AnySignlessInteger, F32, F64]>:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
@@ -249,6 +258,7 @@ def Fly_BlockIdOp : Fly_Op<"block_id", [Pure]> {
 
 def Fly_SharedOp : Fly_Op<"shared"> {
   let summary = "memory of the block's own, 16-byte aligned and undefined at first";
+  let description = [{ On a CPU it is the calling thread's own, and a kernel has at most one. }];
   let arguments = (ins I64Attr:$bytes);
   let results = (outs Fly_Pointer:$result);
   let assemblyFormat = "$bytes attr-dict `:` qualified(type($result))";
@@ -264,4 +274,32 @@ def Fly_ShuffleXorOp : Fly_Op<"shuffle_xor"> {
   let arguments = (ins I32:$value, I32Attr:$mask);
   let results = (outs I32:$result);
   let assemblyFormat = "$value `,` $mask attr-dict";
+}
+
+def Fly_FmaPairOp : Fly_Op<"fma_pair", [Pure]> {
+  let summary = "a * b + c, rounded once, in each half of a word of two 16-bit floats";
+  let arguments = (ins I32:$a, I32:$b, I32:$c, TypeAttr:$element);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$a `,` $b `,` $c `of` $element attr-dict";
+}
+
+def Fly_MatrixStepOp : Fly_Op<"matrix_step"> {
+  let summary = "the chip's matrix instruction; the whole wave takes part";
+  let description = [{
+    Adds products of 16-bit floats to `sums`. `weights` holds this lane's part of each of its rows,
+    one after the other. `MatrixUnit` in Target/Machine.h says which lane has what.
+  }];
+  let arguments = (ins Fly_Bits:$weights, Fly_Bits:$activations, FixedVectorOfRank<[1]>:$sums,
+                       TypeAttr:$element);
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let assemblyFormat = [{
+    $weights `,` $activations `,` $sums `of` $element attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def Fly_MaskAndFlipOp : Fly_Op<"mask_and_flip", [Pure]> {
+  let summary = "(word & mask) ^ flip, which some chips do in one instruction";
+  let arguments = (ins I32:$word, I32:$mask, I32:$flip);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$word `,` $mask `,` $flip attr-dict";
 }

@@ -50,7 +50,7 @@ void generateCode(ModuleOp module, const Target &target, KernelBinary &binary, L
   llvm::Function &entry = *code->getFunction(binary.name);
   entry.addFnAttr("target-cpu", targetMachine->getTargetCPU());
   entry.addFnAttr("target-features", targetMachine->getTargetFeatureString());
-  runPasses(*code, *targetMachine, target.prepare(entry));
+  runPasses(*code, *targetMachine, target.prepare(entry, binary.blockThreads));
 
   if (listings || loggingEnabled()) {
     std::string text;
@@ -76,7 +76,8 @@ KernelBinary compile(StringRef text, const Target &target, Listings *listings) {
                          .work =
                              SizeFormula::fromAffine(kernel.getWorkAttr().getValue().getResult(0)),
                          .itemSize = kernel.getItemSizeAttr().getInt(),
-                         .blockThreads = target.machine.blockThreads};
+                         .blockThreads = static_cast<int64_t>(kernel.getThreads().value_or(0))};
+  kernel.walk([&](SharedOp shared) { binary.sharedBytes += shared.getBytesAttr().getInt(); });
   compilation.run(*module, stages.drop_front(), target);
   generateCode(*module, target, binary, listings);
   return binary;

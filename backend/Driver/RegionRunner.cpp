@@ -16,9 +16,15 @@ std::scoped_lock<std::mutex> lockTables() {
 
 } // namespace
 
-RegionRunner::RegionRunner(StringRef text, StringRef gpuRuntime)
-    : region(RegionGraph::parse(text)), runtime(region.onGpu ? gpuRuntime : "cpu"),
-      specializer(region) {}
+RegionRunner::RegionRunner(RegionGraph graph, StringRef gpuRuntime)
+    : region(std::move(graph)), runtime(region.onGpu ? gpuRuntime : "cpu"), specializer(region) {
+  if (!region.product())
+    return;
+  parts.emplace(region);
+  decode.reset(new RegionRunner(parts->decode.region, gpuRuntime));
+  if (parts->epilogue)
+    epilogue.reset(new RegionRunner(parts->epilogue->region, gpuRuntime));
+}
 
 RegionRunner &RegionRunner::get(StringRef description, StringRef gpuRuntime) {
   static auto &runners = *new llvm::StringMap<std::unique_ptr<RegionRunner>>;
@@ -28,7 +34,7 @@ RegionRunner &RegionRunner::get(StringRef description, StringRef gpuRuntime) {
     StringRef text = description.substr(kDigestLength);
     if (!description.starts_with(digest(text)))
       fail("a kernel's description is damaged; delete Inductor's cache");
-    runner.reset(new RegionRunner(text, gpuRuntime));
+    runner.reset(new RegionRunner(RegionGraph::parse(text), gpuRuntime));
   }
   return *runner;
 }
@@ -81,6 +87,9 @@ LaunchPlan RegionRunner::makePlan(ArrayRef<TensorView> inputs, ArrayRef<int64_t>
   }
   if (!plan.kernel) {
     Device &device = getDevice(runtime, static_cast<int>(region.deviceIndex));
+    plan.unfused = prefersUnfused(region, specialization, createTarget(device.chip())->machine);
+    if (plan.unfused)
+      return plan;
     plan.kernel = &loadKernel(importKernel(region, specialization), device, device.chip());
     auto lock = lockTables();
     kernels[specialization] = plan.kernel;

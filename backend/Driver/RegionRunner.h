@@ -1,6 +1,7 @@
 #pragma once
 
 #include "Driver/Compiler.h"
+#include "Driver/UnfusedProduct.h"
 
 namespace fly {
 
@@ -8,7 +9,9 @@ namespace fly {
 struct LaunchPlan {
   SmallVector<int64_t> outputSizes;
   SmallVector<SmallVector<int64_t>, 1> outputStrides;
-  /// Null if the outputs are empty.
+  /// Whether the caller is to run the region's parts instead.
+  bool unfused = false;
+  /// Null if so, or if the outputs are empty.
   const LoadedKernel *kernel = nullptr;
   SmallVector<int64_t> sizeArguments;
 };
@@ -29,9 +32,12 @@ public:
   bool isHostScalar(size_t input) const { return region.nodes[region.inputs[input]].op != "input"; }
 
   const RegionGraph region;
+  /// If the region has a product: its parts, and their runners.
+  std::optional<UnfusedProduct> parts;
+  std::unique_ptr<RegionRunner> decode, epilogue;
 
 private:
-  RegionRunner(StringRef text, StringRef gpuRuntime);
+  RegionRunner(RegionGraph graph, StringRef gpuRuntime);
 
   LaunchPlan makePlan(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes);
 

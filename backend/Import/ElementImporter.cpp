@@ -65,6 +65,7 @@ ElementImporter::Handler ElementImporter::handlerFor(StringRef op) {
       .Case("index", &ElementImporter::index)
       .Case("gather", &ElementImporter::gather)
       .Cases({"sum", "amin", "amax", "argmin", "argmax"}, &ElementImporter::reduce)
+      .Case("product", &ElementImporter::matrixProduct)
       .Default(&ElementImporter::pointwise);
 }
 
@@ -232,20 +233,49 @@ TypedValue ElementImporter::reduce(const Request &request) {
     extents.push_back(shape[dim]);
   const DType &result = findsPosition ? *node.dtype : accumulator;
   auto op = ReduceOp::create(b, valueType(result, b.getContext()), reduceKind(node.op, dtype),
-                             findsPosition, emitAll(extents));
-  Block &body = op.getBodyRegion().emplaceBlock();
-  {
-    OpBuilder::InsertionGuard guard(b);
-    IndexEmitter::Scope scope(indices);
-    Built outer = std::exchange(built, {});
-    b.setInsertionPointToStart(&body);
+                             findsPosition, emitAll(extents), IntegerAttr(), IntegerAttr());
+  yieldTerms(op, extents, [&](const Indices &counters) {
     Indices at(request.at);
-    for (auto [dim, counter] : llvm::zip_equal(node.options, addCounters(body, extents)))
+    for (auto [dim, counter] : llvm::zip_equal(node.options, counters))
       at.insert(at.begin() + dim, counter);
-    YieldOp::create(b, convert(b, convert(b, operand(request, 0, at), dtype), accumulator).value);
-    built = std::move(outer);
-  }
+    return convert(b, convert(b, operand(request, 0, at), dtype), accumulator).value;
+  });
   return convert(b, {op, &result}, *node.dtype);
+}
+
+TypedValue ElementImporter::matrixProduct(const Request &request) {
+  const DType &float32 = DType::named("float32");
+  ProductOptions options(request.node);
+  IndexExpr depth = operandShape(request, 0).back();
+  auto op = ReduceOp::create(b, b.getF32Type(), ReduceKind::Sum, /*position=*/false, emitAll(depth),
+                             b.getI32IntegerAttr(bindings.batch), IntegerAttr());
+  if (options.tunedBatch == bindings.batch && options.variant != 0)
+    op.setVariant(options.variant);
+  yieldTerms(op, depth, [&](const Indices &counters) -> Value {
+    auto factor = [&](size_t side) {
+      Indices at(request.at);
+      at[at.size() - 1 - side] = counters.front();
+      return convert(b, operand(request, side, at), float32).value;
+    };
+    Value activation = factor(1 - options.weight);
+    return arith::MulFOp::create(b, activation, factor(options.weight));
+  });
+  Value sum = op;
+  if (request.node.operands.size() > 2)
+    sum = b.binary<arith::AddFOp>(
+        sum, convert(b, broadcastOperand(request, 2, request.at), float32).value);
+  return convert(b, {sum, &float32}, *request.node.dtype);
+}
+
+void ElementImporter::yieldTerms(ReduceOp op, ArrayRef<IndexExpr> extents,
+                                 function_ref<Value(Indices)> term) {
+  Block &body = op.getBodyRegion().emplaceBlock();
+  OpBuilder::InsertionGuard guard(b);
+  IndexEmitter::Scope scope(indices);
+  Built outer = std::exchange(built, {});
+  b.setInsertionPointToStart(&body);
+  YieldOp::create(b, term(addCounters(body, extents)));
+  built = std::move(outer);
 }
 
 } // namespace fly

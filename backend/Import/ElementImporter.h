@@ -14,6 +14,7 @@ struct RegionBindings {
   SmallVector<Value> integers;
   /// The first variable id that no size symbol has.
   int64_t firstFreeId = 0;
+  int64_t batch = 0;
 
   IndexExpr size(const SizeFormula &formula) const;
   Indices shape(const RegionNode &node) const;
@@ -50,6 +51,9 @@ private:
   TypedValue iota(const Request &request);
   TypedValue pointwise(const Request &request);
   TypedValue reduce(const Request &request);
+  TypedValue matrixProduct(const Request &request);
+  /// Fills the body of a reduction with what `term` gives for its indices.
+  void yieldTerms(ReduceOp op, ArrayRef<IndexExpr> extents, function_ref<Value(Indices)> term);
   TypedValue number(const RegionOperand &operand);
   bool isWhole(const RegionOperand &operand);
 

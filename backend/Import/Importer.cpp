@@ -15,12 +15,13 @@ public:
         indices(b, b.getIndexType()) {
     b.setInsertionPointToStart(module.getBody());
     auto kernel =
-        KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr());
+        KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr(), IntegerAttr());
     body = &kernel.getBodyRegion().emplaceBlock();
     b.setInsertionPointToStart(body);
   }
 
   void run() {
+    bindings.batch = specialization.batch;
     for (std::optional<int64_t> fixed : specialization.symbols)
       bindings.symbols.push_back(fixed ? IndexExpr(*fixed) : newSymbol());
     for (auto [position, node] : llvm::enumerate(region.inputs))

@@ -52,6 +52,11 @@ RegionNode parseNode(const json::Value &source, const RegionGraph &region) {
 
 } // namespace
 
+const RegionNode *RegionGraph::product() const {
+  auto found = std::ranges::find(nodes, "product", &RegionNode::op);
+  return found == nodes.end() ? nullptr : &*found;
+}
+
 RegionGraph RegionGraph::parse(StringRef text) {
   json::Value source = parseJson(text);
   RegionGraph region;

@@ -58,7 +58,25 @@ struct RegionGraph {
   SmallVector<int64_t> inputs;
   SmallVector<RegionOutput> outputs;
 
+  /// The one "product" node, if there is one.
+  const RegionNode *product() const;
+
   static RegionGraph parse(StringRef text);
+};
+
+/// The options of a "product" node. Its operands are two matrices, or batches of them, and perhaps
+/// a bias. The activations and the bias are inputs.
+struct ProductOptions {
+  explicit ProductOptions(const RegionNode &node)
+      : weight(node.options[0]), tunedBatch(node.options[1]), variant(node.options[2]),
+        weightOrder(ArrayRef(node.options).drop_front(3)) {}
+
+  /// The operand that is decoded.
+  int64_t weight;
+  /// The schedule that a search found, and the batch that it is for.
+  int64_t tunedBatch, variant;
+  /// How eager lays the decoded weights out.
+  ArrayRef<int64_t> weightOrder;
 };
 
 /// A node that cannot be compiled.

@@ -5,7 +5,9 @@ namespace {
 
 using Stride = Specialization::Stride;
 
-constexpr size_t kMaxLayouts = 4;
+/// A product meets a layout for each shape of layer in a model.
+constexpr size_t kMaxLayouts = 4, kMaxProductLayouts = 16;
+constexpr int64_t kLargestBatch = 1 << 20;
 constexpr int64_t kSmallTable = 256;
 constexpr int64_t kNarrowLimit = int64_t(1) << 31;
 
@@ -14,6 +16,13 @@ void forEachSymbol(const SizeFormula &formula, function_ref<void(int64_t)> visit
     if (part.kind == SizeFormula::Kind::Symbol)
       visit(part.value);
   });
+}
+
+/// The sizes of a product's result that count activations, and that count rows of weights.
+std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product) {
+  ArrayRef<SizeFormula> matrix = ArrayRef(product.shape).take_back(2);
+  int64_t side = ProductOptions(product).weight;
+  return {matrix[1 - side], matrix[side]};
 }
 
 Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
@@ -71,6 +80,12 @@ Specializer::Specializer(const RegionGraph &region)
           forEachSymbol(part, [&](int64_t symbol) { mustFix.at(symbol) = true; });
       });
   }
+  if (const RegionNode *product = region.product()) {
+    auto [batch, rows] = batchAndRows(*product);
+    forEachSymbol(batch, [&](int64_t symbol) { worthFixingUpTo.at(symbol) = 0; });
+    for (const SizeFormula &size : {rows, region.nodes[product->operands[0].value].shape.back()})
+      worthFixing(size, std::numeric_limits<int64_t>::max());
+  }
 }
 
 void Specializer::checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const {
@@ -88,6 +103,7 @@ void Specializer::checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> siz
 Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes,
                                      bool general) const {
   Specialization result;
+  result.general = general;
   // Kernels take every symbolic size to be positive.
   bool someEmpty = false;
   for (const ShapeFormula &shape : distinctShapes) {
@@ -117,12 +133,16 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
 Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) {
   checkInputs(inputs, sizes);
   Specialization result = describe(inputs, sizes, /*general=*/false);
-  if (layoutsSeen.size() < kMaxLayouts)
+  const RegionNode *product = region.product();
+  if (layoutsSeen.size() < (product ? kMaxProductLayouts : kMaxLayouts))
     layoutsSeen.insert(result);
   else if (!layoutsSeen.contains(result))
     result = describe(inputs, sizes, /*general=*/true);
   for (auto [node, input] : llvm::zip_equal(region.inputs, inputs))
     result.alignments.push_back(region.nodes[node].op == "input" ? input.alignment() : 1);
+  if (product)
+    result.batch = static_cast<int64_t>(llvm::PowerOf2Ceil(
+        std::clamp<int64_t>(batchAndRows(*product).first.evaluate(sizes), 1, kLargestBatch)));
   return result;
 }
 

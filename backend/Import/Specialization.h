@@ -29,6 +29,10 @@ struct Specialization {
   std::vector<unsigned> alignments;
   /// Whether indices need 64 bits.
   bool wide = false;
+  /// Whether the kernel serves all layouts, slowly.
+  bool general = false;
+  /// For a product: the activations for each weight, rounded up to a power of two.
+  int64_t batch = 0;
 
   auto operator<=>(const Specialization &) const = default;
 
@@ -41,6 +45,7 @@ struct Specialization {
 /// A symbol that is only ever an outermost size stays a symbol. The others are packing periods, row
 /// lengths and table sizes, which fast code must know, so they and the strides are built in. If
 /// they keep changing, as a sequence length does, one general kernel serves all further values.
+/// The batch of a product is never built in.
 class Specializer {
 public:
   explicit Specializer(const RegionGraph &region);

@@ -10,6 +10,7 @@ namespace {
 struct CudaDriver {
   static constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
   static constexpr int kErrorLog = 5, kErrorLogSize = 6;
+  static constexpr int kMaxDynamicShared = 8;
 
   CudaDriver() {
     Library library = Library::findOrOpen("libcuda.so", {"libcuda.so.1"});
@@ -24,6 +25,7 @@ struct CudaDriver {
     library.bind(popContext, "cuCtxPopCurrent_v2");
     library.bind(loadModule, "cuModuleLoadDataEx");
     library.bind(getFunction, "cuModuleGetFunction");
+    library.bind(setFunctionAttribute, "cuFuncSetAttribute");
     library.bind(launch, "cuLaunchKernel");
   }
 
@@ -47,6 +49,7 @@ struct CudaDriver {
   int (*popContext)(void **) = nullptr;
   int (*loadModule)(void **, const void *, unsigned, int *, void **) = nullptr;
   int (*getFunction)(void **, void *, const char *) = nullptr;
+  int (*setFunctionAttribute)(void *, int, int) = nullptr;
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                 void *, void **, void **) = nullptr;
 };
@@ -75,6 +78,7 @@ public:
     if (!context)
       cuda.check(cuda.retainContext(&context, device), "opening the device's context");
     void *module = nullptr, *function = nullptr;
+    int shared = binary.sharedBytes > kCudaStaticSharedBytes ? binary.sharedBytes : 0;
     inContext([&] {
       std::array<char, 4096> log = {};
       int options[] = {CudaDriver::kErrorLog, CudaDriver::kErrorLogSize};
@@ -83,13 +87,16 @@ public:
       int status = cuda.loadModule(&module, binary.code.c_str(), 2, options, values);
       cuda.check(status, "loading a kernel", log.data());
       cuda.check(cuda.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
+      if (shared != 0)
+        cuda.check(cuda.setFunctionAttribute(function, CudaDriver::kMaxDynamicShared, shared),
+                   "reserving shared memory");
     });
-    return [this, function, threads = binary.blockThreads](MutableArrayRef<int64_t> arguments,
+    return [this, function, shared, threads = binary.blockThreads](MutableArrayRef<int64_t> arguments,
                                                            int64_t work, Queue queue) {
       SmallVector<void *, 16> addresses(llvm::make_pointer_range(arguments));
       auto [columns, rows] = gridFor(work);
       inContext([&] {
-        cuda.check(cuda.launch(function, columns, rows, 1, threads, 1, 1, 0, queue.stream,
+        cuda.check(cuda.launch(function, columns, rows, 1, threads, 1, 1, shared, queue.stream,
                                addresses.data(), nullptr),
                    "launching a kernel");
       });

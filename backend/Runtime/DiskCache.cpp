@@ -63,7 +63,7 @@ std::optional<KernelBinary> readCache(StringRef key) {
   json::Value header = parseJson(line);
   return KernelBinary{asString(field(header, "name")).str(), code.str(),
                       SizeFormula::fromJson(field(header, "work")),
-                      asInteger(field(header, "item_size")), asInteger(field(header, "threads"))};
+                      asInteger(field(header, "item_size")), asInteger(field(header, "threads")), asInteger(field(header, "shared"))};
 }
 
 void writeCache(StringRef key, const KernelBinary &binary) {
@@ -72,7 +72,8 @@ void writeCache(StringRef key, const KernelBinary &binary) {
   std::string contents = printJson(json::Object{{"name", binary.name},
                                                 {"work", binary.work.toJson()},
                                                 {"item_size", binary.itemSize},
-                                                {"threads", binary.blockThreads}}) +
+                                                {"threads", binary.blockThreads},
+{"shared", binary.sharedBytes}}) +
                          "\n" + binary.code;
   std::error_code error = llvm::sys::fs::create_directories(cacheFolder());
   if (!error)

@@ -11,16 +11,33 @@
 namespace fly {
 namespace {
 
-using Entry = void(const int64_t *arguments, int64_t begin, int64_t end, int32_t *fault);
+using Entry = void(const int64_t *arguments, int64_t begin, int64_t end, int32_t *fault, void *shared);
 
 /// Fewer elements than this are not worth waking a thread for.
 constexpr int64_t kElementsForThread = 1 << 16;
 
-void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, Queue queue) {
+constexpr int32_t kOutOfMemory = -1;
+
+/// Null if there is no room.
+void *memoryOfThread(size_t bytes) {
+  constexpr size_t kLineBytes = 64;
+  thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, std::free);
+  thread_local size_t capacity = 0;
+  if (!memory || capacity < bytes) {
+    capacity = llvm::alignTo(bytes + 1, kLineBytes);
+    memory.reset(std::aligned_alloc(kLineBytes, capacity));
+  }
+  return memory.get();
+}
+
+void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, size_t sharedBytes, Queue queue) {
   std::atomic<int32_t> fault = 0;
   auto body = [&](int64_t begin, int64_t end) {
     int32_t own = 0;
-    entry(arguments, begin, end, &own);
+    if (void *shared = memoryOfThread(sharedBytes))
+      entry(arguments, begin, end, &own, shared);
+    else
+      own = kOutOfMemory;
     // Streaming stores are ordered by nothing less.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (own != 0)
@@ -32,6 +49,8 @@ void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, Qu
     body(0, work);
   if (fault == static_cast<int32_t>(Fault::IndexOutOfRange))
     throw std::out_of_range("index out of range: an index is out of bounds for its dimension");
+  if (fault == kOutOfMemory)
+    fail("out of memory: a thread needs {0} bytes to work in", sharedBytes);
   if (fault != 0)
     fail("ZeroDivisionError: integer division or remainder by zero");
 }
@@ -54,8 +73,8 @@ public:
       fail("loading {0}: {1}", binary.name, llvm::toString(std::move(error)));
     auto *entry = orFail(jit->lookup(*library, binary.name), "linking a kernel").toPtr<Entry>();
     int64_t grain = std::max<int64_t>(kElementsForThread / binary.itemSize, 1);
-    return [entry, grain](MutableArrayRef<int64_t> arguments, int64_t work, Queue queue) {
-      run(entry, arguments.data(), work, grain, queue);
+    return [entry, grain, shared = binary.sharedBytes](MutableArrayRef<int64_t> arguments, int64_t work, Queue queue) {
+      run(entry, arguments.data(), work, grain, shared, queue);
     };
   }
 

@@ -7,6 +7,7 @@ namespace fly {
 struct Access {
   IndexExpr offset;
   unsigned bytes;
+  Operation *op;
 };
 
 /// How the body of a map or reduction uses its indices.

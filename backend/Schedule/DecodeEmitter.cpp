@@ -94,6 +94,14 @@ Value DecodeEmitter::emitIndex(const LaneIndex &index, Type type) {
   return b.add(base, b.integers(type, index.offsets.all()));
 }
 
+Value DecodeEmitter::emitBits(int origin, ArrayRef<int64_t> positions, unsigned width,
+                              Type container) {
+  auto [buffer, offset] = kernel.context.origins[origin];
+  return ReadFieldsOp::create(b, Builder::withLanes(container, positions.size()),
+                              kernel.argument(buffer), emit(offset), positions, width,
+                              ScheduledKernel::alignmentOf(buffer, offset));
+}
+
 Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
   unsigned bits = std::max<unsigned>(8, llvm::PowerOf2Ceil(layout.usedBits()));
   Type container = b.getIntegerType(bits);
@@ -101,11 +109,7 @@ Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
                                        [&](const APInt &lane) { return lane.trunc(bits); });
   Value result = b.constant(Builder::withLanes(container, constants.size()), constants);
   for (const Field &field : layout.fields) {
-    Origin origin = kernel.context.origins[field.origin];
-    Value read = ReadFieldsOp::create(b, Builder::withLanes(container, field.positions.size()),
-                                      kernel.argument(origin.buffer), emit(origin.offset),
-                                      field.positions.all(), field.width,
-                                      ScheduledKernel::alignmentOf(origin.buffer, origin.offset));
+    Value read = emitBits(field.origin, field.positions.all(), field.width, container);
     result = b.bitOr(b.shiftLeft(read, field.firstBit), result);
   }
   return b.bitcast(b.resize(result, elementBits(type)), type);

@@ -26,6 +26,12 @@ public:
   /// out for all runs of a tile at once: the scales of eight groups are then one vector.
   void shareFloatsWith(DecodeEmitter &acrossRuns, unsigned lane) { shared = {&acrossRuns, lane}; }
 
+  /// Makes what is emitted from now on plain arithmetic on what has been defined.
+  void stopTabulating() { tabulator.reset(); }
+  Tabulator &tables() { return *tabulator; }
+  /// `width` bits of memory at each position past an origin, in lanes of `container`.
+  Value emitBits(int origin, ArrayRef<int64_t> positions, unsigned width, Type container);
+
   /// The bytes that a store writes, one element in each lane.
   Value storedBits(StoreOp store);
   void emitStore(StoreOp store);

@@ -19,14 +19,6 @@ Emitters emittersFor(ScheduledKernel &kernel, ArrayRef<Run> runs, unsigned lanes
   return emitters;
 }
 
-Run firstOfEach(ArrayRef<Run> runs) {
-  Run firsts;
-  for (size_t dim = 0; dim < runs.front().size(); ++dim)
-    firsts.push_back(
-        *LaneIndex::of(llvm::map_to_vector(runs, [&](auto &run) { return run[dim][0]; })));
-  return firsts;
-}
-
 void emitTile(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
   std::vector<Run> runs = runsOf(kernel, space, tile);
   DecodeEmitter acrossRuns(kernel, runs.size(), kernel.map, firstOfEach(runs));
@@ -42,8 +34,7 @@ void emitTile(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
 void scheduleForCpu(ScheduledKernel &kernel, const Tiling &tiling) {
   Builder &b = kernel.b;
   auto range = WorkRangeOp::create(b);
-  unsigned bits = elementBits(kernel.indices.getType());
-  Value begin = b.resize(range.getBegin(), bits), end = b.resize(range.getEnd(), bits);
+  Value begin = kernel.toIndex(range.getBegin()), end = kernel.toIndex(range.getEnd());
   IndexExpr work = tiling.whole.tileCount();
   Value wholeTiles = kernel.emit(work);
   auto forEachTile = [&](const TileSpace &space, Value first, Value last) {
@@ -92,9 +83,8 @@ void emitBlockOfTiles(ScheduledKernel &kernel, const TileSpace &space, Value fir
 void scheduleForGpu(ScheduledKernel &kernel, const Tiling &tiling) {
   Builder &b = kernel.b;
   int64_t threads = kernel.machine.blockThreads;
-  unsigned bits = elementBits(kernel.indices.getType());
-  Value block = b.resize(BlockIdOp::create(b), bits),
-        thread = b.resize(ThreadIdOp::create(b), bits);
+  Value block = kernel.toIndex(BlockIdOp::create(b));
+  Value thread = kernel.toIndex(ThreadIdOp::create(b));
   IndexExpr wholeBlocks = tiling.whole.tileCount().ceilDiv(threads), work = wholeBlocks;
   auto whole = [&] { emitBlockOfTiles(kernel, tiling.whole, b.mul(block, threads), thread); };
   auto ragged = [&] {

@@ -19,9 +19,9 @@ public:
 
   void runOnCpu() {
     auto range = WorkRangeOp::create(b);
-    Value begin = toIndex(range.getBegin());
+    Value begin = kernel.toIndex(range.getBegin());
     member = kernel.emit(0);
-    kernel.loop(begin, toIndex(range.getEnd()), 1, {}, [&](Value output, ValueRange) {
+    kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value output, ValueRange) {
       emitOutput(output, b.integer(b.getI1Type(), 1));
       return SmallVector<Value>();
     });
@@ -33,9 +33,9 @@ public:
     groupSize =
         std::clamp<int64_t>(llvm::bit_floor<uint64_t>(terms / kElementsForThread), 1, threads);
     int64_t groups = threads / groupSize;
-    thread = toIndex(ThreadIdOp::create(b));
+    thread = kernel.toIndex(ThreadIdOp::create(b));
     member = b.binary<arith::RemUIOp>(thread, groupSize);
-    Value output = b.add(b.mul(toIndex(BlockIdOp::create(b)), groups),
+    Value output = b.add(b.mul(kernel.toIndex(BlockIdOp::create(b)), groups),
                          b.binary<arith::DivUIOp>(thread, groupSize));
     // A group past the last output repeats it, so that it takes part in shuffles and barriers.
     Value stores = b.bitAnd(kernel.isBelow(output, outputs.tileCount()),
@@ -45,8 +45,6 @@ public:
   }
 
 private:
-  Value toIndex(Value value) { return b.resize(value, elementBits(kernel.indices.getType())); }
-
   void emitOutput(Value output, Value stores) {
     Run at = outputs.runsOf(kernel.bindCounter(output, outputs.tileCount())).front();
     DecodeEmitter emitter(kernel, 1, kernel.map, at);

@@ -1,6 +1,7 @@
 #include "Schedule/Schedule.h"
 
 #include "Schedule/Accesses.h"
+#include "Schedule/Product.h"
 #include "Transforms/Transforms.h"
 
 namespace fly {
@@ -35,16 +36,25 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
   });
 }
 
+void chooseSchedule(ScheduledKernel &kernel) {
+  if (product(kernel.extentsOf(kernel.map)) == 0) {
+    kernel.finish(0, 1);
+    return;
+  }
+  std::optional<Product> matrices = Product::find(kernel);
+  if (matrices && (kernel.machine.isGpu() ? scheduleGpuProduct : scheduleCpuProduct)(*matrices))
+    return;
+  if (prefersReduceSchedule(kernel))
+    scheduleReduce(kernel);
+  else
+    scheduleMap(kernel);
+}
+
 } // namespace
 
 void scheduleKernel(KernelOp kernel, const Machine &machine) {
   ScheduledKernel scheduled(kernel, machine);
-  if (product(scheduled.extentsOf(scheduled.map)) == 0)
-    scheduled.finish(0, 1);
-  else if (prefersReduceSchedule(scheduled))
-    scheduleReduce(scheduled);
-  else
-    scheduleMap(scheduled);
+  chooseSchedule(scheduled);
   cleanUp(scheduled.kernel);
 }
 

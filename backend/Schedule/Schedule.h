@@ -6,6 +6,7 @@
 namespace fly {
 
 struct ScheduledKernel;
+class Product;
 
 /// Replaces a kernel's `fly.map` with vector code for the machine's threads.
 void scheduleKernel(KernelOp kernel, const Machine &machine);
@@ -15,5 +16,10 @@ void scheduleMap(ScheduledKernel &kernel);
 
 /// Neighbouring terms of a reduction side by side: an output to a group of threads.
 void scheduleReduce(ScheduledKernel &kernel);
+
+/// Weights decoded in registers, and multiplied by several activations there. Each does nothing,
+/// and says so, if the terms do not tile.
+bool scheduleCpuProduct(Product &product);
+bool scheduleGpuProduct(Product &product);
 
 } // namespace fly

@@ -9,7 +9,8 @@ ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine)
       context(algorithm), sizes(context, 1), b(algorithm),
       indices(b, b.getIntegerType(algorithm.getWide() ? 64 : 32)),
       kernel(KernelOp::create(b, algorithm.getSymName(), algorithm.getWide(), AffineMapAttr(),
-                              IntegerAttr())) {
+                              IntegerAttr(), IntegerAttr())),
+      threads(machine.blockThreads) {
   Block &body = kernel.getBodyRegion().emplaceBlock();
   for (Type type : algorithm.getBody()->getArgumentTypes()) {
     if (auto buffer = dyn_cast<BufferType>(type))
@@ -25,6 +26,8 @@ ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine)
 void ScheduledKernel::finish(const IndexExpr &work, int64_t itemSize) {
   kernel.setWork(AffineMap::get(0, kernel.getSizeSymbols().size(), work.toAffine(b.getContext())));
   kernel.setItemSize(itemSize);
+  if (machine.isGpu())
+    kernel.setThreads(threads);
   algorithm.erase();
 }
 
@@ -61,6 +64,18 @@ IndexExpr ScheduledKernel::bindCounter(Value value, const IndexExpr &extent) {
   int64_t id = context.newVariable();
   indices.bind(id, value);
   return IndexExpr::counter(id, extent);
+}
+
+IndexExpr ScheduledKernel::clampBelow(const IndexExpr &index, const IndexExpr &extent) {
+  if (index.isBelow(extent))
+    return index;
+  Value unclamped = emit(index);
+  return bindCounter(b.binary<arith::MinUIOp>(unclamped, emit(extent - 1)), extent);
+}
+
+Value ScheduledKernel::allocateShared(int64_t bytes) {
+  Type byte = b.getIntegerType(8, /*isSigned=*/false);
+  return SharedOp::create(b, PointerType::get(b.getContext(), byte, /*shared=*/true), bytes);
 }
 
 void ScheduledKernel::ifThen(Value condition, function_ref<void()> onTrue,

@@ -24,6 +24,11 @@ struct ScheduledKernel {
 
   /// A new counter below `extent` that has this value.
   IndexExpr bindCounter(Value value, const IndexExpr &extent);
+  /// `index`, or the last index if it is past that.
+  IndexExpr clampBelow(const IndexExpr &index, const IndexExpr &extent);
+  /// A pointer to bytes.
+  Value allocateShared(int64_t bytes);
+  Value toIndex(Value integer) { return b.resize(integer, elementBits(indices.getType())); }
   Value emit(const IndexExpr &expr) { return indices.emit(expr); }
   Value isBelow(Value value, const IndexExpr &limit) {
     return b.compare(Builder::Predicate::ult, value, emit(limit));
@@ -43,6 +48,8 @@ struct ScheduledKernel {
   Builder b;
   IndexEmitter indices;
   KernelOp kernel;
+  /// Of a block. A schedule may choose another number than the machine's.
+  int64_t threads;
 };
 
 } // namespace fly

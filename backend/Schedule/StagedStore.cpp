@@ -11,10 +11,8 @@ constexpr int64_t kMaxSharedBytes = 20 << 10;
 } // namespace
 
 Value StagedStores::allocate(int64_t bytes) {
-  Builder &b = kernel.b;
   sharedBytes += bytes;
-  return SharedOp::create(
-      b, PointerType::get(b.getContext(), b.getIntegerType(8, /*isSigned=*/false), true), bytes);
+  return kernel.allocateShared(bytes);
 }
 
 /// Each row is rotated by its number, which spreads strided slots over all banks.

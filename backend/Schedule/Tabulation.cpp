@@ -13,6 +13,23 @@ constexpr size_t kMaxConeOps = 256;
 constexpr unsigned kGpuWordBytes = 4;
 constexpr unsigned kMemoryLookupCost = 24;
 
+double asNumber(const APInt &bits, Type type) {
+  if (auto real = dyn_cast<FloatType>(type))
+    return APFloat(real.getFloatSemantics(), bits).convertToDouble();
+  return static_cast<double>(bits.getSExtValue());
+}
+
+/// What `value` is when `source` takes each of `cases`.
+std::optional<PerLane<APInt>> evaluateFor(LaneAnalysis &analysis, Value value, Value source,
+                                          const PerLane<APInt> &cases) {
+  LaneAnalysis each(analysis.context, cases.size(), &analysis, [&](Value other) {
+    const LaneInfo &info = analysis.of(other);
+    return (info.constant && info.uniform) || isa<VectorType>(other.getType());
+  });
+  each.bindConstant(source, cases);
+  return each.of(value).constant;
+}
+
 } // namespace
 
 Tabulator::Node Tabulator::nodeOf(Value value) {
@@ -37,9 +54,7 @@ Tabulator::Node Tabulator::nodeOf(Value value) {
     Node above = nodeOf(node.dominator);
     node.depth = above.depth + 1;
     node.narrowest = above.narrowest;
-    Type type = node.dominator.getType();
-    if (type.isInteger() && !analysis.of(node.dominator).index &&
-        !rangeOf(node.dominator).isSizeLargerThan(kMaxEntries)) {
+    if (isSmallCode(node.dominator)) {
       auto size = [&](Value code) {
         llvm::ConstantRange range = rangeOf(code);
         return range.isFullSet() ? uint64_t(1) << range.getBitWidth()
@@ -70,6 +85,11 @@ llvm::ConstantRange Tabulator::rangeOf(Value code) {
   if (!layout || layout->usedBits() >= width)
     return range;
   return range.intersectWith({APInt(width, 0), APInt::getOneBitSet(width, layout->usedBits())});
+}
+
+bool Tabulator::isSmallCode(Value value) {
+  return value.getType().isInteger() && !analysis.of(value).index &&
+         !rangeOf(value).isSizeLargerThan(kMaxEntries);
 }
 
 unsigned Tabulator::costOf(Operation *op) const {
@@ -141,16 +161,10 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (!code || elementBits(code.getType()) == 1 || valueBytes == 0 || value.getType().isIndex())
     return std::nullopt;
   std::optional<Cone> cone = coneBetween(code, value);
-  llvm::ConstantRange range = rangeOf(code);
-  if (!cone || range.isEmptySet())
+  std::optional<TablePlan> result = cone ? entriesOf(code) : std::nullopt;
+  if (!result)
     return std::nullopt;
-
-  APInt first = range.isFullSet() ? APInt::getZero(range.getBitWidth()) : range.getLower();
-  unsigned length = std::max<unsigned>(
-      2, llvm::PowerOf2Ceil((range.isFullSet() ? APInt::getAllOnes(range.getBitWidth())
-                                               : range.getUpper() - first - 1)
-                                .getZExtValue() +
-                            1));
+  unsigned length = result->length;
   bool inRegisters = length <= machine.registerTableEntries;
   unsigned cost = kMemoryLookupCost;
   if (inRegisters)
@@ -167,6 +181,18 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (cost >= cone->cost && !(cone->shared.empty() && isa<LookupOp>(value.getDefiningOp())))
     return std::nullopt;
 
+  result->rowCode = rowCode;
+  return result;
+}
+
+std::optional<TablePlan> Tabulator::entriesOf(Value code) {
+  llvm::ConstantRange range = rangeOf(code);
+  if (range.isEmptySet())
+    return std::nullopt;
+  APInt first = range.isFullSet() ? APInt::getZero(range.getBitWidth()) : range.getLower();
+  APInt last =
+      range.isFullSet() ? APInt::getAllOnes(range.getBitWidth()) : range.getUpper() - first - 1;
+  unsigned length = std::max<unsigned>(2, llvm::PowerOf2Ceil(last.getZExtValue() + 1));
   Facts facts = analysis.context.facts.of(code);
   SmallVector<APInt, 1> entries;
   for (unsigned position = 0; position < length; ++position)
@@ -176,7 +202,49 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (someCode == entries.end())
     return std::nullopt;
   std::ranges::replace_if(entries, std::not_fn(occurs), APInt(*someCode));
-  return TablePlan{code, first, PerLane<APInt>(entries), length, rowCode};
+  return TablePlan{code, first, PerLane<APInt>(entries), length, Value()};
+}
+
+std::optional<CodeTable> Tabulator::constantTable(Value value) {
+  if (analysis.of(value).uniform)
+    return std::nullopt;
+  // Bits that lie in memory are the cheapest code, even if a later value has fewer cases.
+  Value code = isSmallCode(value) && analysis.fieldsOf(value) ? value : codeOf(value);
+  if (!code && isSmallCode(value))
+    code = value;
+  std::optional<Cone> cone = code ? coneBetween(code, value) : std::nullopt;
+  if (!cone || !cone->shared.empty() || elementBits(code.getType()) == 1)
+    return std::nullopt;
+  std::optional<TablePlan> codes = entriesOf(code);
+  auto results = codes ? evaluateFor(analysis, value, code, codes->entries) : std::nullopt;
+  if (!results)
+    return std::nullopt;
+  CodeTable table = {code, codes->first, {}};
+  for (unsigned entry = 0; entry < codes->length; ++entry)
+    table.values.push_back(codes->entries[entry] == codes->first + entry
+                               ? std::optional(asNumber((*results)[entry], value.getType()))
+                               : std::nullopt);
+  return table;
+}
+
+std::optional<SmallVector<double>> Tabulator::possibleValues(Value value) {
+  SmallVector<double> values;
+  if (std::optional<CodeTable> table = constantTable(value)) {
+    for (std::optional<double> entry : table->values)
+      if (entry)
+        values.push_back(*entry);
+    return values;
+  }
+  std::optional<PerLane<APInt>> results = analysis.of(value).constant;
+  if (Value byte = results ? Value() : soleByteBehind(value))
+    results = evaluateFor(analysis, value, byte, PerLane<APInt>::build(kMaxEntries, [](size_t code) {
+                            return APInt(8, code);
+                          }));
+  if (!results)
+    return std::nullopt;
+  for (const APInt &bits : results->all())
+    values.push_back(asNumber(bits, value.getType()));
+  return values;
 }
 
 SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, Value value) {

@@ -22,6 +22,14 @@ struct TablePlan {
 /// The table for each value of `plan.rowCode`, end to end.
 SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, Value value);
 
+/// A value that is a function of one small code, and of nothing else.
+struct CodeTable {
+  Value code;
+  APInt first;
+  /// By `code - first`; none where that code cannot occur. Integers are read as signed.
+  SmallVector<std::optional<double>> values;
+};
+
 /// Finds the values that depend on a small code alone, apart from what all lanes share, and are
 /// cheaper to look up than to compute.
 class Tabulator {
@@ -30,6 +38,11 @@ public:
       : analysis(analysis), machine(machine) {}
 
   std::optional<TablePlan> plan(Value value);
+  /// The small code that all of the value's variation passes through, or null.
+  Value codeOf(Value value) { return nodeOf(value).narrowest; }
+  std::optional<CodeTable> constantTable(Value value);
+  /// Every value that a float can take, if it is a function of one small code or one shared byte.
+  std::optional<SmallVector<double>> possibleValues(Value value);
 
 private:
   struct Node {
@@ -49,6 +62,9 @@ private:
   Node nodeOf(Value value);
   Value commonDominator(Value a, Value b);
   llvm::ConstantRange rangeOf(Value code);
+  bool isSmallCode(Value value);
+  /// A plan with no row code.
+  std::optional<TablePlan> entriesOf(Value code);
   std::optional<Cone> coneBetween(Value code, Value value);
   Value soleByteBehind(ArrayRef<Value> shared);
   unsigned costOf(Operation *op) const;

@@ -12,18 +12,21 @@ constexpr int kMaxSplits = 24;
 class Planner {
 public:
   Planner(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer)
-      : kernel(kernel), machine(kernel.machine), op(op), outer(outer) {
+      : kernel(kernel), machine(kernel.machine), op(op), outer(outer), maxTile(machine.maxTile) {
     for (auto [dim, extent] : llvm::enumerate(kernel.extentsOf(op)))
       if (extent != 1)
         digits.push_back(newDigit(dim, 1, extent));
     accesses = analyze(digits);
   }
 
-  Tiling run() {
+  Tiling run(const TermTile *terms = nullptr) {
     for (int splits = 0; splits < kMaxSplits && splitOneDigit(); ++splits)
       accesses = analyze(digits);
     mergeDigits();
-    unrollDigits();
+    if (terms)
+      unrollTerms(*terms);
+    else
+      unrollDigits();
     return build();
   }
 
@@ -125,7 +128,7 @@ private:
       else if (otherIsRagged || (extent && *extent < 2 * unroll))
         return false;
     }
-    if (unroll <= digit.unroll || tileSize() / digit.unroll * unroll > machine.maxTile)
+    if (unroll <= digit.unroll || tileSize() / digit.unroll * unroll > maxTile)
       return false;
     digit.unroll = unroll;
     return true;
@@ -133,8 +136,12 @@ private:
 
   /// Unrolls the innermost digits until they hold `elements`.
   void growInnermost(int64_t elements) {
+    growInnermostWhile([&](const Digit &) { return tileSize() < elements; });
+  }
+
+  void growInnermostWhile(function_ref<bool(const Digit &)> wanted) {
     for (Planned &digit : llvm::reverse(digits)) {
-      while (tileSize() < elements && grow(digit)) {
+      while (wanted(digit) && grow(digit)) {
       }
       if (digit.count != digit.unroll)
         return;
@@ -179,30 +186,52 @@ private:
     const Access *load = heaviestLoad();
     if (!load)
       return;
-    for (Planned &digit : llvm::reverse(digits)) {
-      int64_t extent = digit.count.asConstant().value_or(kShortDigit + 1);
-      if (extent <= kShortDigit && !load->offset.dependsOn(digit.id) &&
-          digit.weight.getConstant() < machine.maxTileReach &&
-          tileSize() / digit.unroll * extent <= machine.maxTile)
-        digit.unroll = extent;
-    }
+    unrollRereadingDigits(*load, machine.maxTileReach);
     growLoad(*load);
   }
 
-  /// The longest run of elements that are neighbours, and fit a vector.
-  unsigned chooseLanes() const {
+  /// Takes in the short digits, up to `reach` apart, whose steps read the same bytes again.
+  void unrollRereadingDigits(const Access &load, int64_t reach) {
+    for (Planned &digit : llvm::reverse(digits)) {
+      int64_t extent = digit.count.asConstant().value_or(kShortDigit + 1);
+      if (extent <= kShortDigit && !load.offset.dependsOn(digit.id) &&
+          digit.weight.getConstant() < reach && tileSize() / digit.unroll * extent <= maxTile)
+        digit.unroll = extent;
+    }
+  }
+
+  void unrollTerms(const TermTile &wanted) {
+    constexpr int64_t kMaxTerms = 256;
+    maxTile = kMaxTerms;
+    growInnermostWhile([&](const Digit &) { return tileSize() % TermTile::kPiece != 0; });
+    llvm::erase_if(accesses.loads, [&](auto &load) { return !wanted.weight.contains(load.op); });
+    maxTile = std::max<int64_t>(2 * wanted.elements, machine.maxTile);
+    if (const Access *load = heaviestLoad())
+      unrollRereadingDigits(*load, std::numeric_limits<int64_t>::max());
+    // A term that is left over costs as much as dozens in a tile.
+    growInnermostWhile([&](const Digit &digit) {
+      return tileSize() < wanted.elements && digit.count.knownDivisor() % (2 * digit.unroll) == 0;
+    });
+  }
+
+  int64_t span() const {
     int64_t contiguous = 1;
     for (const Planned &digit : llvm::reverse(digits)) {
       contiguous *= digit.unroll;
       if (digit.count != digit.unroll)
         break;
     }
+    return contiguous;
+  }
+
+  /// The longest run of elements that are neighbours, and fit a vector.
+  unsigned chooseLanes(int64_t contiguous) const {
     int64_t lanes = std::gcd<int64_t>(contiguous, machine.maxLanes);
     return contiguous <= machine.maxLanes && lanes < 8 ? contiguous : lanes;
   }
 
   Tiling build() const {
-    Tiling tiling = {{op->getNumOperands(), {}, chooseLanes()}, std::nullopt};
+    Tiling tiling = {{op->getNumOperands(), {}}, std::nullopt};
     TileSpace rest = {op->getNumOperands(), {}};
     bool hasRest = false;
     for (const Digit &digit : digits) {
@@ -214,6 +243,8 @@ private:
                                         tiles * digit.unroll}
                                 : Digit{digit.dim, digit.weight, digit.count});
     }
+    tiling.whole.lanes = chooseLanes(span());
+    tiling.whole.span = span();
     if (hasRest)
       tiling.ragged = rest;
     return tiling;
@@ -225,6 +256,7 @@ private:
   LaneAnalysis *outer;
   std::vector<Planned> digits;
   Accesses accesses;
+  int64_t maxTile;
 };
 
 } // namespace
@@ -240,18 +272,29 @@ int64_t TileSpace::tileSize() const {
   return size;
 }
 
+Indices TileSpace::indexOf(const IndexExpr &tile, const IndexExpr &element) const {
+  Indices counts, unrolls, at(rank);
+  for (const Digit &digit : digits) {
+    counts.push_back(digit.count);
+    unrolls.push_back(digit.unroll);
+  }
+  for (auto [digit, corner, within] :
+       llvm::zip_equal(digits, delinearize(tile, counts), delinearize(element, unrolls)))
+    at[digit.dim] = at[digit.dim] + (digit.start + corner * digit.unroll + within) * digit.weight;
+  return at;
+}
+
 std::vector<Run> TileSpace::runsOf(const IndexExpr &tile) const {
-  Indices counts = llvm::map_to_vector<4>(digits, [](const Digit &digit) { return digit.count; });
-  Indices corner = delinearize(tile, counts);
+  Indices corner = indexOf(tile, 0);
   std::vector<Run> runs;
   for (int64_t first = 0; first < tileSize(); first += lanes) {
-    SmallVector<SmallVector<IndexExpr>> byDim(rank, SmallVector<IndexExpr>(lanes));
+    SmallVector<SmallVector<IndexExpr>> byDim;
+    for (const IndexExpr &index : corner)
+      byDim.emplace_back(lanes, index);
     for (unsigned lane = 0; lane < lanes; ++lane) {
       int64_t element = first + lane;
-      for (auto [digit, position] : llvm::reverse(llvm::zip_equal(digits, corner))) {
-        IndexExpr &index = byDim[digit.dim][lane];
-        index =
-            index + (digit.start + position * digit.unroll + element % digit.unroll) * digit.weight;
+      for (const Digit &digit : llvm::reverse(digits)) {
+        byDim[digit.dim][lane] = byDim[digit.dim][lane] + digit.weight * (element % digit.unroll);
         element /= digit.unroll;
       }
     }
@@ -260,6 +303,19 @@ std::vector<Run> TileSpace::runsOf(const IndexExpr &tile) const {
         llvm::map_to_vector<4>(byDim, [](auto &lanes) { return *LaneIndex::of(lanes); }));
   }
   return runs;
+}
+
+Run firstOfEach(ArrayRef<Run> runs) {
+  Run firsts;
+  for (size_t dim = 0; dim < runs.front().size(); ++dim)
+    firsts.push_back(
+        *LaneIndex::of(llvm::map_to_vector(runs, [&](auto &run) { return run[dim][0]; })));
+  return firsts;
+}
+
+Tiling planTermTiles(ScheduledKernel &kernel, ReduceOp op, LaneAnalysis &outer,
+                     const TermTile &wanted) {
+  return Planner(kernel, op, &outer).run(&wanted);
 }
 
 Tiling planTiles(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer) {

@@ -29,9 +29,13 @@ struct TileSpace {
   /// The outermost comes first.
   std::vector<Digit> digits;
   unsigned lanes = 1;
+  /// A tile consists of stretches of this many neighbours.
+  int64_t span = 1;
 
   IndexExpr tileCount() const;
   int64_t tileSize() const;
+  /// The index of one element of a tile.
+  Indices indexOf(const IndexExpr &tile, const IndexExpr &element) const;
   /// The vectors that make up a tile, in order.
   std::vector<Run> runsOf(const IndexExpr &tile) const;
 };
@@ -44,6 +48,23 @@ struct Tiling {
 
 /// Tiles the index space of a map or reduction. `outer` analyses the values around a reduction.
 Tiling planTiles(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer = nullptr);
+
+/// What a product asks of the tiles of its terms.
+struct TermTile {
+  /// The spans of a tile must be a multiple of this.
+  static constexpr int64_t kPiece = 16;
+
+  /// A tile grows to this size if that leaves no terms over.
+  int64_t elements;
+  /// The ops that compute a weight.
+  const llvm::SetVector<Operation *> &weight;
+};
+
+Tiling planTermTiles(ScheduledKernel &kernel, ReduceOp op, LaneAnalysis &outer,
+                     const TermTile &wanted);
+
+/// The first index of each run, side by side.
+Run firstOfEach(ArrayRef<Run> runs);
 
 /// Every element as a tile of its own.
 TileSpace singleElements(ArrayRef<IndexExpr> extents);

@@ -31,6 +31,7 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
       .Case([&](ShuffleXorOp shuffle) {
         return Results({shuffleXor(b, shuffle.getValue(), shuffle.getMask())});
       })
+      .Case([&](MatrixStepOp step) { return Results({matrixStep(b, step)}); })
       .Case([&](AssertOp check) {
         // As in eager, a bad index stops the kernel and a zero divisor gives some value.
         if (check.getFault() == Fault::IndexOutOfRange)

@@ -31,6 +31,7 @@ protected:
   /// `axis` is 'x' or 'y'.
   virtual Value blockId(Builder &builder, char axis) const = 0;
   virtual void barrier(Builder &builder) const = 0;
+  virtual Value matrixStep(Builder &builder, MatrixStepOp step) const = 0;
   virtual Value shuffleXor(Builder &builder, Value value, int64_t mask) const = 0;
 };
 

@@ -15,8 +15,6 @@
 namespace fly {
 namespace {
 
-constexpr unsigned kSharedAddressSpace = 3;
-
 class KernelLowering {
 public:
   KernelLowering(KernelOp kernel, const Target &target)
@@ -49,7 +47,7 @@ private:
     auto function = LLVM::LLVMFuncOp::create(
         b, kernel.getSymName(),
         LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(b.getContext()),
-                                    isGpu ? types : SmallVector<Type>{pointer, i64, i64, pointer}));
+                                    isGpu ? types : SmallVector<Type>{pointer, i64, i64, pointer, pointer}));
     Block *entry = function.addEntryBlock(b);
     b.setInsertionPointToStart(entry);
     for (auto [position, type] : llvm::enumerate(types)) {
@@ -88,7 +86,9 @@ private:
     b.setInsertionPoint(op);
     if (auto shared = dyn_cast<SharedOp>(op)) {
       auto type = LLVM::LLVMArrayType::get(b.getI8Type(), shared.getBytes());
-      pointers[shared] = addGlobal(b, type, Attribute(), kSharedAddressSpace);
+      pointers[shared] = target.machine.isGpu()
+                             ? addGlobal(b, type, Attribute(), kSharedAddressSpace)
+                             : hostParameter(op, HostParameter::Shared);
       allocations.push_back(op);
       return;
     }
@@ -115,6 +115,9 @@ private:
         })
         .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
         .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })
+        .Case([&](MaskAndFlipOp op) {
+          return Results({b.bitXor(b.bitAnd(op.getWord(), op.getMask()), op.getFlip())});
+        })
         .Case([&](TableRowOp row) { return Results({loadTableRow(b, row, globalSpace)}); })
         .Case([&](arith::ExtFOp extend) -> Results {
           if (!getElementTypeOrSelf(extend.getIn()).isBF16())
@@ -133,6 +136,10 @@ private:
 };
 
 } // namespace
+
+Value hostParameter(Operation *op, HostParameter which) {
+  return op->getParentOfType<LLVM::LLVMFuncOp>().getArgument(static_cast<unsigned>(which));
+}
 
 void lowerKernel(KernelOp kernel, const Target &target) { KernelLowering(kernel, target).run(); }
 

@@ -4,6 +4,20 @@
 
 namespace fly {
 
+/// How a wave multiplies a tile of weights by a tile of activations.
+///
+/// A lane is on one of `lines` lines and in one of `slots` slots. It brings `depth` terms from each
+/// of its line's `rowsPerLine` rows of weights, and the same terms from its line's column of
+/// activations. Which terms a slot has does not matter, so only the sums have a layout.
+struct MatrixUnit {
+  unsigned lines = 16, slots = 4, rowsPerLine = 1, depth = 4, columns = 16;
+  /// Whether neighbouring lanes are on one line and hold sums for its rows. Otherwise they are in
+  /// one slot, and each holds sums for its line's column.
+  bool lanesShareRows = false;
+  /// Sum i of the g-th lane of a line is in column, or row, g * laneStep + i * sumStep.
+  unsigned sumsPerLane = 4, laneStep = 4, sumStep = 1;
+};
+
 /// All that a schedule knows of a chip.
 struct Machine {
   /// The threads of a block and of a wave; 0 on a CPU.
@@ -30,6 +44,16 @@ struct Machine {
   unsigned registerTableEntries = 0;
   /// The room for one table for each value of a byte.
   unsigned tableSetBytes = 0;
+
+  /// For 16-bit floats.
+  MatrixUnit matrixUnit = {};
+  /// Whether two 16-bit floats of either kind are rounded, or multiplied and added, in one step.
+  bool computesPairs = false;
+  /// The multiprocessors of a GPU's largest common model, and the shared memory of one block.
+  unsigned processors = 1;
+  unsigned sharedBytes = 0;
+  /// The float32 values that a CPU's vector register holds, and the registers.
+  unsigned vectorFloats = 0, vectorRegisters = 0;
 
   bool isGpu() const { return blockThreads != 0; }
 };

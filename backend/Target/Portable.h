@@ -5,7 +5,7 @@
 
 namespace fly {
 
-constexpr unsigned kGpuGlobalAddressSpace = 1;
+constexpr unsigned kGpuGlobalAddressSpace = 1, kSharedAddressSpace = 3;
 
 /// Adds a global beside the function that `builder` is in, and gives its address. Without a value
 /// it is writable and undefined.

@@ -21,7 +21,7 @@ public:
   virtual std::unique_ptr<llvm::TargetMachine> createTargetMachine() const = 0;
 
   /// Makes `entry` launchable, and gives the LLVM passes to run, in `opt`'s syntax.
-  virtual std::string prepare(llvm::Function &entry) const = 0;
+  virtual std::string prepare(llvm::Function &entry, unsigned blockThreads) const = 0;
 
   /// What the runtime loads.
   virtual std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const;

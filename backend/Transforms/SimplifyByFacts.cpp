@@ -26,6 +26,7 @@ public:
         .Case([&](arith::MaxSIOp) { return extreme(llvm::CmpInst::ICMP_SGE); })
         .Case([&](arith::DivSIOp) { return asUnsigned<arith::DivUIOp>(); })
         .Case([&](arith::RemSIOp) { return asUnsigned<arith::RemUIOp>(); })
+        .Case([&](arith::ExtFOp extend) { return unrounded(extend); })
         .Case([&](CheckIndexOp) { return uncheckedIndex(); })
         .Case([&](CheckDivisorOp) { return uncheckedDivisor(); })
         .Default([](Operation *) { return Value(); });
@@ -56,6 +57,24 @@ private:
     if (!operand(0).bits.isNonNegative() || !operand(1).bits.isNonNegative())
       return {};
     return b.binary<Unsigned>(op->getOperand(0), op->getOperand(1));
+  }
+
+  /// A small integer survives a narrower float.
+  Value unrounded(arith::ExtFOp extend) {
+    auto round = extend.getIn().getDefiningOp<arith::TruncFOp>();
+    Operation *source = round ? round.getIn().getDefiningOp() : nullptr;
+    if (!isa_and_present<arith::SIToFPOp, arith::UIToFPOp>(source) ||
+        round.getIn().getType() != extend.getType())
+      return {};
+    // A product's factors keep their type, which chooses the matrix instruction.
+    auto reduce = dyn_cast<ReduceOp>(op->getParentOp());
+    if (reduce && reduce.getBatch() &&
+        llvm::is_contained(op->getUsers(), reduce.getYielded().getDefiningOp()))
+      return {};
+    int64_t limit = int64_t(1) << cast<FloatType>(round.getType()).getFPMantissaWidth();
+    int64_t lowest = isa<arith::SIToFPOp>(source) ? -limit : 0;
+    return facts.of(source->getOperand(0)).signedInterval().within(lowest, limit) ? round.getIn()
+                                                                                  : Value();
   }
 
   Value uncheckedIndex() {

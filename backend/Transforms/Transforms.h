@@ -21,6 +21,12 @@ void mergeLoads(KernelOp kernel, const Machine &machine);
 /// Replaces a lookup in a constant table with a few arithmetic ops, where they give the same table.
 void applyDecodeIdioms(KernelOp kernel, const Machine &machine);
 
+/// A loop of constant length with this attribute is to read that many turns ahead.
+constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
+
+/// Unrolls such loops, and keeps what the coming turns read from device memory in registers.
+void prefetchReads(KernelOp kernel, const Machine &machine);
+
 /// Folds, and removes dead and repeated ops. Upstream's canonicalisation is not run: some of its
 /// patterns drop a rounding.
 void cleanUp(Operation *root);

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from fly_torch import _native
 from fly_torch._ops import Call
 from fly_torch._rewrite import Fallback
-from fly_torch._trace import import_kernel, run_natively, trace
+from fly_torch._trace import import_call, run_natively, trace
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +35,7 @@ class Report:
         lines = [f"kernels: {len(self.kernels)}, fallbacks: {len(self.fallbacks)}"]
         lines += [f"\n{kernel!r}\n{kernel.mlir.rstrip()}" for kernel in self.kernels]
         if self.fallbacks:
-            lines += ["\nLeft to Inductor:", *(f"  {fallback}" for fallback in self.fallbacks)]
+            lines += ["\nNot in our kernels:", *(f"  {fallback}" for fallback in self.fallbacks)]
         return "\n".join(lines)
 
 
@@ -60,6 +60,11 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
     return Call(json.dumps(region), [call.tensors[position] for position in order], call.numbers)
 
 
+def _compile(mlir: str, chip: str) -> KernelReport:
+    built = _native.request("compile", kernel=mlir, chip=chip)
+    return KernelReport(built["name"], mlir, built["assembly"], bytes.fromhex(built["binary"]), chip)
+
+
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
     """Runs `fn(*args)` once, and reports our kernels and the ops that are left to Inductor.
 
@@ -70,14 +75,18 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
         _native.request("check_chip", chip=str(target))
     kernels: dict[tuple[str, str], KernelReport] = {}
 
+    unfused: list[Fallback] = []
+
     def run_and_record(call: Call) -> list[torch.Tensor]:
-        outputs = run_natively(call)
-        mlir, chip = import_kernel(_in_order_of(args, call))[0], target or _chip_of(call)
-        if outputs[0].numel() and (mlir, chip) not in kernels:
-            built = _native.request("compile", kernel=mlir, chip=chip)
-            binary = bytes.fromhex(built["binary"])
-            kernels[mlir, chip] = KernelReport(built["name"], mlir, built["assembly"], binary, chip)
+        outputs, chip = run_natively(call), target or _chip_of(call)
+        imported = import_call(_in_order_of(args, call), chip)
+        if "unfused" in imported:
+            reason = "at this batch size the vendor's product of decoded weights is faster"
+            unfused.append(Fallback("the matrix product", reason, "chosen at launch"))
+        for mlir in imported.get("unfused") or [imported["kernel"]]:
+            if outputs[0].numel() and (mlir, chip) not in kernels:
+                kernels[mlir, chip] = _compile(mlir, chip)
         return outputs
 
     _, fallbacks = trace(fn, args, run_and_record)
-    return Report(list(kernels.values()), fallbacks)
+    return Report(list(kernels.values()), fallbacks + unfused)

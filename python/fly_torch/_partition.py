@@ -30,6 +30,8 @@ class Group:
     roots: list[Node]
     nodes: dict[Node, Expr]
     inputs: set[Node] = field(default_factory=set)
+    # The node whose shape the kernel gives its outputs, if not the first root.
+    like: Node | None = None
 
 
 class Partition:
@@ -43,7 +45,7 @@ class Partition:
         self._cut_devices_and_reductions()
         self._cut_large_regions(self._cut_repeated_work())
         self._stages = self._count_stages()
-        self._roots = self._find_roots()
+        self._roots = dict.fromkeys(self._find_roots())
         self.groups = self._group_roots()
 
     def _inlined(self, node: Node) -> list[Node]:
@@ -160,8 +162,9 @@ class Partition:
                 stored.update(each for each in self._taken[node].nodes() if each not in inlined)
         return roots[::-1]
 
-    def _group_of(self, root: Node, roots: set[Node]) -> Group:
-        group = Group([root], {})
+    def group_of(self, root: Node) -> Group:
+        """What a kernel would compute on the way to a taken node."""
+        group, roots = Group([root], {}), self._roots
         pending = [root]
         while pending:
             node = pending.pop()
@@ -197,9 +200,8 @@ class Partition:
 
     def _group_roots(self) -> list[Group]:
         by_stage: dict[tuple[int, bool], list[Group]] = defaultdict(list)
-        roots = set(self._roots)
         for root in self._roots:
-            own, groups = self._group_of(root, roots), by_stage[self._stages[root]]
+            own, groups = self.group_of(root), by_stage[self._stages[root]]
             shared = next((group for group in groups if self._can_share(group, own)), None)
             if shared is None:
                 groups.append(own)

@@ -131,7 +131,7 @@ class _Writer:
 
 def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Region:
     """Also has the compiler check the region. Raises RejectedError."""
-    first = value_of(group.roots[0])
+    first = value_of(group.like or group.roots[0])
     writer = _Writer(first.device, sources)
     owners: list[Node] = []
     for node in sorted(group.nodes):

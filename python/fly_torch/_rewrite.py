@@ -13,6 +13,7 @@ from fly_torch._graph_editor import call_before
 from fly_torch._long_reductions import split_if_long
 from fly_torch._ops import Call, is_kernel_call, returns_list
 from fly_torch._partition import Group, Partition
+from fly_torch._products import PRODUCTS, find_products
 from fly_torch._region import Region, RejectedError, find_symbols, write_region
 from fly_torch._selection import select_nodes
 from fly_torch._sizes import UnsupportedError, evaluate, same_shape
@@ -40,7 +41,7 @@ def _translate(graph: Graph, reasons: dict[Node, str]) -> dict[Node, Expr]:
             try:
                 exprs[node] = translator.translate(node)
             except UnsupportedError as error:
-                reasons[_nodes.origin_of(node)] = str(error)
+                reasons.setdefault(_nodes.origin_of(node), str(error))
     return exprs
 
 
@@ -65,6 +66,20 @@ def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, R
             return regions
 
 
+def _find_product_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, Region]]:
+    if not any(node.target in PRODUCTS for node in graph.nodes):
+        return []
+    regions = []
+    sources = find_symbols(graph)
+    for product in find_products(graph, _translate(graph, {}), reasons):
+        group = product.with_schedule()
+        try:
+            regions.append((group, write_region(group, sources)))
+        except RejectedError as error:
+            reasons[product.node] = f"its decode is not one kernel: {error}"
+    return regions
+
+
 def _insert_kernel(group: Group, region: Region, stored: dict[Node, Node]) -> None:
     call = functools.partial(call_before, group.roots[0])
     numbers = [
@@ -82,11 +97,9 @@ def _insert_kernel(group: Group, region: Region, stored: dict[Node, Node]) -> No
         stored[root] = result
 
 
-def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
-    """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
-    reasons: dict[Node, str] = {}
+def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
     stored: dict[Node, Node] = {}
-    for group, region in _find_regions(graph, reasons):
+    for group, region in regions:
         if _native.logging_enabled():
             lines = "".join(f"\n  {node.format_node()}" for node in sorted(group.nodes))
             _native.log(f"region for {', '.join(map(str, group.roots))}:{lines}")
@@ -95,6 +108,15 @@ def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
         root.replace_all_uses_with(result)
     if stored:
         stable_topological_sort(graph)
+        graph.eliminate_dead_code()
+
+
+def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
+    """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
+    reasons: dict[Node, str] = {}
+    # Products go first, so that the rest sees only the decodes that something else needs.
+    _replace(graph, _find_product_regions(graph, reasons))
+    _replace(graph, _find_regions(graph, reasons))
     graph.eliminate_dead_code()
 
     fallbacks = []

@@ -24,8 +24,9 @@ def run_natively(call: Call) -> list[torch.Tensor]:
     return list(op(*args)) if returns_list(op) else [op(*args)]
 
 
-def import_kernel(call: Call) -> tuple[str, list[int]]:
-    """The IR that a call runs, and the kernel's integer arguments but for host scalars."""
+def import_call(call: Call, chip: str) -> dict[str, Any]:
+    """The "kernel" that a call runs on a chip, and its "sizes"; or else the "unfused" kernels
+    around the vendor's matrix product."""
     tensors = [
         {
             "address": tensor.data_ptr(),
@@ -35,11 +36,14 @@ def import_kernel(call: Call) -> tuple[str, list[int]]:
         }
         for tensor in call.tensors
     ]
-    symbols = call.region["symbols"]
-    reply = _native.request(
-        "region", region=call.region_text, tensors=tensors, sizes=call.numbers[:symbols], text=True
-    )
-    return reply["kernel"], [*reply["sizes"], *call.numbers[symbols:]]
+    sizes = call.numbers[: call.region["symbols"]]
+    return _native.request("region", region=call.region_text, tensors=tensors, sizes=sizes, chip=chip)
+
+
+def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:
+    """The IR that a call runs, and the kernel's integer arguments but for host scalars."""
+    reply = import_call(call, chip)
+    return reply["kernel"], [*reply["sizes"], *call.numbers[call.region["symbols"] :]]
 
 
 def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:

@@ -1,6 +1,7 @@
 // Written from the PTX and AMD instruction set manuals, and sharing no code with the compiler.
 #include "Intrinsics.h"
 
+#include "Matrices.h"
 #include "Threads.h"
 
 #include "llvm/ADT/APFloat.h"
@@ -47,14 +48,38 @@ void roundPair(const uint32_t *in, uint32_t *out) {
   *out = round(in[0]) << 16 | round(in[1]);
 }
 
+template <const llvm::fltSemantics &(*Semantics)()>
+void fmaPair(const uint32_t *in, uint32_t *out) {
+  *out = 0;
+  for (uint32_t shift : {0, 16}) {
+    auto half = [&](int operand) {
+      return llvm::APFloat(Semantics(), llvm::APInt(16, in[operand] >> shift & 0xFFFF));
+    };
+    llvm::APFloat value = half(0);
+    value.fusedMultiplyAdd(half(1), half(2), llvm::APFloat::rmNearestTiesToEven);
+    *out |= value.bitcastToAPInt().getZExtValue() << shift;
+  }
+}
+
+template <uint32_t Table>
+void nvidiaLogic(const uint32_t *in, uint32_t *out) {
+  *out = 0;
+  for (uint32_t bit = 0; bit < 32; ++bit) {
+    uint32_t row = (in[0] >> bit & 1) << 2 | (in[1] >> bit & 1) << 1 | (in[2] >> bit & 1);
+    *out |= (Table >> row & 1) << bit;
+  }
+}
+
 void nvidiaButterfly(const uint32_t *in, uint32_t *out) {
   if (in[0] != ~0U || in[3] != 31)
     fault("only shuffles of a whole warp are modelled");
-  *out = shareInWave({in + 1, 1})[(position().thread ^ in[2]) % 32][0];
+  shareInWave({in + 1, 1});
+  *out = sharedBy((position().thread ^ in[2]) % 32)[0];
 }
 
 void amdBackwardPermute(const uint32_t *in, uint32_t *out) {
-  *out = shareInWave({in + 1, 1})[in[0] / 4 % waveSize()][0];
+  shareInWave({in + 1, 1});
+  *out = sharedBy(in[0] / 4 % waveSize())[0];
 }
 
 void thread(const uint32_t *, uint32_t *out) { *out = position().thread; }
@@ -77,6 +102,9 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},
+      {"llvm.nvvm.fma.rn.bf16x2", fmaPair<llvm::APFloat::BFloat>},
+      {"llvm.nvvm.fma.rn.f16x2", fmaPair<llvm::APFloat::IEEEhalf>},
+      {"lop3.b32 $0, $1, $2, $3, 0x6A;", nvidiaLogic<0x6A>},
       {"llvm.amdgcn.workitem.id.x", thread},
       {"llvm.amdgcn.workgroup.id.x", blockX},
       {"llvm.amdgcn.workgroup.id.y", blockY},
@@ -86,7 +114,7 @@ Model findModel(std::string_view name) {
       {"round.bfloat", roundPair<llvm::APFloat::BFloat>},
   };
   auto found = kModels.find(name);
-  return found == kModels.end() ? nullptr : found->second;
+  return found == kModels.end() ? findMatrixModel(name) : found->second;
 }
 
 } // namespace fly::simulator

@@ -9,6 +9,7 @@
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/SourceMgr.h"
@@ -33,7 +34,7 @@ struct Launch {
   const char *ir, *name;
   const uint64_t *arguments;
   const Span *spans;
-  int64_t spanCount, blocks, threads, waveSize;
+  int64_t spanCount, blocks, threads, waveSize, sharedBytes;
 };
 
 thread_local std::vector<Span> accessible;
@@ -75,7 +76,7 @@ public:
       else if (isa<FenceInst>(each))
         each->eraseFromParent();
       else if (auto *call = dyn_cast<CallInst>(each); call && needsModel(*call))
-        replace(*call, call->getCalledFunction()->getName(), to_vector_of<Value *>(call->args()));
+        replace(*call, nameOf(*call), to_vector_of<Value *>(call->args()));
       else if (isa<FPTruncInst>(each) && each->getType()->isBFloatTy())
         // The host's conversion may flush subnormals; a GPU's does not.
         replace(*each, "round.bfloat", {each->getOperand(0), each->getOperand(0)});
@@ -88,8 +89,13 @@ public:
 private:
   static bool needsModel(CallInst &call) {
     Function *callee = call.getCalledFunction();
-    return !callee->isIntrinsic() || callee->isTargetIntrinsic() ||
+    return !callee || !callee->isIntrinsic() || callee->isTargetIntrinsic() ||
            callee->getName() == "llvm.trap";
+  }
+
+  static StringRef nameOf(CallInst &call) {
+    auto *assembly = dyn_cast<InlineAsm>(call.getCalledOperand());
+    return assembly ? assembly->getAsmString() : call.getCalledFunction()->getName();
   }
 
   void callHost(uintptr_t function, ArrayRef<Value *> arguments) {
@@ -166,6 +172,9 @@ std::string simulate(const Launch &launch) {
 
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;
   for (GlobalVariable &global : module->globals()) {
+    if (global.isDeclaration())
+      global.replaceInitializer(UndefValue::get(
+          ArrayType::get(Type::getInt8Ty(module->getContext()), launch.sharedBytes)));
     global.setLinkage(GlobalValue::ExternalLinkage);
     globals.emplace_back(global.getName(),
                          module->getDataLayout().getTypeAllocSize(global.getValueType()),

@@ -96,14 +96,14 @@ void fault(std::string message) {
 
 void waitForBlock() { suspend(State::WaitsForBlock); }
 
-std::vector<std::vector<uint32_t>> shareInWave(std::span<const uint32_t> words) {
-  uint32_t thread = block.position.thread, first = thread - thread % block.waveSize;
-  block.fibers[thread].offered.assign(words.begin(), words.end());
+void shareInWave(std::span<const uint32_t> words) {
+  block.fibers[block.position.thread].offered.assign(words.begin(), words.end());
   suspend(State::WaitsForWave);
-  std::vector<std::vector<uint32_t>> lanes;
-  for (const Fiber &fiber : std::span(block.fibers).subspan(first, block.waveSize))
-    lanes.push_back(fiber.shared);
-  return lanes;
+}
+
+std::span<const uint32_t> sharedBy(uint32_t lane) {
+  uint32_t thread = block.position.thread;
+  return block.fibers[thread - thread % block.waveSize + lane].shared;
 }
 
 } // namespace fly::simulator

@@ -30,8 +30,8 @@ uint32_t waveSize();
 
 void waitForBlock();
 
-/// Gives what every lane of the wave passed, by lane: the basis of shuffles and matrix
-/// instructions.
-std::vector<std::vector<uint32_t>> shareInWave(std::span<const uint32_t> words);
+/// Waits until every lane of the wave has shared: the basis of shuffles and matrix instructions.
+void shareInWave(std::span<const uint32_t> words);
+std::span<const uint32_t> sharedBy(uint32_t lane);
 
 } // namespace fly::simulator

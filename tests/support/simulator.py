@@ -16,7 +16,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_char_p) for name in ("ir", "name")),
         *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("arguments", "spans")),
-        *((name, ctypes.c_int64) for name in ("span_count", "blocks", "threads", "wave_size")),
+        *((name, ctypes.c_int64) for name in ("span_count", "blocks", "threads", "wave_size", "shared")),
     )
 
 
@@ -47,6 +47,7 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
         _sizes.evaluate(built["work"], numbers),
         built["threads"],
         64 if "+wavefrontsize64" in built["llvm"] else 32,
+        built["shared"],
     )
     if fault := _library().flySimulate(ctypes.byref(launch)):
         raise SimulatedFaultError(fault.decode())

@@ -42,7 +42,7 @@ def runner_for(target):
             return outputs
         for output in outputs:
             output.untyped_storage().fill_(SENTINEL)
-        mlir, numbers = import_kernel(call)
+        mlir, numbers = import_kernel(call, target)
         if target.startswith("x86"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target

@@ -48,11 +48,9 @@ Machine cpuMachine(Permutes permutes) {
           .registerTableEntries = permutes == Permutes::None ? 0
                                   : wide                     ? 256U
                                                              : 64U,
-          .tableSetBytes = 32 << 10};
-}
-
-Value parameter(Operation *op, HostParameter which) {
-  return op->getParentOfType<LLVM::LLVMFuncOp>().getArgument(static_cast<unsigned>(which));
+          .tableSetBytes = 32 << 10,
+.vectorFloats = wide ? 16U : 8U,
+.vectorRegisters = wide ? 32U : 16U};
 }
 
 class CpuTarget : public Target {
@@ -65,12 +63,12 @@ public:
     auto ifAny = [](Value value) { return value ? Results({value}) : std::nullopt; };
     return llvm::TypeSwitch<Operation *, Results>(op)
         .Case([&](WorkRangeOp) {
-          return Results({parameter(op, HostParameter::Begin), parameter(op, HostParameter::End)});
+          return Results({hostParameter(op, HostParameter::Begin), hostParameter(op, HostParameter::End)});
         })
         .Case([&](AssertOp check) {
           b.ifThen(b.bitXor(check.getCondition(), 1), [&] {
             LLVM::StoreOp::create(b, b.integer(b.getI32Type(), static_cast<int>(check.getFault())),
-                                  parameter(op, HostParameter::Fault));
+                                  hostParameter(op, HostParameter::Fault));
           });
           return Results(std::in_place);
         })
@@ -104,7 +102,7 @@ public:
     return fly::createTargetMachine(llvm::sys::getProcessTriple(), chip.name, chip.features);
   }
 
-  std::string prepare(llvm::Function &entry) const override {
+  std::string prepare(llvm::Function &entry, unsigned /*blockThreads*/) const override {
     entry.addFnAttr(llvm::Attribute::NoUnwind);
     entry.addFnAttr("prefer-vector-width", "512");
     return "function(lower-expect,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"

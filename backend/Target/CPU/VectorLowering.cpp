@@ -21,6 +21,10 @@ constexpr Permute kBytes256 = {8, 32, 16, [](Builder &b, Value table, Value code
                                  return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(),
                                                     {b.concatenate({table, table}), codes});
                                }};
+constexpr Permute kDoubleWords256 = {32, 8, 8, [](Builder &b, Value table, Value codes) {
+                                       return b.intrinsic("llvm.x86.avx2.permd", codes.getType(),
+                                                          {table, codes});
+                                     }};
 constexpr Permute kWords512 = {16, 32, 32, [](Builder &b, Value table, Value codes) {
                                  return b.intrinsic("llvm.x86.avx512.permvar.hi.512",
                                                     codes.getType(), {table, codes});
@@ -39,6 +43,8 @@ constexpr Permute kDoubleWords1024 = {32, 16, 32, [](Builder &b, Value table, Va
                                       }};
 
 const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length) {
+  if (permutes == Permutes::Avx2 && bits >= 32 && length <= 2 * kDoubleWords256.entries)
+    return kDoubleWords256;
   if (permutes == Permutes::Avx2 || (bits == 8 && length <= kBytes256.entries))
     return kBytes256;
   for (const Permute *permute : {&kDoubleWords512, &kDoubleWords1024, &kWords512})
@@ -62,6 +68,27 @@ Value lookUpPart(Builder &b, const Permute &permute, Value table, unsigned first
   return b.select(b.compare(Builder::Predicate::eq, b.bitAnd(codes, half), 0), low, high);
 }
 
+Value bytesOf(Builder &b, UnpackOp unpack) {
+  return b.concatenate(
+      llvm::map_to_vector(unpack.getPieces(), [&](Value piece) { return b.regroup(piece, 8); }));
+}
+
+/// As `shuffleFields`, in lanes of `bits`, if each `count` lanes are at one place in neighbouring
+/// bytes. The fields of one byte then share its load and its widening. Null otherwise.
+Value widenFields(Builder &b, UnpackOp unpack, unsigned bits, unsigned count) {
+  ArrayRef<int64_t> positions = unpack.getPositions();
+  for (auto [lane, position] : llvm::enumerate(positions))
+    if (position != positions[lane - lane % count] + 8 * int64_t(lane % count) ||
+        position % 8 + unpack.getWidth() > 8 || positions.size() % count != 0)
+      return {};
+  SmallVector<Value> parts;
+  for (size_t lane = 0; lane < positions.size(); lane += count) {
+    Value bytes = b.slice(bytesOf(b, unpack), positions[lane] / 8, count);
+    parts.push_back(b.shiftRight(b.resize(bytes, bits), positions[lane] % 8));
+  }
+  return b.concatenate(parts);
+}
+
 /// Each lane's field in its low bits, under whatever followed it.
 Value shuffleFields(Builder &b, UnpackOp unpack) {
   ArrayRef<int64_t> positions = unpack.getPositions();
@@ -78,9 +105,7 @@ Value shuffleFields(Builder &b, UnpackOp unpack) {
     for (int64_t byte = 0; byte < bits / 8; ++byte)
       // Bytes that the mask drops could be any, but LLVM would let such a byte poison its lane.
       bytes.push_back(std::min(position / 8 + byte, (position + width - 1) / 8));
-  Value source = b.concatenate(
-      llvm::map_to_vector(unpack.getPieces(), [&](Value piece) { return b.regroup(piece, 8); }));
-  Value lanes = b.regroup(b.pick(source, bytes), bits);
+  Value lanes = b.regroup(b.pick(bytesOf(b, unpack), bytes), bits);
   return b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
 }
 
@@ -100,10 +125,12 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   const Permute &permute = choosePermute(permutes, bits, length);
   Value codes = lookup.getCodes(), table = lookup.getTable();
   // A table that repeats to the permute's length makes the bits above a code irrelevant.
-  if (auto unpack = codes.getDefiningOp<UnpackOp>();
-      unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) &&
-      table.getDefiningOp<TableRowOp>()) {
-    codes = shuffleFields(b, unpack);
+  auto unpack = codes.getDefiningOp<UnpackOp>();
+  if (unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) &&
+      (table.getDefiningOp<TableRowOp>() || length >= permute.entries || permute.bits == 32)) {
+    codes = widenFields(b, unpack, permute.bits, permute.lanes);
+    if (!codes)
+      codes = shuffleFields(b, unpack);
     table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
                                               [&](int64_t entry) { return entry % length; }));
   }
@@ -139,9 +166,7 @@ void extractThroughMemory(Value vector) {
   b.setInsertionPointAfter(source);
   LLVM::StoreOp::create(b, vector, slot);
   // Keeps LLVM from forwarding the store.
-  LLVM::InlineAsmOp::create(b, TypeRange(), slot, "", "r,~{memory}", /*has_side_effects=*/true,
-                            /*is_align_stack=*/false, LLVM::tailcallkind::TailCallKind::None,
-                            LLVM::AsmDialectAttr(), ArrayAttr());
+  b.assembly("", "r,~{memory}", Type(), slot, /*hasEffects=*/true);
   for (Operation *user : vector.getUsers()) {
     if (auto extract = dyn_cast<vector::ExtractOp>(user)) {
       b.setInsertionPoint(extract);

@@ -1,7 +1,9 @@
 #include "Target/NVPTX/NvptxTarget.h"
 
+#include "Runtime/KernelBinary.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
+#include "Target/Portable.h"
 
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/Support/TargetSelect.h"
@@ -14,16 +16,40 @@ struct Chip {
   unsigned capability;
   /// The oldest PTX that has all we use, so that old drivers load it.
   unsigned ptxVersion;
+  unsigned processors, sharedKiB;
 };
 
 constexpr Chip kChips[] = {
-    {.name = "sm_80", .capability = 80, .ptxVersion = 78},
-    {.name = "sm_86", .capability = 86, .ptxVersion = 78},
-    {.name = "sm_89", .capability = 89, .ptxVersion = 78},
-    {.name = "sm_90", .capability = 90, .ptxVersion = 78},
-    {.name = "sm_100", .capability = 100, .ptxVersion = 86},
-    {.name = "sm_120", .capability = 120, .ptxVersion = 87},
+    {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163},
+    {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99},
+    {.name = "sm_89", .capability = 89, .ptxVersion = 78, .processors = 128, .sharedKiB = 99},
+    {.name = "sm_90", .capability = 90, .ptxVersion = 78, .processors = 132, .sharedKiB = 227},
+    {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227},
+    {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99},
 };
+
+/// mma.m16n8k16.
+constexpr MatrixUnit kMatrixUnit = {.lines = 8,
+                                    .rowsPerLine = 2,
+                                    .columns = 8,
+                                    .lanesShareRows = true,
+                                    .laneStep = 2};
+
+/// Shared memory past the static limit has to be declared without a size, and sized at launch.
+void makeLargeSharedMemoryDynamic(llvm::Module &module) {
+  for (llvm::GlobalVariable &global : llvm::make_early_inc_range(module.globals())) {
+    if (global.getAddressSpace() != kSharedAddressSpace ||
+        global.getValueType()->getArrayNumElements() <= kCudaStaticSharedBytes)
+      continue;
+    auto *type = llvm::ArrayType::get(global.getValueType()->getArrayElementType(), 0);
+    auto *dynamic = new llvm::GlobalVariable(
+        module, type, /*isConstant=*/false, llvm::GlobalValue::ExternalLinkage, nullptr,
+        "dynamic_shared", &global, llvm::GlobalValue::NotThreadLocal, kSharedAddressSpace);
+    dynamic->setAlignment(global.getAlign());
+    global.replaceAllUsesWith(dynamic);
+    global.eraseFromParent();
+  }
+}
 
 /// A trap would surface as an illegal instruction. This prints the cause, as eager's assertion
 /// does.
@@ -52,13 +78,18 @@ void replaceTrapsWithAssertions(llvm::Function &entry) {
 class NvptxTarget : public GpuTarget {
 public:
   explicit NvptxTarget(const Chip &chip)
-      : GpuTarget(chip.name.str(), gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16)),
-        chip(chip) {}
+      : GpuTarget(chip.name.str(), machineOf(chip)), chip(chip) {}
 
   std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
     auto round = dyn_cast<arith::TruncFOp>(op);
     if (round && elementBits(round.getType()) == 16 && laneCount(round.getType()) % 2 == 0)
       return SmallVector<Value>{roundInPairs(b, round)};
+    if (auto fma = dyn_cast<FmaPairOp>(op))
+      return SmallVector<Value>{fmaPair(b, fma)};
+    // The assembler would not merge two ops that each have a constant.
+    if (isa<MaskAndFlipOp>(op))
+      return SmallVector<Value>{b.assembly("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r",
+                                           b.getI32Type(), op->getOperands())};
     return GpuTarget::lower(b, op);
   }
 
@@ -71,9 +102,10 @@ public:
                                     "+ptx" + std::to_string(chip.ptxVersion));
   }
 
-  std::string prepare(llvm::Function &entry) const override {
+  std::string prepare(llvm::Function &entry, unsigned blockThreads) const override {
     entry.setCallingConv(llvm::CallingConv::PTX_Kernel);
-    entry.addFnAttr("nvvm.maxntid", std::to_string(machine.blockThreads));
+    entry.addFnAttr("nvvm.maxntid", std::to_string(blockThreads));
+    makeLargeSharedMemoryDynamic(*entry.getParent());
     replaceTrapsWithAssertions(entry);
     return ("function(nvvm-intr-range)," + kFunctionPasses).str();
   }
@@ -104,7 +136,50 @@ protected:
                        {b.integer(i32, -1), value, b.integer(i32, mask), b.integer(i32, 31)});
   }
 
+  Value matrixStep(Builder &b, MatrixStepOp step) const override {
+    bool isBFloat = step.getElement().isBF16();
+    SmallVector<Value> operands;
+    for (unsigned word : {0, 2, 1, 3})
+      operands.push_back(b.lane(step.getWeights(), word));
+    for (unsigned word : {0, 1})
+      operands.push_back(b.lane(step.getActivations(), word));
+    if (!isBFloat)
+      for (Value &word : operands)
+        word = asPair(b, word, step.getElement());
+    for (unsigned sum = 0; sum < 4; ++sum)
+      operands.push_back(b.lane(step.getSums(), sum));
+    Value sums = b.intrinsic(
+        std::string("llvm.nvvm.mma.m16n8k16.row.col.") + (isBFloat ? "bf16" : "f32.f32"),
+        LLVM::LLVMStructType::getLiteral(b.getContext(), SmallVector<Type>(4, b.getF32Type())),
+        operands);
+    return b.fromLanes(llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t sum) -> Value {
+      return LLVM::ExtractValueOp::create(b, sums, sum);
+    }));
+  }
+
 private:
+  static Machine machineOf(const Chip &chip) {
+    Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
+    machine.matrixUnit = kMatrixUnit;
+    machine.computesPairs = true;
+    machine.processors = chip.processors;
+    machine.sharedBytes = chip.sharedKiB << 10;
+    return machine;
+  }
+
+  static Value asPair(Builder &b, Value word, Type half) {
+    return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
+  }
+
+  static Value fmaPair(Builder &b, FmaPairOp fma) {
+    Type half = fma.getElement();
+    auto operands =
+        llvm::map_to_vector(fma->getOperands(), [&](Value word) { return asPair(b, word, half); });
+    Value pair = b.intrinsic(half.isBF16() ? "llvm.nvvm.fma.rn.bf16x2" : "llvm.nvvm.fma.rn.f16x2",
+                             operands.front().getType(), operands);
+    return LLVM::BitcastOp::create(b, b.getI32Type(), pair);
+  }
+
   static Value roundInPairs(Builder &b, arith::TruncFOp round) {
     Type half = getElementTypeOrSelf(round.getType());
     StringRef name = half.isBF16() ? "llvm.nvvm.ff2bf16x2.rn" : "llvm.nvvm.ff2f16x2.rn";

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "Target/Machine.h"
+
+namespace fly {
+
+/// How a GPU block takes on its part of a product.
+struct Blocking {
+  /// The activations that a block multiplies its weights by.
+  int64_t columns = 1;
+  /// The matrix unit's tiles of rows in one wave.
+  int64_t rowTiles = 1;
+  /// The waves of a block: side by side along the rows, and along the terms.
+  int64_t rowWaves = 1, termWaves = 1;
+  /// The terms of each row that a lane takes in one turn.
+  int64_t terms = 32;
+  /// The turns that are read ahead.
+  int64_t prefetch = 2;
+
+  int64_t rows(const MatrixUnit &unit) const {
+    return rowWaves * rowTiles * unit.lines * unit.rowsPerLine;
+  }
+  /// Two turns of activations.
+  int64_t stagedBytes(const MatrixUnit &unit, int64_t elementBytes) const {
+    return 2 * columns * termWaves * unit.slots * terms * elementBytes;
+  }
+};
+
+/// The sizes that a blocking is chosen for. Those that are not known are guesses.
+struct ProductShape {
+  int64_t batches, rows, columns, depth;
+  int64_t elementBytes;
+  /// The sizes that a tile of terms can have.
+  SmallVector<int64_t> tileSizes;
+  bool packedAcrossRows;
+};
+
+/// The blockings that fit the machine, with the one that should be fastest first.
+std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &unit,
+                                    const ProductShape &shape);
+
+} // namespace fly
