@@ -16,7 +16,8 @@ test: build
 	python -m pytest -n auto --maxprocesses 4
 
 bench: build
-	python benchmarks/run.py
+	python benchmarks/decodes.py
+	python benchmarks/products.py
 
 lint: build
 	scripts/install-system-packages lint

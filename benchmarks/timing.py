@@ -1,13 +1,17 @@
 """Timers. Candidates take turns, so that a drift in the machine's speed hits all alike."""
 
 import ctypes
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
+Copy = TypeVar("Copy")
 
 
 def keep_freed_memory() -> None:
@@ -50,3 +54,22 @@ def gpu_time(calls: Sequence[Work], replays: int = 7) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(outputs))
     return statistics.median(times[1:])
+
+
+@functools.cache
+def gpu_bytes_per_us() -> float:
+    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    destination = torch.empty_like(source)
+    return 2 * source.nbytes / gpu_time([lambda: destination.copy_(source)] * 4)
+
+
+@functools.cache
+def gpu_operations_per_us() -> float:
+    size = 8192
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device="cuda")
+    return 2 * size**3 / gpu_time([lambda: matrix @ matrix] * 2)
+
+
+def rotation(make: Callable[[], Copy], size: int) -> list[Copy]:
+    """Enough copies of something of `size` bytes that none is still in a GPU's cache at its turn."""
+    return [make() for _ in range(math.ceil(250e6 / size))]

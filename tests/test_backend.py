@@ -128,6 +128,15 @@ class TestOnDevice:
         assert results[2].data_ptr() == results[1][1:].data_ptr()
         assert results[3].data_ptr() == ours[2:].data_ptr()
 
+    def test_a_view_of_a_result_is_computed_before_the_update(self, device):
+        def function(a):
+            a ^= 7
+            return (a + 1).view(torch.int32)
+
+        ours = random_bits(64).to(device)
+        theirs = ours.clone()
+        assert_same_bits((compile_fly(function)(ours), ours), (function(theirs), theirs))
+
     def test_a_host_scalar_is_passed_by_value(self, device):
         args = random_bits(50).to(device), torch.tensor(0.3)
         check_compiled(compile_fly(unpack), unpack, *args)
@@ -160,7 +169,7 @@ class TestOnDevice:
         assert launches == (device == "cpu")
 
     def test_only_the_output_is_allocated(self, device):
-        from run import allocated_bytes
+        from decodes import allocated_bytes
 
         make, decode = WORKLOADS["nf4"]
         compiled, parts = compile_fly(decode), make(64, 512, device)

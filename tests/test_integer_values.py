@@ -143,6 +143,10 @@ class TestMixtures:
         reals = torch.cat([every_half.view(torch.bfloat16), every_half.view(torch.float16)]).float()
         check(lambda x: x.to(dtype), torch.cat([reals, reals * 1.0001]), target=target)
 
+    def test_the_lowest_int16_negates_to_itself(self, target):
+        values = torch.tensor([-32768, -32767, -1, 0, 5, 32767, -32768, 9], dtype=torch.int16)
+        check(lambda a: (-a >> 4, (-a).int(), a.abs().float()), values, target=target)
+
     def test_long_reductions_take_two_kernels(self, target):
         def function(a):
             signed = a.view(torch.int8) >> 1

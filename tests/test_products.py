@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fly_torch._products import Product
 from support.layouts import LAYOUTS, int8, scales
 from support.products import assert_within_bound, check_linear
 from support.targets import ALL_TARGETS, AMD_CHIPS, MAIN_TARGETS, random_bits, run
@@ -90,6 +91,18 @@ def test_strided_and_unaligned_operands(target):
     x = torch.randn(321, 20).bfloat16()[1:, ::2].t()
     actual = run(lambda x, *parts: x @ int8(*parts).t(), x, codes, scale, target=target)
     assert_within_bound(actual, x.double() @ int8(codes, scale).double().t())
+
+
+@pytest.mark.parametrize("target", MATRIX_UNITS[1:])
+@pytest.mark.parametrize("m", [3, 16, 70])
+def test_schedules_other_than_the_default(m, target, monkeypatch):
+    make, decode = WORKLOADS["int4"]
+    parts, schedule = make(150, 640, "cpu"), Product.with_schedule
+    for variant in range(1, 400, 23 if target == "cuda" else 131):
+        monkeypatch.setattr(
+            Product, "with_schedule", lambda self, v=variant: schedule(self, self.example_batch(), v)
+        )
+        check_linear(decode, parts, m, target, torch.float16 if variant % 2 else torch.bfloat16)
 
 
 FORMS = {

@@ -173,6 +173,19 @@ void Builder::ifThen(Value condition, function_ref<void()> onTrue, function_ref<
   }
 }
 
+SmallVector<Value> Builder::valuesIf(Value condition, ValueRange otherwise,
+                                     function_ref<SmallVector<Value>()> onTrue) {
+  if (otherwise.empty())
+    return {};
+  auto branch = scf::IfOp::create(*this, otherwise.getTypes(), condition, /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(*this, onTrue());
+  setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(*this, otherwise);
+  return branch.getResults();
+}
+
 SmallVector<Value> Builder::loop(Value begin, Value end, Value step, ValueRange initial,
                                  LoopBody body) {
   auto op = scf::ForOp::create(*this, begin, end, step, initial,

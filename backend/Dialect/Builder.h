@@ -81,6 +81,9 @@ public:
                  bool hasEffects = false);
 
   void ifThen(Value condition, function_ref<void()> onTrue, function_ref<void()> onFalse = {});
+  /// What `onTrue` builds, or else `otherwise`.
+  SmallVector<Value> valuesIf(Value condition, ValueRange otherwise,
+                              function_ref<SmallVector<Value>()> onTrue);
   using LoopBody = function_ref<SmallVector<Value>(Value, ValueRange)>;
   /// A counted loop that carries `initial`; `body` builds through this builder.
   SmallVector<Value> loop(Value begin, Value end, Value step, ValueRange initial, LoopBody body);

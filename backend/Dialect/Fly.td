@@ -213,8 +213,13 @@ def Fly_TableRowOp : Fly_Op<"table_row", [NoMemoryEffect]> {
 
 def Fly_ReadOp : Fly_Op<"read"> {
   let summary = "the raw bits that start `displacement` bytes past element `offset`";
+  let description = [{
+    No later compiler may move an `early` read past a barrier. What is read `once` need not stay in
+    the nearest cache.
+  }];
   let arguments = (ins Arg<Fly_Pointer, "", [MemRead]>:$pointer, Fly_Offset:$offset,
-                       I64Attr:$displacement, I32Attr:$alignment);
+                       I64Attr:$displacement, I32Attr:$alignment, UnitAttr:$early,
+                       UnitAttr:$once);
   let results = (outs Fly_Bits:$result);
   let assemblyFormat = [{
     $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
@@ -295,6 +300,42 @@ def Fly_MatrixStepOp : Fly_Op<"matrix_step"> {
   let assemblyFormat = [{
     $weights `,` $activations `,` $sums `of` $element attr-dict `:` functional-type(operands, results)
   }];
+}
+
+def Fly_MatrixStartOp : Fly_Op<"matrix_start", [AllTypesMatch<["sums", "result"]>]> {
+  let summary = "starts a fly.matrix_step of a group of waves, for many columns at once";
+  let description = [{
+    The activations stay in shared memory, as words by position in the step, then by column, then by
+    slot. `sums` are those of all tiles of columns, end to end. Only another fly.matrix_start and
+    fly.matrix_wait may use the result.
+  }];
+  let arguments = (ins Fly_Bits:$weights, Fly_Pointer:$pointer,
+                       Fly_Offset:$offset, I64Attr:$displacement, FixedVectorOfRank<[1]>:$sums,
+                       TypeAttr:$element);
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let assemblyFormat = [{
+    $weights `,` $pointer `[` $offset `]` `+` $displacement `,` $sums `of` $element attr-dict
+    `:` functional-type(operands, results)
+  }];
+}
+
+def Fly_MatrixWaitOp : Fly_Op<"matrix_wait", [SameOperandsAndResultType]> {
+  let summary = "the sums, once all started steps have ended";
+  let arguments = (ins FixedVectorOfRank<[1]>:$sums);
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let assemblyFormat = "$sums attr-dict `:` type($sums)";
+}
+
+def Fly_MatrixFenceOp : Fly_Op<"matrix_fence"> {
+  let summary = "lets a fly.matrix_start after the next barrier see this thread's shared writes";
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_UniformOp : Fly_Op<"uniform"> {
+  let summary = "a value that the whole wave has, so that it may live in a scalar register";
+  let arguments = (ins I32:$value);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$value attr-dict";
 }
 
 def Fly_MaskAndFlipOp : Fly_Op<"mask_and_flip", [Pure]> {

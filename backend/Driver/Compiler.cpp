@@ -57,8 +57,7 @@ void generateCode(ModuleOp module, const Target &target, KernelBinary &binary, L
     llvm::raw_string_ostream(text) << *code;
     log("LLVM IR:\n" + text);
     if (listings)
-      *listings = {text, emitCode(*llvm::CloneModule(*code), *targetMachine,
-                                  llvm::CodeGenFileType::AssemblyFile)};
+      *listings = {text, target.emitAssembly(*llvm::CloneModule(*code), *targetMachine)};
   }
   binary.code = target.emitBinary(*code, *targetMachine);
   if (!errors.empty())

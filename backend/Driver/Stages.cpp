@@ -49,7 +49,7 @@ constexpr Stage kTargetStages[] = {
     {"fly-schedule", "Tile, vectorise and tabulate", forMachine<scheduleKernel, false>},
     {"fly-merge-loads", "Cover bit fields with wide reads", forMachine<mergeLoads>},
     {"fly-decode-idioms", "Replace constant tables with arithmetic", forMachine<applyDecodeIdioms>},
-    {"fly-prefetch", "Read some turns of a loop ahead", forMachine<prefetchReads>},
+    {"fly-prefetch", "Read a turn of a loop ahead", forMachine<prefetchReads>},
     {"fly-lower", "Replace fly ops with the chip's instructions", lower},
     {"fly-to-llvm", "Convert to the LLVM dialect",
      [](ModuleOp module, const Target &) { return convertToLLVM(module); }},

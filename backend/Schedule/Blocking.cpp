@@ -1,13 +1,120 @@
 #include "Schedule/Blocking.h"
 
 namespace fly {
+namespace {
+
+// Cycles of one multiprocessor, fitted to sweeps of 4-bit products on an H100. Other chips use them
+// too, for want of measurements. The first four are for each 4,096 weights, and the next three of
+// those for each 8 columns as well.
+constexpr double kDecode = 80, kWaveStep = 17.7, kGroupStep = 14.5, kSharedRead = 4.6;
+/// For each 256 activations, and for each tile of rows in a turn.
+constexpr double kStaging = 3.6, kAddressing = 21;
+/// What a turn and a block wait for, where no other block fills the gap.
+constexpr double kTurnLatency = 230, kWaveLatency = 0.7, kBlockLatency = 1270, kLastTurn = 0.25;
+/// Memory is slower by this many bytes for each stretch of a row that a turn reads.
+constexpr double kStretchBytes = 32, kBytesForCycle = 14;
+
+constexpr int64_t kRegisterFile = 1 << 16, kMaxRegisters = 255;
+constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
+/// With fewer columns, waves do as well on their own.
+constexpr int64_t kGroupColumns = 32;
+
+double ceilDiv(int64_t dividend, int64_t divisor) {
+  return static_cast<double>(llvm::divideCeil(dividend, divisor));
+}
+
+class Estimate {
+public:
+  Estimate(const Machine &machine, const MatrixUnit &unit, const ProductShape &shape,
+           const Blocking &blocking)
+      : machine(machine), unit(unit), shape(shape), blocking(blocking),
+        waves(blocking.rowWaves * blocking.termWaves), threads(waves * machine.waveSize),
+        termsInTurn(blocking.termWaves * unit.slots * blocking.terms),
+        columns(std::max<int64_t>(blocking.columns, unit.columns)) {}
+
+  bool fits() const {
+    return threads >= kMinThreads && threads <= kMaxThreads && sharedBytes() <= machine.sharedBytes &&
+           registers() <= std::min(kMaxRegisters, kRegisterFile / threads) &&
+           (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
+  }
+
+  double cycles() const {
+    int64_t rows = blocking.rows(unit);
+    double blocks = shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
+    double blocksEach = std::ceil(blocks / machine.processors);
+    int64_t resident = std::min(kRegisterFile / (threads * registers()), machine.sharedBytes / sharedBytes());
+    double rounds = std::ceil(blocksEach / resident);
+
+    double step = blocking.grouped ? kGroupStep : kWaveStep + kSharedRead / blocking.rowTiles;
+    double turn = rows * termsInTurn / 4096.0 * (kDecode + step * columns / 8) +
+                  kStaging * blocking.columns * termsInTurn / 256 +
+                  kAddressing * waves * blocking.rowTiles;
+    double waiting = kTurnLatency + kWaveLatency * turn / waves;
+    double computing = ceilDiv(shape.depth, termsInTurn) * (blocksEach * turn + rounds * waiting) +
+                       rounds * kBlockLatency;
+    double bytes = 0.5 * shape.batches * shape.rows * shape.depth;
+    double stretch = 0.5 * (shape.packedAcrossRows ? rows : termsInTurn);
+    double reading = bytes * (1 + kStretchBytes / stretch) / (kBytesForCycle * machine.processors);
+    // The two overlap, though not wholly, and not at all in the last turn.
+    return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) +
+           kLastTurn * std::min<double>(resident, blocksEach) * turn;
+  }
+
+private:
+  int64_t sharedBytes() const {
+    constexpr int64_t kMostPadding = 32;
+    int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
+    int64_t staged = 2 * (blocking.columns * termsInTurn * shape.elementBytes + pieces * kMostPadding + 128 * blocking.termWaves);
+    int64_t sums = blocking.termWaves * std::max(unit.columns, unit.slots) * (blocking.rows(unit) + 1) * 4;
+    return std::max(staged, sums);
+  }
+
+  /// Of a thread: its sums, two turns of codes, a turn of activations, and the decoded weights that
+  /// started steps still read.
+  int64_t registers() const {
+    double weights = blocking.rowTiles * unit.rowsPerLine * blocking.terms;
+    double sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
+    double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
+    return std::lround(35 + sums + weights * (blocking.grouped ? 0.475 : 0.3) + 1.7 * staged);
+  }
+
+  const Machine &machine;
+  const MatrixUnit &unit;
+  const ProductShape &shape;
+  const Blocking &blocking;
+  int64_t waves, threads, termsInTurn, columns;
+};
+
+} // namespace
 
 std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &unit,
                                     const ProductShape &shape) {
-  Blocking k = {std::min<int64_t>(shape.columns, unit.columns == 1 ? 8 : 32), 2, 2, 2, shape.tileSizes.front(), 2};
-  if (const char *text = std::getenv("FLY_BLOCKING"))
-    sscanf(text, "%ld,%ld,%ld,%ld,%ld,%ld", &k.columns, &k.rowTiles, &k.rowWaves, &k.termWaves, &k.terms, &k.prefetch);
-  return {k};
+  if (const char *text = std::getenv("FLY_BLOCKING")) {
+    Blocking k; long grouped = 0;
+    sscanf(text, "%ld,%ld,%ld,%ld,%ld,%ld", &k.columns, &k.rowTiles, &k.rowWaves, &k.termWaves, &k.terms, &grouped);
+    k.grouped = grouped;
+    return {k};
+  }
+  // Eight rows of a lane then share each word.
+  SmallVector<int64_t> rowTiles = {1, 2, 4};
+  if (shape.packedAcrossRows)
+    rowTiles = {8 / unit.rowsPerLine};
+  int64_t fewestColumns = std::min<int64_t>(shape.columns, unit.columns);
+
+  std::multimap<double, Blocking> ranked;
+  for (int64_t columns = fewestColumns; columns <= std::min<int64_t>(shape.columns, 256); columns *= 2) {
+    bool grouped = machine.matrixGroup != 0 && shape.elementBytes == 2 && columns >= kGroupColumns;
+    for (int64_t tiles : rowTiles)
+      for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
+        for (int64_t termWaves : {1, 2, 4, 8, 16})
+          for (int64_t terms : shape.tileSizes) {
+            Blocking blocking = {columns, tiles, rowWaves, termWaves, terms, grouped};
+            if (Estimate estimate(machine, unit, shape, blocking); estimate.fits())
+              ranked.emplace(estimate.cycles(), blocking);
+          }
+  }
+  auto blockings = llvm::make_second_range(ranked);
+  return {blockings.begin(), blockings.end()};
 }
 
 } // namespace fly

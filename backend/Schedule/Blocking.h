@@ -14,15 +14,11 @@ struct Blocking {
   int64_t rowWaves = 1, termWaves = 1;
   /// The terms of each row that a lane takes in one turn.
   int64_t terms = 32;
-  /// The turns that are read ahead.
-  int64_t prefetch = 2;
+  /// Whether groups of waves run the matrix instruction together.
+  bool grouped = false;
 
   int64_t rows(const MatrixUnit &unit) const {
     return rowWaves * rowTiles * unit.lines * unit.rowsPerLine;
-  }
-  /// Two turns of activations.
-  int64_t stagedBytes(const MatrixUnit &unit, int64_t elementBytes) const {
-    return 2 * columns * termWaves * unit.slots * terms * elementBytes;
   }
 };
 

@@ -107,31 +107,49 @@ private:
           new auto(product.emitterAt({batch, row, 0}, firstOfEach(runs).front(), runs.size())));
 
     for (auto [position, run] : llvm::enumerate(runs)) {
-      SmallVector<Value> weights;
-      for (auto [row, across] : llvm::zip_equal(at, acrossRuns)) {
-        TermEmitter emitter = product.emitterAt({batch, row, 0}, run.front(), plan.lanes());
-        emitter.terms.shareFloatsWith(across->terms, position);
-        weights.push_back(b.broadcast(emitter.terms.emit(weight), plan.lanes()));
-      }
-      for (int64_t lane = 0; lane < plan.lanes(); lane += width) {
-        for (int64_t column = 0; column < columns; ++column) {
-          IndexExpr offset = stagedAt(tile, position * plan.lanes(), column) + lane * 4;
-          Value bits = ReadOp::create(b, Builder::withLanes(b.getI32Type(), width), shared,
-                                      kernel.emit(offset.withoutConstant()), offset.getConstant(),
-                                      width * 4);
-          for (int64_t row = 0; row < rows; ++row) {
-            Value &sum = sums[row * columns + column];
-            sum = multiplyAdd(b.slice(weights[row], lane, width), b.bitcast(bits, b.getF32Type()), sum);
-          }
-        }
+      for (int64_t row = 0; row < rows; ++row) {
+        TermEmitter emitter = product.emitterAt({batch, at[row], 0}, run.front(), plan.lanes());
+        emitter.terms.shareFloatsWith(acrossRuns[row]->terms, position);
+        addRun(emitter.terms, stagedAt(tile, position * plan.lanes(), 0),
+               MutableArrayRef(sums).slice(row * columns, columns));
       }
     }
     return sums;
   }
 
-  /// Fused where the chip can.
+  /// The weights, or else their unscaled values and their scale, if scaling the sums is less work.
+  std::pair<Value, Value> decode(DecodeEmitter &terms) {
+    auto multiply = weight.getDefiningOp<arith::MulFOp>();
+    if (multiply && columns < plan.lanes() / width && !terms.tables().plan(weight))
+      for (unsigned side : {0, 1})
+        if (terms.analysis.of(multiply->getOperand(side)).uniform)
+          return {terms.emit(multiply->getOperand(1 - side)), terms.emit(multiply->getOperand(side))};
+    return {terms.emit(weight), Value()};
+  }
+
+  void addRun(DecodeEmitter &terms, const IndexExpr &staged, MutableArrayRef<Value> sums) {
+    auto [decoded, scale] = decode(terms);
+    Value weights = b.broadcast(decoded, plan.lanes());
+    for (auto [column, sum] : llvm::enumerate(sums)) {
+      Value total = scale ? Value() : sum;
+      for (int64_t lane = 0; lane < plan.lanes(); lane += width)
+        total = multiplyAdd(b.slice(weights, lane, width),
+                            readFloats(staged + (column * plan.lanes() + lane) * 4, width), total);
+      sum = scale ? multiplyAdd(total, b.broadcast(scale, width), sum) : total;
+    }
+  }
+
+  Value readFloats(const IndexExpr &offset, int64_t lanes) {
+    Value bits = ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), shared,
+                                kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
+    return b.bitcast(bits, b.getF32Type());
+  }
+
+  /// Fused where the chip can. The addend may be null.
   Value multiplyAdd(Value left, Value right, Value addend) {
-    return LLVM::FMulAddOp::create(b, left, right, addend);
+    constexpr arith::FastMathFlags kContract = arith::FastMathFlags::contract;
+    Value product = arith::MulFOp::create(b, left, right, kContract);
+    return addend ? arith::AddFOp::create(b, product, addend, kContract) : product;
   }
 
   SmallVector<Value> sumTiles(const IndexExpr &batch, ArrayRef<IndexExpr> at) {
@@ -148,10 +166,7 @@ private:
                       position * 4, 4);
     forEach(rows * columns, {}, [&](const IndexExpr &output, ValueRange) {
       Indices at = delinearize(output, {rows, columns});
-      product.finishOutput({corner.batch, corner.row + at[0], corner.column + at[1]}, plan, [&] {
-        Value bits = ReadOp::create(b, b.getI32Type(), shared, kernel.emit(output * 4), sumsAt, 4);
-        return b.bitcast(bits, b.getF32Type());
-      });
+      product.finishOutput({corner.batch, corner.row + at[0], corner.column + at[1]}, plan, [&] { return readFloats(output * 4 + sumsAt, 1); });
       return SmallVector<Value>();
     });
   }

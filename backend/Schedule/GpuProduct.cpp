@@ -50,8 +50,9 @@ public:
         rowsInLane(blocking.rowTiles * unit.rowsPerLine),
         partials(blocking.termWaves * (isScalar() ? unit.slots : 1)) {
     // The padding spreads the pieces that neighbouring threads write over the banks.
+    uint64_t neighbours = piecesInTile * (blocking.grouped ? blocking.termWaves : 1);
     pieceStride = blocking.columns * unit.slots * kPieceBytes +
-                  std::max<int64_t>(kBankRowBytes / llvm::bit_ceil<uint64_t>(piecesInTile), kPieceBytes);
+                  std::max<int64_t>(kBankRowBytes / llvm::bit_ceil(neighbours), kPieceBytes);
     turnBytes = blocking.termWaves * piecesInTile * pieceStride;
   }
 
@@ -87,9 +88,12 @@ private:
   void locateThread(const IndexExpr &rowBlock) {
     int64_t wave = kernel.machine.waveSize, lanesInLine = wave / unit.lines;
     thread = kernel.bindCounter(kernel.toIndex(ThreadIdOp::create(b)), kernel.threads);
-    Indices at = delinearize(thread, {blocking.rowWaves, blocking.termWaves, wave});
-    rowWave = named(at[0], blocking.rowWaves);
-    termWave = named(at[1], blocking.termWaves);
+    Indices at = delinearize(thread, {blocking.termWaves, blocking.rowWaves, wave});
+    termWave = named(at[0], blocking.termWaves);
+    if (blocking.grouped && blocking.termWaves > 1)
+      termWave = kernel.bindCounter(
+          kernel.toIndex(UniformOp::create(b, b.resize(kernel.emit(termWave), 32))), blocking.termWaves);
+    rowWave = named(at[1], blocking.rowWaves);
     line = named(unit.lanesShareRows ? at[2].floorDiv(lanesInLine) : at[2].mod(unit.lines), unit.lines);
     inLine = named(unit.lanesShareRows ? at[2].mod(lanesInLine) : at[2].floorDiv(unit.lines), lanesInLine);
     slot = inLine.mod(unit.slots);
@@ -103,7 +107,13 @@ private:
     IndexExpr inWave = unit.lanesShareRows ? column * unit.slots + tile.mod(unit.slots)
                                            : tile.mod(unit.slots) * blocking.columns + column;
     return turn.mod(2) * turnBytes + (tile.floorDiv(unit.slots) * piecesInTile + piece) * pieceStride +
-           inWave * kPieceBytes;
+           inWave * (blocking.grouped ? 4 : kPieceBytes);
+  }
+
+  /// How far a word of a tile is staged from its first. A lane reads a piece whole, and a group of
+  /// waves takes each word of a piece for all columns and slots.
+  int64_t displacementOf(int64_t word) const {
+    return word / kPieceWords * pieceStride + word % kPieceWords * blocking.columns * unit.slots * 4;
   }
 
   /// Tiles past the last one are staged as zeros, so their weights do not count.
@@ -123,10 +133,11 @@ private:
         words = b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,
                          b.integer(words.getType(), 0));
       auto write = [&] {
-        for (int64_t piece = 0; piece < pieces; ++piece)
-          WriteOp::create(b, b.slice(words, piece * kPieceWords, kPieceWords), shared,
-                          kernel.emit(stagedAt(turn, job[1], job[2] * pieces, job[0])),
-                          piece * pieceStride, kPieceBytes);
+        IndexExpr offset = stagedAt(turn, job[1], job[2] * pieces, job[0]);
+        int64_t together = blocking.grouped ? 1 : kPieceWords;
+        for (int64_t word = 0; word < pieces * kPieceWords; word += together)
+          WriteOp::create(b, b.slice(words, word, together), shared, kernel.emit(offset.withoutConstant()),
+                          offset.getConstant() + displacementOf(word), together * 4);
       };
       if (first + kernel.threads <= jobs)
         write();
@@ -169,41 +180,69 @@ private:
   /// `sums` are by tile of columns, and then of rows.
   SmallVector<Value> emitTurn(const IndexExpr &turn, SmallVector<Value> sums) {
     stageActivations(turn);
+    if (blocking.grouped)
+      MatrixFenceOp::create(b);
     BarrierOp::create(b);
     IndexExpr tile =
         kernel.clampBelow(turn * tilesInTurn + termWave * unit.slots + slot, plan.tiles());
     auto weights = llvm::map_to_vector(rows, [&](auto &row) { return decodeTile(row, tile); });
+    if (blocking.grouped)
+      startSteps(turn, weights, sums);
+    else
+      runSteps(turn, weights, sums);
+    return sums;
+  }
 
-    int64_t stepWords = unit.depth * elementBytes / 4;
+  int64_t wordsInStep() const { return unit.depth * elementBytes / 4; }
+
+  Value weightsOfStep(ArrayRef<Value> weights, int64_t rowTile, int64_t word) {
+    return b.concatenate(
+        llvm::map_to_vector(weights.slice(rowTile * unit.rowsPerLine, unit.rowsPerLine),
+                            [&](Value row) { return b.slice(row, word, wordsInStep()); }));
+  }
+
+  void startSteps(const IndexExpr &turn, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+    Value offset = kernel.emit(stagedAt(turn, termWave * unit.slots, 0, 0));
+    for (int64_t word = 0; word < piecesInTile * kPieceWords; word += wordsInStep())
+      for (auto [rowTile, sum] : llvm::enumerate(sums))
+        sum = MatrixStartOp::create(b, weightsOfStep(weights, rowTile, word), shared, offset,
+                                    displacementOf(word), sum, weight.getType());
+    for (Value &sum : sums)
+      sum = MatrixWaitOp::create(b, sum);
+  }
+
+  void runSteps(const IndexExpr &turn, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+    int64_t stepWords = wordsInStep();
     int64_t pieces = llvm::divideCeil(stepWords, kPieceWords);
     for (int64_t piece = 0; piece < piecesInTile; piece += pieces) {
       for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
         Value activations = readActivations(turn, columnTile, piece, pieces);
         for (int64_t word = 0; word < pieces * kPieceWords; word += stepWords) {
           for (int64_t rowTile = 0; rowTile < blocking.rowTiles; ++rowTile) {
-            auto parts = llvm::map_to_vector(
-                ArrayRef(weights).slice(rowTile * unit.rowsPerLine, unit.rowsPerLine),
-                [&](Value row) { return b.slice(row, piece * kPieceWords + word, stepWords); });
             Value &sum = sums[columnTile * blocking.rowTiles + rowTile];
-            sum = multiply(b.concatenate(parts), b.slice(activations, word, stepWords), sum);
+            sum = multiply(weightsOfStep(weights, rowTile, piece * kPieceWords + word), b.slice(activations, word, stepWords), sum);
           }
         }
       }
     }
-    return sums;
   }
 
   SmallVector<Value> emitTurns() {
     int64_t turns = llvm::divideCeil(plan.tiles(), tilesInTurn);
-    SmallVector<Value> zeros(columnTiles * blocking.rowTiles,
-                             b.real(Builder::withLanes(b.getF32Type(), unit.sumsPerLane), 0));
+    int64_t together = blocking.grouped ? columnTiles : 1;
+    Value zero = b.real(Builder::withLanes(b.getF32Type(), unit.sumsPerLane * together), 0);
+    SmallVector<Value> zeros(columnTiles / together * blocking.rowTiles, zero);
     Value begin = kernel.emit(0), end = kernel.emit(turns);
     SmallVector<Value> sums = kernel.loop(begin, end, 1, zeros, [&](Value turn, ValueRange sums) {
       return emitTurn(kernel.bindCounter(turn, turns), sums);
     });
-    sums.front().getDefiningOp()->setAttr(kPrefetchAttribute,
-                                          b.getI64IntegerAttr(blocking.prefetch));
-    return sums;
+    sums.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());
+    if (!blocking.grouped)
+      return sums;
+    return llvm::map_to_vector(llvm::seq(columnTiles * blocking.rowTiles), [&](int64_t tile) {
+      return b.slice(sums[tile % blocking.rowTiles], tile / blocking.rowTiles * unit.sumsPerLane,
+                     unit.sumsPerLane);
+    });
   }
 
   /// Where a wave's share of an output's sum is, for the columns of one round.
@@ -292,8 +331,10 @@ bool scheduleGpuProduct(Product &product) {
                         .tileSizes = {},
                         .packedAcrossRows = product.isPackedAcrossRows()};
   std::map<int64_t, TermPlan> plans;
-  for (int64_t elements : {16, 32, 64, 128})
-    if (std::optional<TermPlan> plan = product.planTerms(elements))
+  for (int64_t elements : {16, 32, 64})
+    // Where each weight needs reads of its own, only a short tile fits the registers.
+    if (std::optional<TermPlan> plan = product.planTerms(elements);
+        plan && (plans.empty() || (!shape.packedAcrossRows && plan->varyingLoads <= 2)))
       plans.try_emplace(plan->tileSize(), *plan);
   llvm::append_range(shape.tileSizes, llvm::make_first_range(plans));
   if (plans.empty())
@@ -308,9 +349,9 @@ bool scheduleGpuProduct(Product &product) {
   TermPlan plan = plans.at(blocking.terms);
   TermEmitter probe = product.probe(plan, plan.lanes());
   plan.order = WeightEmitter(probe.terms, weight).cheapestOrder();
-  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms, {5} ahead",
+  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms, grouped: {5}",
                     blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
-                    blocking.terms, blocking.prefetch));
+                    blocking.terms, blocking.grouped));
   GpuProduct(product, activation, weight, unit, blocking, plan).run();
   return true;
 }

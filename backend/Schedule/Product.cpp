@@ -118,8 +118,9 @@ size_t Product::varyingLoads(DecodeEmitter &terms) const {
     const LaneInfo &info = terms.analysis.of(value);
     if (info.uniform || !value.getDefiningOp())
       continue;
-    count += isa<LoadOp>(value.getDefiningOp());
-    if (info.alias)
+    if (info.bits || isa<LoadOp>(value.getDefiningOp()))
+      ++count;
+    else if (info.alias)
       seen.insert(info.alias);
     else
       seen.insert_range(value.getDefiningOp()->getOperands());
@@ -132,13 +133,12 @@ std::optional<TermPlan> Product::planTerms(int64_t elements) {
   TermPlan plan = {planTermTiles(kernel, op, output, {elements, weightOps})};
   if (plan.tiling.whole.span % TermTile::kPiece != 0 || plan.tiles() == 0)
     return std::nullopt;
-  size_t fewest = std::numeric_limits<size_t>::max();
   for (unsigned lanes : {32, 16, 8}) {
     if (plan.tiling.whole.span % lanes != 0)
       continue;
     TermEmitter emitter = probe(plan, lanes);
-    if (size_t varying = varyingLoads(emitter.terms); varying < fewest) {
-      fewest = varying;
+    if (size_t varying = varyingLoads(emitter.terms); varying < plan.varyingLoads) {
+      plan.varyingLoads = varying;
       plan.tiling.whole.lanes = lanes;
     }
   }

@@ -29,6 +29,8 @@ struct TermPlan {
   Tiling tiling;
   /// Lane i takes the term `order[i]` past the run's first. Its length divides the run's.
   SmallVector<int64_t> order = {0};
+  /// How many of the things that a weight reads differ between the lanes of a run.
+  size_t varyingLoads = std::numeric_limits<size_t>::max();
 
   int64_t tiles() const { return tiling.whole.tileCount().getConstant(); }
   int64_t tileSize() const { return tiling.whole.tileSize(); }
@@ -50,8 +52,6 @@ public:
   TermEmitter emitterAt(const Place &place, const LaneIndex &terms, unsigned lanes);
   /// For asking about the first run of any tile of any output. It must emit nothing.
   TermEmitter probe(const TermPlan &plan, unsigned lanes);
-  /// How many of the loads of a weight differ between the lanes.
-  size_t varyingLoads(DecodeEmitter &terms) const;
 
   /// The `group`-th `count` rows. Those past the last one repeat others.
   Indices rowsOfGroup(const IndexExpr &group, int64_t count);
@@ -70,6 +70,7 @@ private:
   Product(ScheduledKernel &kernel, ReduceOp op, arith::MulFOp term);
   Indices indexOf(const Place &place) const;
   Place anyPlace();
+  size_t varyingLoads(DecodeEmitter &terms) const;
 
   Indices extents;
   SmallVector<Role> roles;

@@ -170,6 +170,11 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   if (inRegisters)
     cost = std::min<unsigned>(cost, valueBytes * llvm::divideCeil(length, machine.permuteEntries) *
                                         (machine.isGpu() ? 2 : 1));
+  if (inRegisters && machine.permutesOnlyBytes && valueBytes >= 4) {
+    // That pays only for a table that never changes, in place of more than a conversion.
+    if (!llvm::all_of(cone->shared, llvm::IsaPred<BlockArgument>) || cone->cost < kMemoryLookupCost)
+      return std::nullopt;
+  }
   Value rowCode;
   if (inRegisters && kMaxEntries * length * valueBytes <= machine.tableSetBytes)
     rowCode = soleByteBehind(cone->shared);

@@ -13,6 +13,8 @@ struct Quad {
   Value word;
   /// The lanes that want each code.
   std::array<SmallVector<unsigned, 1>, kQuad> lanes;
+  /// Where the codes start. Two quads in one word share their masking.
+  unsigned shift = 0;
 };
 
 class PermuteLookup {
@@ -40,7 +42,11 @@ private:
   int64_t spread(std::array<int64_t, kQuad> fields, unsigned by) const {
     return fields[0] | fields[1] << by | fields[2] << 2 * by | fields[3] << 3 * by;
   }
-  int64_t inEachSlot(int64_t field) const { return spread({field, field, field, field}, spacing); }
+  /// A selector's worth of fields, as often as a word has room for.
+  Value repeated(std::array<int64_t, kQuad> fields) {
+    return b.constant(b.getI32Type(), APInt::getSplat(32, APInt(kQuad * spacing, spread(fields, spacing))));
+  }
+  Value inEachSlot(int64_t field) { return repeated({field, field, field, field}); }
   Value selector(std::array<int64_t, kQuad> bytes) {
     return b.integer(b.getI32Type(), spread(bytes, spacing));
   }
@@ -61,7 +67,8 @@ private:
           width = slot * distance + unpack.getWidth();
         }
       }
-      quad.word = extractBits(b, unpack, first, width);
+      quad.shift = distance == 4 && first % 32 == 16 ? 16 : 0;
+      quad.word = extractBits(b, unpack, first - quad.shift, quad.shift + width);
       if (distance != spacing) {
         // Bytes fold into nibbles in the order 0, 2, 1, 3.
         Value nibbles = b.bitAnd(quad.word, 0x0F0F0F0F);
@@ -96,13 +103,13 @@ private:
     if (std::optional<APInt> same = splatValue(plane))
       return b.constant(b.getI32Type(), APInt::getSplat(32, *same));
     Value words = b.regroup(b.slice(plane, 0, 16), 32);
-    Value choice = b.bitAnd(quad.word, inEachSlot((length - 1) & 7));
+    Value choice = b.shiftRight(target.maskAndFlip(b, quad.word, inEachSlot((length - 1) & 7), inEachSlot(0)), quad.shift);
     Value low = target.permuteBytes(b, b.lane(words, 0), b.lane(words, 1), choice);
     if (length <= 8)
       return low;
     Value high = target.permuteBytes(b, b.lane(words, 2), b.lane(words, 3), choice);
-    Value half = b.bitAnd(b.shiftRight(quad.word, 1), inEachSlot(4));
-    return target.permuteBytes(b, low, high, b.bitOr(half, selector({0, 1, 2, 3})));
+    Value half = target.maskAndFlip(b, b.shiftRight(quad.word, 1), inEachSlot(4), repeated({0, 1, 2, 3}));
+    return target.permuteBytes(b, low, high, b.shiftRight(half, quad.shift));
   }
 
   Value assemble(ArrayRef<Value> planes, unsigned slot) {

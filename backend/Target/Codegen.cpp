@@ -51,6 +51,10 @@ std::string emitCode(llvm::Module &module, llvm::TargetMachine &targetMachine,
   return std::string(code);
 }
 
+std::string Target::emitAssembly(llvm::Module &module, llvm::TargetMachine &targetMachine) const {
+  return emitCode(module, targetMachine, llvm::CodeGenFileType::AssemblyFile);
+}
+
 std::string Target::emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const {
   return emitCode(module, targetMachine, llvm::CodeGenFileType::ObjectFile);
 }

@@ -32,6 +32,9 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
         return Results({shuffleXor(b, shuffle.getValue(), shuffle.getMask())});
       })
       .Case([&](MatrixStepOp step) { return Results({matrixStep(b, step)}); })
+      .Case([&](MaskAndFlipOp logic) {
+        return Results({maskAndFlip(b, logic.getWord(), logic.getMask(), logic.getFlip())});
+      })
       .Case([&](AssertOp check) {
         // As in eager, a bad index stops the kernel and a zero divisor gives some value.
         if (check.getFault() == Fault::IndexOutOfRange)

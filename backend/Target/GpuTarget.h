@@ -17,6 +17,9 @@ public:
 
   /// Picks four of the eight bytes of two words; `low` holds bytes 0 to 3.
   virtual Value permuteBytes(Builder &builder, Value low, Value high, Value selector) const = 0;
+  virtual Value maskAndFlip(Builder &builder, Value word, Value mask, Value flip) const {
+    return builder.bitXor(builder.bitAnd(word, mask), flip);
+  }
   /// The distance in bits between the four byte numbers in a selector.
   virtual unsigned selectorSpacing() const = 0;
 

@@ -74,11 +74,15 @@ private:
       original.replaceAllUsesWith(lowered);
   }
 
-  Value addressOf(auto access) {
+  Value elementOf(auto access) {
     Value base = pointers.at(access.getPointer());
     Type element = b.getIntegerType(elementBytes(access.getPointer()) * 8);
-    Value address = LLVM::GEPOp::create(b, base.getType(), element, base, access.getOffset());
-    return LLVM::GEPOp::create(b, base.getType(), b.getI8Type(), address,
+    return LLVM::GEPOp::create(b, base.getType(), element, base, access.getOffset());
+  }
+
+  Value addressOf(auto access) {
+    Value address = elementOf(access);
+    return LLVM::GEPOp::create(b, address.getType(), b.getI8Type(), address,
                                b.integer(b.getI64Type(), access.getDisplacementAttr().getInt()));
   }
 
@@ -105,8 +109,11 @@ private:
     using Results = std::optional<SmallVector<Value>>;
     return llvm::TypeSwitch<Operation *, Results>(op)
         .Case([&](ReadOp read) {
-          auto load = LLVM::LoadOp::create(b, read.getType(), addressOf(read), read.getAlignment());
-          load.setInvariant(!read.getPointer().getType().getShared());
+          Value address = addressOf(read);
+          if (Value bits = read.getOnce() ? target.readOnce(b, read, address) : Value())
+            return Results({bits});
+          auto load = LLVM::LoadOp::create(b, read.getType(), address, read.getAlignment());
+          load.setInvariant(!read.getPointer().getType().getShared() && !read.getEarly());
           return Results({load});
         })
         .Case([&](WriteOp write) {
@@ -115,9 +122,7 @@ private:
         })
         .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
         .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })
-        .Case([&](MaskAndFlipOp op) {
-          return Results({b.bitXor(b.bitAnd(op.getWord(), op.getMask()), op.getFlip())});
-        })
+        .Case([&](MatrixStartOp op) { return Results({target.startMatrix(b, op, elementOf(op))}); })
         .Case([&](TableRowOp row) { return Results({loadTableRow(b, row, globalSpace)}); })
         .Case([&](arith::ExtFOp extend) -> Results {
           if (!getElementTypeOrSelf(extend.getIn()).isBF16())

@@ -44,9 +44,13 @@ struct Machine {
   unsigned registerTableEntries = 0;
   /// The room for one table for each value of a byte.
   unsigned tableSetBytes = 0;
+  /// Whether a CPU must split a table of floats into planes of bytes, and interleave the results.
+  bool permutesOnlyBytes = false;
 
   /// For 16-bit floats.
   MatrixUnit matrixUnit = {};
+  /// If not 0: this many waves together can also run it in the background, on shared activations.
+  unsigned matrixGroup = 0;
   /// Whether two 16-bit floats of either kind are rounded, or multiplied and added, in one step.
   bool computesPairs = false;
   /// The multiprocessors of a GPU's largest common model, and the shared memory of one block.

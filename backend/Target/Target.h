@@ -1,6 +1,7 @@
 #pragma once
 
 #include "Dialect/Builder.h"
+#include "Support/Error.h"
 #include "Target/Machine.h"
 
 namespace fly {
@@ -18,11 +19,20 @@ public:
   /// leaves the op to the portable lowering.
   virtual std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const = 0;
 
+  /// A read that passes the nearest cache by. Null leaves it an ordinary one.
+  virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const { return {}; }
+  /// For a chip with a `Machine::matrixGroup`. `activations` leaves out the op's displacement.
+  virtual Value startMatrix(Builder & /*builder*/, MatrixStartOp /*op*/, Value /*activations*/) const {
+    fail("{0} has no matrix instruction for a group of waves", identity);
+  }
+
   virtual std::unique_ptr<llvm::TargetMachine> createTargetMachine() const = 0;
 
   /// Makes `entry` launchable, and gives the LLVM passes to run, in `opt`'s syntax.
   virtual std::string prepare(llvm::Function &entry, unsigned blockThreads) const = 0;
 
+  /// For people to read. Like `emitBinary`, it leaves `module` unfit for another run.
+  virtual std::string emitAssembly(llvm::Module &module, llvm::TargetMachine &targetMachine) const;
   /// What the runtime loads.
   virtual std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const;
 

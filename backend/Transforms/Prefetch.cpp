@@ -1,6 +1,6 @@
-// A GPU thread stalls only when it uses what it has asked for. So a loop that asks for its data
-// some turns ahead keeps the memory busy while it computes. Moving a register counts as using it,
-// which is why the loop is unrolled and each turn ahead has registers of its own.
+// A GPU thread stalls only when it uses what it has asked for. So a loop that asks for the next
+// turn's data before it computes keeps the memory busy. One turn ahead is all that registers give:
+// NVIDIA's assembler waits for all of a loop's loads at once.
 #include "Dialect/Builder.h"
 #include "Transforms/Transforms.h"
 
@@ -9,7 +9,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kMaxRegisters = 128;
+constexpr int64_t kMaxRegisters = 96;
 
 bool readsDeviceMemory(Operation *op) {
   auto read = dyn_cast<ReadOp>(op);
@@ -20,29 +20,20 @@ bool isPlain(Operation *op) { return op->getNumRegions() == 0 && isMemoryEffectF
 
 class Prefetcher {
 public:
-  Prefetcher(scf::ForOp loop, int64_t turns) : loop(loop), b(loop), turns(turns) {}
+  Prefetcher(scf::ForOp loop, BarrierOp barrier) : loop(loop), barrier(barrier), b(loop) {}
 
-  void run(int64_t wantedDepth) {
+  void run() {
     hoistInvariants();
     findEarlyOps();
-    int64_t registers = 1;
-    for (Operation *read : reads)
-      registers += llvm::divideCeil(totalBits(read->getResult(0).getType()), 32);
-    depth = std::clamp<int64_t>(kMaxRegisters / registers, 1, std::min(wantedDepth, turns));
-
     SmallVector<Value> carried(loop.getInitArgs());
-    for (int64_t turn = 0; turn < depth; ++turn)
-      carried.append(fetch(number(turn)));
-    auto round = [&](Value first, ValueRange state) { return emitRound(first, state); };
-    carried = depth == turns ? round(number(0), carried)
-                             : b.loop(number(0), number(turns), number(depth), carried, round);
+    carried.append(fetch(loop.getLowerBound()));
+    carried = b.loop(loop.getLowerBound(), loop.getUpperBound(), loop.getStep(), carried,
+                     [&](Value turn, ValueRange both) { return emitTurn(turn, both); });
     loop->replaceAllUsesWith(ArrayRef(carried).take_front(loop.getNumResults()));
     loop.erase();
   }
 
 private:
-  Value number(int64_t value) { return b.integer(loop.getInductionVar().getType(), value); }
-
   /// The loop runs at least once, and no kernel writes what it reads from device memory.
   void hoistInvariants() {
     for (Operation &op : llvm::make_early_inc_range(loop.getBody()->without_terminator()))
@@ -53,13 +44,16 @@ private:
 
   /// The reads whose addresses follow from the turn alone, and the arithmetic that may lead there.
   void findEarlyOps() {
+    int64_t registers = 0;
     DenseSet<Value> known = {loop.getInductionVar()};
     auto isKnown = [&](Value v) { return known.contains(v) || loop.isDefinedOutsideOfLoop(v); };
     for (Operation &op : loop.getBody()->without_terminator()) {
       if (!llvm::all_of(op.getOperands(), isKnown))
         continue;
       if (readsDeviceMemory(&op)) {
-        reads.insert(&op);
+        registers += llvm::divideCeil(totalBits(op.getResult(0).getType()), 32);
+        if (registers <= kMaxRegisters)
+          reads.insert(&op);
       } else if (isPlain(&op)) {
         addressing.push_back(&op);
         known.insert_range(op.getResults());
@@ -72,56 +66,53 @@ private:
     mapping.map(loop.getInductionVar(), turn);
     for (Operation *op : addressing)
       b.clone(*op, mapping);
-    return llvm::map_to_vector(
-        reads, [&](Operation *read) -> Value { return b.clone(*read, mapping)->getResult(0); });
+    return llvm::map_to_vector(reads, [&](Operation *read) -> Value {
+      auto copy = cast<ReadOp>(b.clone(*read, mapping));
+      copy.setEarly(true);
+      // What comes before the barrier is shared with other blocks.
+      copy.setOnce(barrier->isBeforeInBlock(read));
+      return copy;
+    });
   }
 
-  SmallVector<Value> compute(Value turn, ValueRange state, ValueRange fetched) {
+  /// `carried` is the loop's own state, and then what has been fetched for this turn.
+  SmallVector<Value> emitTurn(Value turn, ValueRange carried) {
+    ValueRange state = carried.drop_back(reads.size()), fetched = carried.take_back(reads.size());
     IRMapping mapping;
     mapping.map(loop.getInductionVar(), turn);
     mapping.map(loop.getRegionIterArgs(), state);
     for (auto [read, value] : llvm::zip_equal(reads, fetched))
       mapping.map(read->getResult(0), value);
-    for (Operation &op : loop.getBody()->without_terminator())
-      if (!reads.contains(&op))
-        b.clone(op, mapping);
-    return llvm::map_to_vector(loop.getYieldedValues(),
-                               [&](Value value) { return mapping.lookupOrDefault(value); });
-  }
+    auto copy = [&](Block::iterator first, Block::iterator last) {
+      for (Operation &op : llvm::make_range(first, last))
+        if (!reads.contains(&op))
+          b.clone(op, mapping);
+    };
 
-  SmallVector<Value> ifTurnExists(Value turn, ValueRange otherwise,
-                                  function_ref<SmallVector<Value>()> body) {
-    if (otherwise.empty())
-      return {};
-    Value exists = b.compare(Builder::Predicate::ult, turn, turns);
-    auto branch = scf::IfOp::create(b, otherwise.getTypes(), exists, /*withElseRegion=*/true);
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPointToStart(branch.thenBlock());
-    scf::YieldOp::create(b, body());
-    b.setInsertionPointToStart(branch.elseBlock());
-    scf::YieldOp::create(b, otherwise);
-    return branch.getResults();
-  }
-
-  /// `carried` is the loop's own state, and then what has been fetched for each turn of the round.
-  SmallVector<Value> emitRound(Value first, ValueRange carried) {
-    SmallVector<Value> state(carried.take_front(loop.getNumResults())), ahead;
-    for (int64_t position = 0; position < depth; ++position) {
-      ValueRange fetched = carried.slice(state.size() + position * reads.size(), reads.size());
-      Value turn = b.add(first, position), later = b.add(turn, depth);
-      auto step = [&] { return compute(turn, state, fetched); };
-      bool alwaysExists = turns % depth == 0 || position < turns % depth;
-      state = alwaysExists ? step() : ifTurnExists(turn, state, step);
-      if (depth < turns)
-        ahead.append(ifTurnExists(later, fetched, [&] { return fetch(later); }));
-    }
-    state.append(ahead);
-    return state;
+    copy(loop.getBody()->begin(), barrier->getIterator());
+    Value next = b.add(turn, loop.getStep());
+    SmallVector<Value> coming =
+        b.valuesIf(b.compare(Builder::Predicate::slt, next, loop.getUpperBound()), fetched,
+                   [&] { return fetch(next); });
+    b.clone(*barrier);
+    // A branch that is always taken, though no compiler can tell. Without it the assembler starts
+    // on the arithmetic first, and puts the reads off.
+    Value block = b.resize(BlockIdOp::create(b), elementBits(turn.getType()));
+    Value always = b.compare(Builder::Predicate::ne, b.add(block, loop.getUpperBound()), turn);
+    if (std::getenv("FLY_NOGUARD"))
+      always = b.integer(b.getI1Type(), 1);
+    SmallVector<Value> results = b.valuesIf(always, state, [&] {
+      copy(std::next(barrier->getIterator()), std::prev(loop.getBody()->end()));
+      return llvm::map_to_vector(loop.getYieldedValues(),
+                                 [&](Value value) { return mapping.lookupOrDefault(value); });
+    });
+    results.append(coming);
+    return results;
   }
 
   scf::ForOp loop;
+  BarrierOp barrier;
   Builder b;
-  int64_t turns, depth = 1;
   llvm::SetVector<Operation *> reads;
   SmallVector<Operation *> addressing;
 };
@@ -131,12 +122,10 @@ private:
 void prefetchReads(KernelOp kernel, const Machine & /*machine*/) {
   bool changed = false;
   kernel.walk([&](scf::ForOp loop) {
-    auto depth = loop->getAttrOfType<IntegerAttr>(kPrefetchAttribute);
-    std::optional<int64_t> turns = getConstantIntValue(loop.getUpperBound());
-    if (!depth || depth.getInt() < 1 || turns.value_or(0) < 1 || loop.getNumResults() == 0 ||
-        !isZeroInteger(loop.getLowerBound()) || !isOneInteger(loop.getStep()))
+    auto barriers = loop.getOps<BarrierOp>();
+    if (!loop->hasAttr(kPrefetchAttribute) || barriers.empty() || loop.getNumResults() == 0)
       return;
-    Prefetcher(loop, *turns).run(depth.getInt());
+    Prefetcher(loop, *barriers.begin()).run();
     changed = true;
   });
   if (changed)

@@ -21,10 +21,10 @@ void mergeLoads(KernelOp kernel, const Machine &machine);
 /// Replaces a lookup in a constant table with a few arithmetic ops, where they give the same table.
 void applyDecodeIdioms(KernelOp kernel, const Machine &machine);
 
-/// A loop of constant length with this attribute is to read that many turns ahead.
+/// Marks a loop that has a barrier, runs at least once, and is to read ahead.
 constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
 
-/// Unrolls such loops, and keeps what the coming turns read from device memory in registers.
+/// Makes such loops ask for the next turn's data from device memory at their barrier.
 void prefetchReads(KernelOp kernel, const Machine &machine);
 
 /// Folds, and removes dead and repeated ops. Upstream's canonicalisation is not run: some of its

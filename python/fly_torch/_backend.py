@@ -33,9 +33,10 @@ class _RegionPass(CustomGraphPass):
     """Runs before Inductor's own passes, some of which change results."""
 
     def __init__(
-        self, strict: bool, earlier: Any, record: Callable[[list[Fallback]], None]
+        self, strict: bool, tunes: bool, earlier: Any, record: Callable[[list[Fallback]], None]
     ) -> None:
         self._strict = strict
+        self._tunes = tunes
         self._earlier = earlier if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         # A function is the one thing that survives Inductor's copying of its configuration.
         self._record = lambda fallbacks: record(fallbacks)
@@ -43,14 +44,14 @@ class _RegionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._earlier:
             users_pass(graph)
-        self._record(rewrite_graph(graph, self._strict))
+        self._record(rewrite_graph(graph, self._strict, self._tunes))
 
     def uuid(self) -> Any:
         earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
         # A cached graph would not be logged.
         if None in earlier or _native.logging_enabled():
             return None
-        return repr((_build_identity(), self._strict, earlier))
+        return repr((_build_identity(), self._strict, self._tunes, earlier))
 
 
 def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:
@@ -91,7 +92,8 @@ def compile_graph(
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
     earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
-    patches = patches | {"joint_custom_pre_pass": _RegionPass(strict, earlier, record)}
+    tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
+    patches = patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, earlier, record)}
     return compile_fx(module, example_inputs, config_patches=patches, **compile_options)
 
 
@@ -116,7 +118,10 @@ class _Backend:
             raise TypeError(f"the option 'strict' must be True or False, not {strict!r}")
         for key in options.keys() - inductor_config._config.keys():  # type: ignore[attr-defined]
             raise ValueError(f"unknown option {key!r}: expected 'strict' or one of Inductor's")
-        patches = torch._inductor.list_mode_options(mode or "default") | options
+        patches = dict(torch._inductor.list_mode_options(mode or "default"))
+        # It would take a product of one row apart, before our pass sees it.
+        patches.pop("coordinate_descent_tuning", None)
+        patches |= options
         self._used_cuda_graphs |= patches.get(
             "triton.cudagraphs", inductor_config.triton.cudagraphs
         )

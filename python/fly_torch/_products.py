@@ -30,6 +30,10 @@ class Product:
     # All but the product's own expression.
     group: Group
 
+    def example_batch(self) -> int:
+        """As the compiler rounds it."""
+        return 1 << (max(example_of(shape_of(self.node)[-1 - self.weight_side]), 1) - 1).bit_length()
+
     def with_schedule(self, batch: int = 0, variant: int = 0) -> Group:
         """The options are those of `ProductOptions` in backend/Import/Region.h."""
         order = memory_order(value_of(self.operands[self.weight_side]))

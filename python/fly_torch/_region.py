@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,16 @@ class Region:
     integers: list[Node]
     # Of each root. The kernel gives them all the first one's.
     shapes: list[list[Formula]]
+
+    def example_sizes(self) -> list[int]:
+        return _example_sizes(self.symbols)
+
+
+def _example_sizes(symbols: Iterable[SymbolSource]) -> list[int]:
+    return [
+        example_of(value_of(node) if dim is None else value_of(node).shape[dim])
+        for node, dim in symbols
+    ]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -118,9 +128,7 @@ class _Writer:
         )
 
     def example_launch(self) -> dict[str, object]:
-        sizes = []
-        for node, dim in map(self.sources.__getitem__, self.symbols):
-            sizes.append(example_of(value_of(node) if dim is None else value_of(node).shape[dim]))
+        sizes = _example_sizes(map(self.sources.__getitem__, self.symbols))
         tensors = []
         for entry in (self.entries[self.positions[tensor]] for tensor in self.tensors):
             shape = [evaluate(size, sizes) for size in entry["shape"]]

@@ -19,6 +19,7 @@ from fly_torch._selection import select_nodes
 from fly_torch._sizes import UnsupportedError, evaluate, same_shape
 from fly_torch._translate import Translator
 from fly_torch._translate.expr import Expr, is_tensor, value_of
+from fly_torch._tuning import tuned
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,14 @@ def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, R
             return regions
 
 
-def _find_product_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, Region]]:
+def _find_product_regions(graph: Graph, reasons: dict[Node, str], tunes: bool) -> list[tuple[Group, Region]]:
     if not any(node.target in PRODUCTS for node in graph.nodes):
         return []
     regions = []
     sources = find_symbols(graph)
     for product in find_products(graph, _translate(graph, {}), reasons):
-        group = product.with_schedule()
         try:
+            group = tuned(product, sources) if tunes else product.with_schedule()
             regions.append((group, write_region(group, sources)))
         except RejectedError as error:
             reasons[product.node] = f"its decode is not one kernel: {error}"
@@ -97,6 +98,14 @@ def _insert_kernel(group: Group, region: Region, stored: dict[Node, Node]) -> No
         stored[root] = result
 
 
+def _write_arguments_last(graph: Graph) -> None:
+    """A kernel runs where its result is made, which must be before its inputs are overwritten."""
+    output = graph.output_node()
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if node.all_input_nodes[0].op == "placeholder" and set(node.users) <= {output}:
+            output.prepend(node)
+
+
 def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
     stored: dict[Node, Node] = {}
     for group, region in regions:
@@ -111,11 +120,12 @@ def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
         graph.eliminate_dead_code()
 
 
-def rewrite_graph(graph: Graph, strict: bool) -> list[Fallback]:
+def rewrite_graph(graph: Graph, strict: bool, tunes: bool) -> list[Fallback]:
     """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
     reasons: dict[Node, str] = {}
+    _write_arguments_last(graph)
     # Products go first, so that the rest sees only the decodes that something else needs.
-    _replace(graph, _find_product_regions(graph, reasons))
+    _replace(graph, _find_product_regions(graph, reasons, tunes))
     _replace(graph, _find_regions(graph, reasons))
     graph.eliminate_dead_code()
 

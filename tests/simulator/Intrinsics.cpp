@@ -77,6 +77,11 @@ void nvidiaButterfly(const uint32_t *in, uint32_t *out) {
   *out = sharedBy((position().thread ^ in[2]) % 32)[0];
 }
 
+void nvidiaShuffle(const uint32_t *in, uint32_t *out) {
+  shareInWave({in + 1, 1});
+  *out = sharedBy(in[2] % 32)[0];
+}
+
 void amdBackwardPermute(const uint32_t *in, uint32_t *out) {
   shareInWave({in + 1, 1});
   *out = sharedBy(in[0] / 4 % waveSize())[0];
@@ -86,6 +91,7 @@ void thread(const uint32_t *, uint32_t *out) { *out = position().thread; }
 void blockX(const uint32_t *, uint32_t *out) { *out = position().blockX; }
 void blockY(const uint32_t *, uint32_t *out) { *out = position().blockY; }
 void barrier(const uint32_t *, uint32_t *) { waitForBlock(); }
+void nothing(const uint32_t *, uint32_t *) {}
 void trap(const uint32_t *, uint32_t *) { fault("the kernel trapped"); }
 
 } // namespace
@@ -99,6 +105,9 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.read.ptx.sreg.ctaid.y", blockY},
       {"llvm.nvvm.barrier.cta.sync.aligned.all", barrier},
       {"llvm.nvvm.shfl.sync.bfly.i32", nvidiaButterfly},
+      {"llvm.nvvm.shfl.sync.idx.i32", nvidiaShuffle},
+      {"fence.proxy.async.shared::cta;", nothing},
+      {"wgmma.wait_group.sync.aligned 0;", nothing},
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},

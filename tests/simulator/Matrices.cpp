@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <map>
 
 namespace fly::simulator {
@@ -79,7 +80,49 @@ void multiply(const uint32_t *in, uint32_t *out) {
   }
 }
 
+thread_local std::span<char> sharedMemory;
+
+/// One warp's quarter of a wgmma. B lies in matrices of 8 columns by 8 terms, with no swizzle.
+template <uint32_t Columns, float (*Widen)(uint32_t)>
+void multiplyInGroup(const uint32_t *in, uint32_t *out) {
+  constexpr uint32_t kSums = Columns / 2, kAddressBits = 0x3FFFF, kFieldBits = 0x3FFF;
+  shareInWave({in + kSums, 4});
+  uint32_t low = in[kSums + 4], high = in[kSums + 5];
+  if (high > kFieldBits)
+    fault("only descriptors with no swizzle are modelled");
+  size_t start = (low * 16 - reinterpret_cast<uintptr_t>(sharedMemory.data())) & kAddressBits;
+  size_t nextTerms = (low >> 16 & kFieldBits) * 16, nextColumns = high * 16;
+  for (uint32_t r = 0; r < kSums; ++r) {
+    auto [i, j] = Nvidia::d(position().thread % 32, r % 4);
+    auto sum = std::bit_cast<float>(in[r]);
+    for (uint32_t k = 0; k < Nvidia::kDepth; ++k) {
+      size_t at = start + r / 4 * nextColumns + k / 8 * nextTerms + j * 16 + k % 8 * 2;
+      if (at + 2 > sharedMemory.size())
+        fault("a wgmma reads out of bounds");
+      uint16_t activation = 0;
+      std::memcpy(&activation, &sharedMemory[at], 2);
+      auto [lane, element] = Nvidia::a(i, k);
+      sum += Widen(sharedBy(lane)[element / 2] >> element % 2 * 16 & 0xFFFF) * Widen(activation);
+    }
+    out[r] = std::bit_cast<uint32_t>(sum);
+  }
+}
+
+template <uint32_t Columns = 256>
+Model findGroupModel(std::string_view text) {
+  std::string name = "wgmma.mma_async.sync.aligned.m64n" + std::to_string(Columns) + "k16.f32.";
+  if (text.find(name + "bf16.bf16") != std::string_view::npos)
+    return multiplyInGroup<Columns, fromBFloat>;
+  if (text.find(name + "f16.f16") != std::string_view::npos)
+    return multiplyInGroup<Columns, fromHalf>;
+  if constexpr (Columns > 8)
+    return findGroupModel<Columns / 2>(text);
+  return nullptr;
+}
+
 } // namespace
+
+void setSharedMemory(std::span<char> memory) { sharedMemory = memory; }
 
 Model findMatrixModel(std::string_view name) {
   static const std::map<std::string_view, Model> kModels = {
@@ -95,7 +138,7 @@ Model findMatrixModel(std::string_view name) {
       {"llvm.amdgcn.wmma.f32.16x16x16.f16.v8f32.v8f16", multiply<Rdna4, fromHalf>},
   };
   auto found = kModels.find(name);
-  return found == kModels.end() ? nullptr : found->second;
+  return found == kModels.end() ? findGroupModel(name) : found->second;
 }
 
 } // namespace fly::simulator

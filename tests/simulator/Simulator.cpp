@@ -2,6 +2,7 @@
 // models, and every access is checked for bounds and alignment. What the GPU's own back end does
 // with the IR is not covered.
 #include "Intrinsics.h"
+#include "Matrices.h"
 #include "Threads.h"
 
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -24,7 +25,7 @@ using namespace llvm; // NOLINT(google-build-using-namespace)
 
 constexpr unsigned kSharedAddressSpace = 3;
 constexpr int64_t kGridWidth = 1 << 20;
-constexpr unsigned kMaxWords = 128;
+constexpr unsigned kMaxWords = 256;
 
 struct Span {
   uint64_t begin, end, writable;
@@ -75,7 +76,9 @@ public:
         guard(*each);
       else if (isa<FenceInst>(each))
         each->eraseFromParent();
-      else if (auto *call = dyn_cast<CallInst>(each); call && needsModel(*call))
+      else if (auto *call = dyn_cast<CallInst>(each); call && nameOf(*call).starts_with("ld.global"))
+        replaceWithLoad(*call);
+      else if (call && needsModel(*call))
         replace(*call, nameOf(*call), to_vector_of<Value *>(call->args()));
       else if (isa<FPTruncInst>(each) && each->getType()->isBFloatTy())
         // The host's conversion may flush subnormals; a GPU's does not.
@@ -114,6 +117,14 @@ private:
               b.getInt64(isa<StoreInst>(access))});
   }
 
+  void replaceWithLoad(CallInst &call) {
+    LoadInst *load = b.CreateAlignedLoad(call.getType(), call.getArgOperand(0), Align(bytesOf(call.getType())));
+    call.replaceAllUsesWith(load);
+    call.eraseFromParent();
+    b.SetInsertPoint(load);
+    guard(*load);
+  }
+
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
     Model model = findModel(name);
     if (!model)
@@ -126,10 +137,12 @@ private:
       b.CreateAlignedStore(argument, word(next), Align(4));
       next += divideCeil(bytesOf(argument->getType()), 4);
     }
+    // Waiting changes no register here, because a started instruction has run at once.
+    bool keepsOperands = name.starts_with("wgmma.wait_group");
     callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
     if (!instruction.getType()->isVoidTy())
       instruction.replaceAllUsesWith(
-          b.CreateAlignedLoad(instruction.getType(), word(kMaxWords), Align(4)));
+          b.CreateAlignedLoad(instruction.getType(), word(keepsOperands ? 0 : kMaxWords), Align(4)));
     instruction.eraseFromParent();
   }
 
@@ -191,6 +204,8 @@ std::string simulate(const Launch &launch) {
     if (isShared)
       shared.emplace_back(address.toPtr<char *>(), bytes);
   }
+  setSharedMemory(shared.empty() ? std::span<char>() : shared.front());
+
   auto *entry = orThrow(jit->lookup("launch")).toPtr<void(const uint64_t *)>();
   for (int64_t block = 0; block < launch.blocks; ++block) {
     for (std::span<char> memory : shared)

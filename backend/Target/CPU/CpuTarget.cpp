@@ -49,6 +49,7 @@ Machine cpuMachine(Permutes permutes) {
                                   : wide                     ? 256U
                                                              : 64U,
           .tableSetBytes = 32 << 10,
+.permutesOnlyBytes = !wide,
 .vectorFloats = wide ? 16U : 8U,
 .vectorRegisters = wide ? 32U : 16U};
 }
@@ -80,7 +81,8 @@ public:
           return Results();
         })
         .Case([&](UnpackOp unpack) {
-          return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack) : Value());
+          unsigned floats = chip.permutes == Permutes::None ? 0 : machine.vectorFloats;
+          return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats) : Value());
         })
         .Case([&](LookupOp lookup) {
           bool fits = laneCount(lookup.getTable().getType()) <= machine.registerTableEntries &&

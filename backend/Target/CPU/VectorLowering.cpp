@@ -21,10 +21,6 @@ constexpr Permute kBytes256 = {8, 32, 16, [](Builder &b, Value table, Value code
                                  return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(),
                                                     {b.concatenate({table, table}), codes});
                                }};
-constexpr Permute kDoubleWords256 = {32, 8, 8, [](Builder &b, Value table, Value codes) {
-                                       return b.intrinsic("llvm.x86.avx2.permd", codes.getType(),
-                                                          {table, codes});
-                                     }};
 constexpr Permute kWords512 = {16, 32, 32, [](Builder &b, Value table, Value codes) {
                                  return b.intrinsic("llvm.x86.avx512.permvar.hi.512",
                                                     codes.getType(), {table, codes});
@@ -43,8 +39,6 @@ constexpr Permute kDoubleWords1024 = {32, 16, 32, [](Builder &b, Value table, Va
                                       }};
 
 const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length) {
-  if (permutes == Permutes::Avx2 && bits >= 32 && length <= 2 * kDoubleWords256.entries)
-    return kDoubleWords256;
   if (permutes == Permutes::Avx2 || (bits == 8 && length <= kBytes256.entries))
     return kBytes256;
   for (const Permute *permute : {&kDoubleWords512, &kDoubleWords1024, &kWords512})
@@ -68,6 +62,25 @@ Value lookUpPart(Builder &b, const Permute &permute, Value table, unsigned first
   return b.select(b.compare(Builder::Predicate::eq, b.bitAnd(codes, half), 0), low, high);
 }
 
+/// Four planes of 32 bytes as 32 words, with no move between the halves of a register. The words
+/// come out in order if the planes hold their groups of four in the order 0, 2, 4, 6, 1, 3, 5, 7.
+Value interleaveInHalves(Builder &b, ArrayRef<Value> planes) {
+  auto zip = [&](Value first, Value second, int64_t part) {
+    int64_t lanes = laneCount(first.getType());
+    SmallVector<int64_t> positions;
+    for (int64_t half : {int64_t(0), lanes / 2})
+      for (int64_t lane = half + part * lanes / 4; lane < half + (part + 1) * lanes / 4; ++lane)
+        positions.append({lane, lanes + lane});
+    return b.regroup(vector::ShuffleOp::create(b, first, second, positions),
+                     2 * elementBits(first.getType()));
+  };
+  SmallVector<Value> words;
+  for (int64_t part = 0; part < 4; ++part)
+    words.push_back(
+        zip(zip(planes[0], planes[1], part / 2), zip(planes[2], planes[3], part / 2), part % 2));
+  return b.concatenate(words);
+}
+
 Value bytesOf(Builder &b, UnpackOp unpack) {
   return b.concatenate(
       llvm::map_to_vector(unpack.getPieces(), [&](Value piece) { return b.regroup(piece, 8); }));
@@ -84,7 +97,11 @@ Value widenFields(Builder &b, UnpackOp unpack, unsigned bits, unsigned count) {
   SmallVector<Value> parts;
   for (size_t lane = 0; lane < positions.size(); lane += count) {
     Value bytes = b.slice(bytesOf(b, unpack), positions[lane] / 8, count);
-    parts.push_back(b.shiftRight(b.resize(bytes, bits), positions[lane] % 8));
+    Value wide = b.resize(bytes, bits);
+    // Keeps LLVM from shifting the bytes first, which x86 has no instruction for.
+    if (bits > 8 && unpack.getWidth() < 8)
+      wide = b.assembly("", "=v,0", wide.getType(), wide);
+    parts.push_back(b.shiftRight(wide, positions[lane] % 8));
   }
   return b.concatenate(parts);
 }
@@ -111,12 +128,24 @@ Value shuffleFields(Builder &b, UnpackOp unpack) {
 
 } // namespace
 
-Value unpackByShuffle(Builder &b, UnpackOp unpack) {
-  Value lanes = shuffleFields(b, unpack);
+Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
+  bool isWidened = llvm::all_of(unpack->getUsers(), [](Operation *user) {
+    return isa<arith::ExtUIOp, arith::UIToFPOp>(user) && elementBits(user->getResult(0).getType()) == 32;
+  });
+  Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, 32, vectorFloats) : Value();
+  if (!lanes)
+    lanes = widenFields(b, unpack, 8, 16);
+  if (!lanes)
+    lanes = shuffleFields(b, unpack);
   if (!lanes)
     return {};
-  return b.resize(b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth()))),
-                  elementBits(unpack.getType()));
+  Value fields = b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
+  // LLVM would narrow the lanes only to widen them again.
+  if (elementBits(fields.getType()) == 32)
+    unpack->replaceUsesWithIf(ValueRange(fields), [](OpOperand &use) {
+      return isa<arith::UIToFPOp>(use.getOwner());
+    });
+  return b.resize(fields, elementBits(unpack.getType()));
 }
 
 Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
@@ -135,6 +164,9 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
                                               [&](int64_t entry) { return entry % length; }));
   }
   codes = b.resize(codes, permute.bits);
+  bool staysInHalves = permute.bits == 8 && bits == 32 && lanes == permute.lanes;
+  if (staysInHalves)
+    codes = b.regroup(b.pick(b.regroup(codes, 32), {0, 2, 4, 6, 1, 3, 5, 7}), 8);
   SmallVector<Value> planes;
   for (unsigned first = 0; first < bits; first += permute.bits) {
     Value plane = tablePlane(b, table, first, permute.bits), fetched;
@@ -149,6 +181,8 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
     }
     planes.push_back(fetched);
   }
+  if (staysInHalves)
+    return b.bitcast(interleaveInHalves(b, planes), getElementTypeOrSelf(lookup.getType()));
   SmallVector<int64_t> interleaved;
   for (int64_t lane = 0; lane < lanes; ++lane)
     for (int64_t plane = 0; plane < std::ssize(planes); ++plane)
@@ -199,15 +233,9 @@ Value roundToBFloatNatively(Builder &b, Value value) {
 
   // The instruction flushes subnormals, so a vector that has one takes the long way.
   Value any = b.compare(Builder::Predicate::ne, b.regroup(subnormal, 16), 0);
-  auto branch = scf::IfOp::create(b, fast.getType(),
-                                  LLVM::ExpectOp::create(b, any, b.integer(b.getI1Type(), 0)),
-                                  /*withElseRegion=*/true);
-  b.setInsertionPointToStart(branch.thenBlock());
-  scf::YieldOp::create(b, b.asBits(roundToBFloat(b, value)));
-  b.setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(b, fast);
-  b.setInsertionPointAfter(branch);
-  return b.bitcast(branch.getResult(0), bf16);
+  Value unlikely = LLVM::ExpectOp::create(b, any, b.integer(b.getI1Type(), 0));
+  auto slowly = [&]() -> SmallVector<Value> { return {b.asBits(roundToBFloat(b, value))}; };
+  return b.bitcast(b.valuesIf(unlikely, fast, slowly).front(), bf16);
 }
 
 } // namespace fly

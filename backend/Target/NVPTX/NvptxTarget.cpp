@@ -3,9 +3,12 @@
 #include "Runtime/KernelBinary.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
+#include "Target/NVPTX/Operands.h"
+#include "Target/NVPTX/TensorCores.h"
 #include "Target/Portable.h"
 
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/Support/Regex.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -17,23 +20,18 @@ struct Chip {
   /// The oldest PTX that has all we use, so that old drivers load it.
   unsigned ptxVersion;
   unsigned processors, sharedKiB;
+  /// PTX that uses it runs on no later chip.
+  bool hasWgmma = false;
 };
 
 constexpr Chip kChips[] = {
     {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163},
     {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99},
     {.name = "sm_89", .capability = 89, .ptxVersion = 78, .processors = 128, .sharedKiB = 99},
-    {.name = "sm_90", .capability = 90, .ptxVersion = 78, .processors = 132, .sharedKiB = 227},
+    {.name = "sm_90", .capability = 90, .ptxVersion = 80, .processors = 132, .sharedKiB = 227, .hasWgmma = true},
     {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227},
     {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99},
 };
-
-/// mma.m16n8k16.
-constexpr MatrixUnit kMatrixUnit = {.lines = 8,
-                                    .rowsPerLine = 2,
-                                    .columns = 8,
-                                    .lanesShareRows = true,
-                                    .laneStep = 2};
 
 /// Shared memory past the static limit has to be declared without a size, and sized at launch.
 void makeLargeSharedMemoryDynamic(llvm::Module &module) {
@@ -75,6 +73,16 @@ void replaceTrapsWithAssertions(llvm::Function &entry) {
   }
 }
 
+/// NVIDIA's assembler takes the 16-bit negation and magnitude of -32768 to be 32768 when it widens
+/// them. LLVM makes these instructions from many patterns, so they are replaced last of all.
+std::string withWrappingNegations(StringRef ptx) {
+  llvm::Regex narrow("(neg|abs)\\.s16[[:space:]]+([^,]+), ([^;]+);");
+  std::string result;
+  for (StringRef line : llvm::split(ptx.rtrim('\n'), '\n'))
+    result += (line.contains(".s16") ? narrow.sub("{ .reg .b32 wide; cvt.s32.s16 wide, \\3; \\1.s32 wide, wide; cvt.u16.u32 \\2, wide; }", line) : line.str()) + "\n";
+  return result;
+}
+
 class NvptxTarget : public GpuTarget {
 public:
   explicit NvptxTarget(const Chip &chip)
@@ -86,10 +94,14 @@ public:
       return SmallVector<Value>{roundInPairs(b, round)};
     if (auto fma = dyn_cast<FmaPairOp>(op))
       return SmallVector<Value>{fmaPair(b, fma)};
-    // The assembler would not merge two ops that each have a constant.
-    if (isa<MaskAndFlipOp>(op))
-      return SmallVector<Value>{b.assembly("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r",
-                                           b.getI32Type(), op->getOperands())};
+    if (auto wait = dyn_cast<MatrixWaitOp>(op))
+      return SmallVector<Value>{waitForWgmma(b, wait)};
+    if (isa<MatrixFenceOp>(op)) {
+      fenceForWgmma(b);
+      return SmallVector<Value>();
+    }
+    if (auto uniform = dyn_cast<UniformOp>(op))
+      return SmallVector<Value>{shuffle(b, "idx", uniform.getValue(), 0)};
     return GpuTarget::lower(b, op);
   }
 
@@ -98,13 +110,15 @@ public:
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
-    return fly::createTargetMachine("nvptx64-nvidia-cuda", chip.name,
+    return fly::createTargetMachine("nvptx64-nvidia-cuda", (chip.name + (chip.hasWgmma ? "a" : "")).str(),
                                     "+ptx" + std::to_string(chip.ptxVersion));
   }
 
   std::string prepare(llvm::Function &entry, unsigned blockThreads) const override {
     entry.setCallingConv(llvm::CallingConv::PTX_Kernel);
     entry.addFnAttr("nvvm.maxntid", std::to_string(blockThreads));
+    // Without this the assembler may answer a shortage of registers by using only 32.
+    entry.addFnAttr("nvvm.minctasm", "1");
     makeLargeSharedMemoryDynamic(*entry.getParent());
     replaceTrapsWithAssertions(entry);
     return ("function(nvvm-intr-range)," + kFunctionPasses).str();
@@ -112,12 +126,40 @@ public:
 
   /// The driver assembles PTX for the device.
   std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
-    return emitCode(module, targetMachine, llvm::CodeGenFileType::AssemblyFile);
+    return emitAssembly(module, targetMachine);
+  }
+
+  std::string emitAssembly(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
+    return withWrappingNegations(Target::emitAssembly(module, targetMachine));
   }
 
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {
     return b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {low, high, selector});
   }
+  Value readOnce(Builder &b, ReadOp read, Value address) const override {
+    if (totalBits(read.getType()) != 128)
+      return {};
+    std::string text = "ld.global.L1::no_allocate.v4.b32 " + operandList(0, 4) + ", [$4];";
+    return structToVector(b, b.assembly(text, "=r,=r,=r,=r,l", structLike(read.getType()), address,
+                                        /*hasEffects=*/true));
+  }
+
+  Value startMatrix(Builder &b, MatrixStartOp op, Value activations) const override {
+    return startWgmma(b, op, activations);
+  }
+
+  /// The assembler would not merge two ops that each have a constant.
+  Value maskAndFlip(Builder &b, Value word, Value mask, Value flip) const override {
+    APInt earlier, bits;
+    // LLVM cannot see that assembly makes an earlier mask needless.
+    if (auto masked = word.getDefiningOp<arith::AndIOp>();
+        masked && matchPattern(masked.getRhs(), m_ConstantInt(&earlier)) &&
+        matchPattern(mask, m_ConstantInt(&bits)) && bits.isSubsetOf(earlier))
+      word = masked.getLhs();
+    return b.assembly("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", b.getI32Type(),
+                      {word, mask, flip});
+  }
+
   unsigned selectorSpacing() const override { return 4; }
 
 protected:
@@ -131,44 +173,26 @@ protected:
     b.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", Type(), b.integer(b.getI32Type(), 0));
   }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
-    Type i32 = b.getI32Type();
-    return b.intrinsic("llvm.nvvm.shfl.sync.bfly.i32", i32,
-                       {b.integer(i32, -1), value, b.integer(i32, mask), b.integer(i32, 31)});
+    return shuffle(b, "bfly", value, mask);
   }
 
-  Value matrixStep(Builder &b, MatrixStepOp step) const override {
-    bool isBFloat = step.getElement().isBF16();
-    SmallVector<Value> operands;
-    for (unsigned word : {0, 2, 1, 3})
-      operands.push_back(b.lane(step.getWeights(), word));
-    for (unsigned word : {0, 1})
-      operands.push_back(b.lane(step.getActivations(), word));
-    if (!isBFloat)
-      for (Value &word : operands)
-        word = asPair(b, word, step.getElement());
-    for (unsigned sum = 0; sum < 4; ++sum)
-      operands.push_back(b.lane(step.getSums(), sum));
-    Value sums = b.intrinsic(
-        std::string("llvm.nvvm.mma.m16n8k16.row.col.") + (isBFloat ? "bf16" : "f32.f32"),
-        LLVM::LLVMStructType::getLiteral(b.getContext(), SmallVector<Type>(4, b.getF32Type())),
-        operands);
-    return b.fromLanes(llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t sum) -> Value {
-      return LLVM::ExtractValueOp::create(b, sums, sum);
-    }));
-  }
+  Value matrixStep(Builder &b, MatrixStepOp step) const override { return emitMma(b, step); }
 
 private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
-    machine.matrixUnit = kMatrixUnit;
+    machine.matrixUnit = kWarpMatrixUnit;
+    machine.matrixGroup = chip.hasWgmma ? 4 : 0;
     machine.computesPairs = true;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
     return machine;
   }
 
-  static Value asPair(Builder &b, Value word, Type half) {
-    return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
+  static Value shuffle(Builder &b, const std::string &mode, Value value, int64_t lane) {
+    Type i32 = b.getI32Type();
+    return b.intrinsic("llvm.nvvm.shfl.sync." + mode + ".i32", i32,
+                       {b.integer(i32, -1), value, b.integer(i32, lane), b.integer(i32, 31)});
   }
 
   static Value fmaPair(Builder &b, FmaPairOp fma) {
@@ -203,7 +227,7 @@ std::unique_ptr<Target> createNvptxTarget(StringRef chip) {
     return nullptr;
   // PTX runs on every later chip.
   for (const Chip &known : llvm::reverse(kChips))
-    if (known.capability <= capability && capability < 200)
+    if (known.hasWgmma ? known.capability == capability : known.capability <= capability && capability < 200)
       return std::make_unique<NvptxTarget>(known);
   return nullptr;
 }

@@ -1,27 +1,22 @@
-"""Every figure of docs/performance.md, for the CPU and for a GPU if there is one."""
+"""Decodes by themselves, and what a compile and a call cost."""
 
 import argparse
 import functools
-import json
-import os
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from fly_torch import _backend, _native, _trace
+from fly_torch import _backend, _trace
 from fly_torch._ops import Call
-from timing import gpu_time, host_times, keep_freed_memory
+from report import Row, Tables, main, print_table
+from timing import gpu_bytes_per_us, gpu_time, host_times, rotation
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from workloads import WORKLOADS, Workload
 
-Row = dict[str, Any]
 
 GPU_SHAPE, CPU_SHAPE = (14336, 4096), (4096, 4096)
-ROTATED_BYTES = 250e6
 # The figure that each column must stay under.
 TARGETS = {
     "x floor": 1.15,
@@ -45,17 +40,9 @@ def compiled_pair(workload: Workload, parts: Sequence[Tensor]) -> dict[str, Call
     return {"fly": ours, "Inductor": torch.compile(workload.decode, dynamic=False)}
 
 
-@functools.cache
-def gpu_bytes_per_us() -> float:
-    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
-    destination = torch.empty_like(source)
-    return 2 * source.nbytes / gpu_time([lambda: destination.copy_(source)] * 4)
-
-
 def gpu_decode(workload: Workload) -> Row:
-    copies = [workload.make(*GPU_SHAPE, "cuda")]
-    while len(copies) * total_bytes(copies[0]) < ROTATED_BYTES:
-        copies.append(workload.make(*GPU_SHAPE, "cuda"))
+    make = functools.partial(workload.make, *GPU_SHAPE, "cuda")
+    copies = rotation(make, total_bytes(make()))
     times = {
         name: gpu_time([functools.partial(function, *parts) for parts in copies])
         for name, function in compiled_pair(workload, copies[0]).items()
@@ -129,57 +116,22 @@ def overheads(workload: Workload, device: str) -> Row:
     }
 
 
-def print_table(title: str, rows: dict[str, Row]) -> None:
-    columns = list(next(iter(rows.values())))
-    print(f"\n{title}\n{'':<9}" + "".join(f"{column:>13}" for column in columns))
-    for name, row in rows.items():
-        missed = [each for each in columns if row[each] >= TARGETS.get(each, float("inf"))]
-        cells = "".join(f"{row[column]:>13.2f}" for column in columns)
-        print(
-            f"{name:<9}{cells}" + (f"  MISSED: {', '.join(missed)}" if missed else ""), flush=True
-        )
+def missed(_name: str, row: Row) -> list[str]:
+    return [column for column, value in row.items() if value >= TARGETS.get(column, float("inf"))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
-    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
-    options = parser.parse_args()
-    devices = (
-        [options.device] if options.device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
-    )
-
-    keep_freed_memory()
-    torch.manual_seed(0)
-    machine = {"torch": str(torch.__version__)}
-    if "cpu" in devices:
-        cpu = _native.request("device", runtime="cpu", ordinal=0)["description"]
-        machine["cpu"] = f"{cpu}, {torch.get_num_threads()} threads"
-        machine["Inductor's CPU code"] = str(torch._inductor.cpu_vec_isa.pick_vec_isa())
-    if "cuda" in devices:
-        machine["gpu"] = (
-            f"{torch.cuda.get_device_name()}, copies {gpu_bytes_per_us() / 1e6:.2f} TB/s"
-        )
-    print("; ".join(f"{label}: {value}" for label, value in machine.items()))
-
+def measure(device: str, _options: object) -> Tables:
+    shape, decode = (CPU_SHAPE, cpu_decode) if device == "cpu" else (GPU_SHAPE, gpu_decode)
+    measures: dict[str, Callable[[Workload], Row]] = {
+        f"{device}: overheads": functools.partial(overheads, device=device),
+        f"{device}: decode {shape[0]} x {shape[1]}": decode,
+    }
     tables = {}
-    for device in devices:
-        shape, decode = (CPU_SHAPE, cpu_decode) if device == "cpu" else (GPU_SHAPE, gpu_decode)
-        measures: dict[str, Callable[[Workload], Row]] = {
-            f"{device}: overheads": functools.partial(overheads, device=device),
-            f"{device}: decode {shape[0]} x {shape[1]}": decode,
-        }
-        for title, measure in measures.items():
-            tables[title] = {name: measure(workload) for name, workload in WORKLOADS.items()}
-            print_table(title, tables[title])
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(
-        json.dumps({"machine": machine, "targets": TARGETS, **tables}, indent=1)
-    )
-    print(f"\nwrote {options.json}")
+    for title, row_of in measures.items():
+        tables[title] = {name: row_of(workload) for name, workload in WORKLOADS.items()}
+        print_table(title, tables[title], missed)
+    return tables
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(FLY_TORCH_CACHE=folder, CUDA_CACHE_DISABLE="1")
-        main()
+    main(argparse.ArgumentParser(description=__doc__), "decodes", measure)

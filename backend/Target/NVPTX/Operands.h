@@ -1,0 +1,33 @@
+// PTX instructions take and give lists of registers, where our ops have vectors.
+#pragma once
+
+#include "Dialect/Builder.h"
+
+namespace fly {
+
+/// A word as two 16-bit floats.
+inline Value asPair(Builder &b, Value word, Type half) {
+  return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
+}
+
+/// With a field for each lane.
+inline Type structLike(Type vector) {
+  return LLVM::LLVMStructType::getLiteral(
+      vector.getContext(), SmallVector<Type>(laneCount(vector), getElementTypeOrSelf(vector)));
+}
+
+inline Value structToVector(Builder &b, Value fields) {
+  int64_t count = std::ssize(cast<LLVM::LLVMStructType>(fields.getType()).getBody());
+  return b.fromLanes(llvm::map_to_vector(llvm::seq(count), [&](int64_t field) -> Value {
+    return LLVM::ExtractValueOp::create(b, fields, field);
+  }));
+}
+
+/// "{$first, ...}".
+inline std::string operandList(size_t first, size_t count) {
+  auto names = llvm::map_range(llvm::seq(first, first + count),
+                               [](size_t operand) { return "$" + std::to_string(operand); });
+  return "{" + llvm::join(names, ", ") + "}";
+}
+
+} // namespace fly

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "Dialect/Builder.h"
+#include "Target/Machine.h"
+
+namespace fly {
+
+/// mma.m16n8k16.
+constexpr MatrixUnit kWarpMatrixUnit = {
+    .lines = 8, .rowsPerLine = 2, .columns = 8, .lanesShareRows = true, .laneStep = 2};
+
+Value emitMma(Builder &builder, MatrixStepOp step);
+
+/// Hopper's wgmma. LLVM has no intrinsic for it.
+Value startWgmma(Builder &builder, MatrixStartOp start, Value activations);
+Value waitForWgmma(Builder &builder, MatrixWaitOp wait);
+void fenceForWgmma(Builder &builder);
+
+} // namespace fly

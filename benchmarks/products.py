@@ -1,0 +1,136 @@
+"""`F.linear(x, decode(*packed))` beside its floor, Inductor and hand-written kernels."""
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import peers
+import torch
+import torch.nn.functional as F
+from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
+from plot import plot_against_batch
+from report import Row, Tables, main, print_table
+from timing import gpu_bytes_per_us, gpu_operations_per_us, gpu_time, host_times, rotation
+from torch import Tensor
+from workloads import BATCHES, WORKLOADS
+
+GPU_SHAPES = [(4096, 4096), GPU_SHAPE, (28672, 8192)]
+CPU_BATCHES = [1, 16, 256]
+# At batches up to 16: a workload's time over int4's, and on a CPU over torch's own kernel's.
+OVER_INT4 = {"nf4": 1.25, "q4_k": 1.25, "ternary": 1.25, "mxfp6": 1.6}
+OVER_TORCH = {"mxfp6": 1 / 0.6}
+
+
+def compiled_linear(name: str, **options: Any) -> Callable[..., Tensor]:
+    """Each batch size is compiled by itself, which is Inductor's best case."""
+    decode = WORKLOADS[name].decode
+    return torch.compile(lambda x, *parts: F.linear(x, decode(*parts)), dynamic=False, **options)
+
+
+def checked_linear(name: str, x: Tensor, parts: Sequence[Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()
+    ours = compiled_linear(name, backend="fly", options={"strict": True})
+    exact = x[:16].float() @ WORKLOADS[name].decode(*parts).float().t()
+    if not (ours(x, *parts)[:16] - exact).norm() < 2**-7 * exact.norm():
+        raise SystemExit(f"{name} is outside its error bound at a batch of {len(x)}")
+    return ours
+
+
+def peer_times(name: str, n: int, k: int, inputs: Sequence[Tensor], left_out: Sequence[str]) -> dict[int, Row]:
+    times: dict[int, Row] = {m: {} for m in BATCHES}
+    for peer, make in peers.GPU_PEERS.get(name, {}).items():
+        try:
+            layers = [] if peer in left_out else rotation(functools.partial(make, n, k), n * k // 2)
+        except ImportError:
+            continue
+        for x in inputs if layers else []:
+            times[len(x)][peer] = gpu_time([functools.partial(layer, x) for layer in layers])
+    return times
+
+
+def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
+    inputs = [torch.randn(m, k, dtype=torch.bfloat16, device="cuda") for m in BATCHES]
+    dense = rotation(lambda: torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), 2 * n * k)
+    vendor = {len(x): gpu_time([functools.partial(F.linear, x, w) for w in dense]) for x in inputs}
+    rows: dict[str, Row] = {}
+    for name in options.workloads:
+        make = functools.partial(WORKLOADS[name].make, n, k, "cuda")
+        copies = rotation(make, total_bytes(make()))
+        others = peer_times(name, n, k, inputs[:-1], options.without)
+        for x in inputs:
+            m = len(x)
+            functions = {"fly": checked_linear(name, x, copies[0])}
+            if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
+                functions["Inductor"] = compiled_linear(name)
+                if m == 1:
+                    functions["tuned"] = compiled_linear(name, options={"coordinate_descent_tuning": True})
+            reading = total_bytes(copies[0]) / gpu_bytes_per_us()
+            row = {"floor": max(reading, 2 * m * n * k / gpu_operations_per_us())}
+            for label, function in functions.items():
+                row[label] = gpu_time([functools.partial(function, x, *parts) for parts in copies])
+            if "tuned" in row:
+                row["Inductor"] = min(row["Inductor"], row.pop("tuned"))
+            rows[f"{name} {m}"] = row | others[m] | {"cuBLAS": vendor[m]}
+    return rows
+
+
+def missed_on_gpu(rows: dict[str, Row], largest: bool, label: str, row: Row) -> list[str]:
+    name, m = label.split()[0], int(label.split()[1])
+    int4 = rows.get(f"int4 {m}", {})
+    limits = {"Inductor": row.get("Inductor")}
+    if m == BATCHES[-1]:
+        limits["1.15 x cuBLAS"] = 1.15 * row["cuBLAS"]
+    elif name not in OVER_INT4:
+        rivals = peers.GPU_PEERS["int4"] if m <= 16 else ["Marlin"]
+        limits |= {peer: row.get(peer, int4.get(peer)) for peer in rivals}
+        limits["1.3 x floor"] = 1.3 * row["floor"] if largest and m <= 16 else None
+    elif m <= 16 and int4:
+        limits[f"{OVER_INT4[name]} x int4"] = OVER_INT4[name] * int4["fly"]
+    return [target for target, limit in limits.items() if limit and row["fly"] > limit]
+
+
+def cpu_row(name: str, m: int, options: Any) -> Row:
+    x = torch.randn(m, CPU_SHAPE[1], dtype=torch.bfloat16)
+    parts = WORKLOADS[name].make(*CPU_SHAPE, "cpu")
+    candidates = {
+        "fly": functools.partial(checked_linear(name, x, parts), x, *parts),
+        "torch int4": functools.partial(peers.torch_cpu(*CPU_SHAPE), x),
+    }
+    row = host_times(candidates, *((21, 10) if m == 1 else (3, 1)))
+    if "Inductor" not in options.without:
+        row |= host_times({"Inductor": functools.partial(compiled_linear(name), x, *parts)}, 3, 1)
+    return row
+
+
+def missed_on_cpu(label: str, row: Row) -> list[str]:
+    name, m = label.split()
+    peer, factor = ("torch int4", OVER_TORCH.get(name, 1)) if m == "1" else ("Inductor", 1)
+    return [peer] if peer in row and row["fly"] > factor * row[peer] else []
+
+
+def measure(device: str, options: Any) -> Tables:
+    tables: Tables = {}
+    if device == "cpu":
+        title = f"cpu: {CPU_SHAPE[0]} x {CPU_SHAPE[1]}, microseconds by workload and batch"
+        tables[title] = {
+            f"{name} {m}": cpu_row(name, m, options) for name in options.workloads for m in options.cpu_batches
+        }
+        print_table(title, tables[title], missed_on_cpu)
+        return tables
+    for n, k in GPU_SHAPES:
+        title = f"cuda: {n} x {k}, microseconds by workload and batch"
+        rows = tables[title] = gpu_rows(n, k, options)
+        print_table(title, rows, functools.partial(missed_on_gpu, rows, (n, k) == GPU_SHAPES[-1]))
+        if (n, k) == GPU_SHAPE and "int4" in options.workloads:
+            heading = f"int4, {n} x {k}, {torch.cuda.get_device_name()}"
+            plot_against_batch({m: rows[f"int4 {m}"] for m in BATCHES}, heading, options.output / "products.png")
+    return tables
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--cpu-batches", nargs="+", type=int, default=CPU_BATCHES)
+    parser.add_argument("--without", nargs="+", default=[], help="peers, or Inductor, to leave out")
+    main(parser, "products", measure)
