@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from fly_torch._translate.expr import RULES
+from support.kernels import run_python
 from support.paths import ROOT
 from support.targets import check, random_bits
 
@@ -30,9 +31,10 @@ def test_an_ops_example_is_one_kernel(example):
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs_and_checks_its_result(code):
+def test_an_example_runs_and_checks_its_result(code, tmp_path):
     assert "assert" in code
-    exec(code, {"__name__": "example"})
+    (tmp_path / "example.py").write_text(code)
+    run_python(f"import runpy; runpy.run_path('{tmp_path}/example.py', run_name='__main__')")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

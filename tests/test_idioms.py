@@ -153,7 +153,9 @@ def truncating_cast_before_the_mask(packed, scale, table):
 @idiom
 def powers_of_two(packed, scale, table):
     exponent = packed.int() - 150
-    return torch.ldexp(scale * packed, exponent), 2.0**exponent, torch.exp2(packed.float() - 127)
+    # Eager's exp2 on a GPU is not exact at 2^-127.
+    whole = packed.float().clamp(min=int(packed.is_cuda)) - 127
+    return torch.ldexp(scale * packed, exponent), 2.0**exponent, torch.exp2(whole)
 
 
 @idiom

@@ -3,16 +3,18 @@
 namespace fly {
 namespace {
 
-// Cycles of one multiprocessor, fitted to sweeps of 4-bit products on an H100. Other chips use them
-// too, for want of measurements. The first four are for each 4,096 weights, and the next three of
-// those for each 8 columns as well.
-constexpr double kDecode = 80, kWaveStep = 17.7, kGroupStep = 14.5, kSharedRead = 4.6;
+// Cycles of one multiprocessor, fitted to 1,256 timings of six formats on an H100. Other chips use
+// them too, for want of measurements.
+
+/// For each 4,096 weights; the steps also for each 8 columns.
+constexpr double kPairDecode = 65, kOtherDecode = 162, kWaveStep = 13.3, kGroupStep = 9.4;
 /// For each 256 activations, and for each tile of rows in a turn.
-constexpr double kStaging = 3.6, kAddressing = 21;
+constexpr double kStaging = 5.6, kAddressing = 16;
 /// What a turn and a block wait for, where no other block fills the gap.
-constexpr double kTurnLatency = 230, kWaveLatency = 0.7, kBlockLatency = 1270, kLastTurn = 0.25;
-/// Memory is slower by this many bytes for each stretch of a row that a turn reads.
-constexpr double kStretchBytes = 32, kBytesForCycle = 14;
+constexpr double kTurnLatency = 270, kBlockLatency = 1250;
+/// The parts of a turn's work that nothing hides: in one wave, among resident blocks, at the end.
+constexpr double kWaveShare = 0.65, kBlockShare = 0.25, kLastShare = 0.5;
+constexpr double kBytesForCycle = 12.9;
 
 constexpr int64_t kRegisterFile = 1 << 16, kMaxRegisters = 255;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
@@ -34,7 +36,7 @@ public:
 
   bool fits() const {
     return threads >= kMinThreads && threads <= kMaxThreads && sharedBytes() <= machine.sharedBytes &&
-           registers() <= std::min(kMaxRegisters, kRegisterFile / threads) &&
+           registers() <= std::min(kMaxRegisters, kRegisterFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
            (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
   }
 
@@ -45,19 +47,18 @@ public:
     int64_t resident = std::min(kRegisterFile / (threads * registers()), machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
-    double step = blocking.grouped ? kGroupStep : kWaveStep + kSharedRead / blocking.rowTiles;
-    double turn = rows * termsInTurn / 4096.0 * (kDecode + step * columns / 8) +
+    double step = blocking.grouped ? kGroupStep : kWaveStep;
+    double decode = shape.decodesPairs ? kPairDecode : kOtherDecode;
+    double turn = rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
                   kStaging * blocking.columns * termsInTurn / 256 +
                   kAddressing * waves * blocking.rowTiles;
-    double waiting = kTurnLatency + kWaveLatency * turn / waves;
-    double computing = ceilDiv(shape.depth, termsInTurn) * (blocksEach * turn + rounds * waiting) +
-                       rounds * kBlockLatency;
-    double bytes = 0.5 * shape.batches * shape.rows * shape.depth;
-    double stretch = 0.5 * (shape.packedAcrossRows ? rows : termsInTurn);
-    double reading = bytes * (1 + kStretchBytes / stretch) / (kBytesForCycle * machine.processors);
-    // The two overlap, though not wholly, and not at all in the last turn.
-    return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) +
-           kLastTurn * std::min<double>(resident, blocksEach) * turn;
+    double working = blocksEach * turn * (1 + kBlockShare / std::min<double>(resident, blocksEach));
+    double waiting = rounds * (kTurnLatency + kWaveShare * turn / waves);
+    double computing = ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
+    double bytes = shape.codeBits / 8.0 * shape.batches * shape.rows * shape.depth;
+    double reading = bytes / (kBytesForCycle * machine.processors);
+    // The two overlap, though not wholly.
+    return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) + kLastShare * turn;
   }
 
 private:
@@ -75,7 +76,7 @@ private:
     double weights = blocking.rowTiles * unit.rowsPerLine * blocking.terms;
     double sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
     double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
-    return std::lround(35 + sums + weights * (blocking.grouped ? 0.475 : 0.3) + 1.7 * staged);
+    return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 + (blocking.grouped ? 0.225 * weights : 0) + 1.7 * staged);
   }
 
   const Machine &machine;
@@ -84,6 +85,16 @@ private:
   const Blocking &blocking;
   int64_t waves, threads, termsInTurn, columns;
 };
+
+SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &shape, int64_t columns) {
+  // Eight rows of a lane then share each word.
+  if (shape.packedAcrossRows)
+    return {8 / unit.rowsPerLine};
+  // More rows save reading the activations again, which matters only if there are many.
+  if (columns <= 2 * unit.columns)
+    return {2 / unit.rowsPerLine};
+  return {1, 2, 4};
+}
 
 } // namespace
 
@@ -95,16 +106,12 @@ std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &un
     k.grouped = grouped;
     return {k};
   }
-  // Eight rows of a lane then share each word.
-  SmallVector<int64_t> rowTiles = {1, 2, 4};
-  if (shape.packedAcrossRows)
-    rowTiles = {8 / unit.rowsPerLine};
   int64_t fewestColumns = std::min<int64_t>(shape.columns, unit.columns);
 
   std::multimap<double, Blocking> ranked;
   for (int64_t columns = fewestColumns; columns <= std::min<int64_t>(shape.columns, 256); columns *= 2) {
     bool grouped = machine.matrixGroup != 0 && shape.elementBytes == 2 && columns >= kGroupColumns;
-    for (int64_t tiles : rowTiles)
+    for (int64_t tiles : rowTilesFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
         for (int64_t termWaves : {1, 2, 4, 8, 16})
           for (int64_t terms : shape.tileSizes) {

@@ -29,6 +29,9 @@ struct ProductShape {
   /// The sizes that a tile of terms can have.
   SmallVector<int64_t> tileSizes;
   bool packedAcrossRows;
+  /// The stored bits of a weight, and whether two are decoded at once.
+  int64_t codeBits = 8;
+  bool decodesPairs = false;
 };
 
 /// The blockings that fit the machine, with the one that should be fastest first.

@@ -160,11 +160,11 @@ private:
     return b.concatenate(parts);
   }
 
-  Value decodeTile(const IndexExpr &row, const IndexExpr &tile) {
+  Value decode(const IndexExpr &row, const IndexExpr &tile, int64_t first, int64_t count) {
     SmallVector<Value> runs;
-    for (int64_t first = 0; first < plan.tileSize(); first += plan.lanes()) {
-      TermEmitter emitter = product.emitterAt(
-          {corner.batch, row, 0}, plan.termsAt(tile, first, plan.lanes()), plan.lanes());
+    for (int64_t term = first; term < first + count; term += plan.lanes()) {
+      TermEmitter emitter = product.emitterAt({corner.batch, row, 0},
+                                              plan.termsAt(tile, term, plan.lanes()), plan.lanes());
       runs.push_back(WeightEmitter(emitter.terms, weight).emitWords());
     }
     return b.concatenate(runs);
@@ -185,11 +185,20 @@ private:
     BarrierOp::create(b);
     IndexExpr tile =
         kernel.clampBelow(turn * tilesInTurn + termWave * unit.slots + slot, plan.tiles());
-    auto weights = llvm::map_to_vector(rows, [&](auto &row) { return decodeTile(row, tile); });
+    // A few weights at a time, so that decoding and multiplying overlap.
+    int64_t count = std::max(plan.lanes(), unit.depth);
+    if (std::getenv("FLY_WHOLE")) count = plan.tileSize();
+    for (int64_t first = 0; first < plan.tileSize(); first += count) {
+      auto weights =
+          llvm::map_to_vector(rows, [&](auto &row) { return decode(row, tile, first, count); });
+      if (blocking.grouped)
+        startSteps(turn, first * elementBytes / 4, weights, sums);
+      else
+        runSteps(turn, first * elementBytes / kPieceBytes, weights, sums);
+    }
     if (blocking.grouped)
-      startSteps(turn, weights, sums);
-    else
-      runSteps(turn, weights, sums);
+      for (Value &sum : sums)
+        sum = MatrixWaitOp::create(b, sum);
     return sums;
   }
 
@@ -201,22 +210,20 @@ private:
                             [&](Value row) { return b.slice(row, word, wordsInStep()); }));
   }
 
-  void startSteps(const IndexExpr &turn, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+  void startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
     Value offset = kernel.emit(stagedAt(turn, termWave * unit.slots, 0, 0));
-    for (int64_t word = 0; word < piecesInTile * kPieceWords; word += wordsInStep())
+    for (int64_t word = 0; word < laneCount(weights.front().getType()); word += wordsInStep())
       for (auto [rowTile, sum] : llvm::enumerate(sums))
         sum = MatrixStartOp::create(b, weightsOfStep(weights, rowTile, word), shared, offset,
-                                    displacementOf(word), sum, weight.getType());
-    for (Value &sum : sums)
-      sum = MatrixWaitOp::create(b, sum);
+                                    displacementOf(firstWord + word), sum, weight.getType());
   }
 
-  void runSteps(const IndexExpr &turn, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+  void runSteps(const IndexExpr &turn, int64_t firstPiece, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
     int64_t stepWords = wordsInStep();
     int64_t pieces = llvm::divideCeil(stepWords, kPieceWords);
-    for (int64_t piece = 0; piece < piecesInTile; piece += pieces) {
+    for (int64_t piece = 0; piece * kPieceWords < laneCount(weights.front().getType()); piece += pieces) {
       for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
-        Value activations = readActivations(turn, columnTile, piece, pieces);
+        Value activations = readActivations(turn, columnTile, firstPiece + piece, pieces);
         for (int64_t word = 0; word < pieces * kPieceWords; word += stepWords) {
           for (int64_t rowTile = 0; rowTile < blocking.rowTiles; ++rowTile) {
             Value &sum = sums[columnTile * blocking.rowTiles + rowTile];
@@ -339,6 +346,13 @@ bool scheduleGpuProduct(Product &product) {
   llvm::append_range(shape.tileSizes, llvm::make_first_range(plans));
   if (plans.empty())
     return false;
+  {
+    const TermPlan &longest = plans.rbegin()->second;
+    TermEmitter probe = product.probe(longest, longest.lanes());
+    WeightEmitter weights(probe.terms, weight);
+    shape.codeBits = weights.storedBits();
+    shape.decodesPairs = weights.decodesPairs();
+  }
   std::vector<Blocking> ranked = rankBlockings(machine, unit, shape);
   if (ranked.empty())
     return false;

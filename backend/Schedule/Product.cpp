@@ -112,20 +112,25 @@ TermEmitter Product::probe(const TermPlan &plan, unsigned lanes) {
 size_t Product::varyingLoads(DecodeEmitter &terms) const {
   llvm::SetVector<Value> seen;
   seen.insert(weight);
-  size_t count = 0;
+  llvm::SmallDenseSet<int64_t> origins;
+  size_t gathers = 0;
   for (size_t next = 0; next < seen.size(); ++next) {
     Value value = seen[next];
     const LaneInfo &info = terms.analysis.of(value);
     if (info.uniform || !value.getDefiningOp())
       continue;
-    if (info.bits || isa<LoadOp>(value.getDefiningOp()))
-      ++count;
+    if (info.bits)
+      for (BitSource bit : (*info.bits)[0])
+        origins.insert(bit.origin);
+    else if (isa<LoadOp>(value.getDefiningOp()))
+      ++gathers;
     else if (info.alias)
       seen.insert(info.alias);
     else
       seen.insert_range(value.getDefiningOp()->getOperands());
   }
-  return count;
+  origins.erase(BitSource::kConstant);
+  return origins.size() + gathers;
 }
 
 std::optional<TermPlan> Product::planTerms(int64_t elements) {

@@ -29,7 +29,7 @@ struct TermPlan {
   Tiling tiling;
   /// Lane i takes the term `order[i]` past the run's first. Its length divides the run's.
   SmallVector<int64_t> order = {0};
-  /// How many of the things that a weight reads differ between the lanes of a run.
+  /// How many of the places that a weight is read from differ between the lanes of a run.
   size_t varyingLoads = std::numeric_limits<size_t>::max();
 
   int64_t tiles() const { return tiling.whole.tileCount().getConstant(); }

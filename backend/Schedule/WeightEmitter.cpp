@@ -68,6 +68,12 @@ SmallVector<int64_t> WeightEmitter::cheapestOrder() {
   return {0};
 }
 
+unsigned WeightEmitter::storedBits() {
+  Value code = emitter.tables().codeOf(weight);
+  std::optional<FieldLayout> layout = code ? analysis.fieldsOf(code) : std::nullopt;
+  return layout ? layout->usedBits() : 8;
+}
+
 Value WeightEmitter::emitWords() {
   if (pairs)
     return b.fromLanes(pairs());

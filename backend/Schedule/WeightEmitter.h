@@ -18,6 +18,9 @@ public:
 
   /// The order of the lanes that is cheapest to decode, as `TermPlan::order`.
   SmallVector<int64_t> cheapestOrder();
+  bool decodesPairs() const { return bool(pairs); }
+  /// The bits of a code, or a guess.
+  unsigned storedBits();
   /// The bits of all lanes, as a vector of `i32`.
   Value emitWords();
 

@@ -61,6 +61,15 @@ private:
     }
   }
 
+  /// What comes before the barrier is shared with other blocks. Narrow reads, and an odd number of
+  /// wide ones, share their cache lines with later reads.
+  bool isReadOnce(ReadOp read) {
+    auto alike = llvm::filter_to_vector(
+        reads, [&](Operation *other) { return cast<ReadOp>(other).getPointer() == read.getPointer(); });
+    return barrier->isBeforeInBlock(read) && llvm::isPowerOf2_64(alike.size()) &&
+           llvm::all_of(alike, [](Operation *op) { return totalBits(op->getResult(0).getType()) == 128; });
+  }
+
   SmallVector<Value> fetch(Value turn) {
     IRMapping mapping;
     mapping.map(loop.getInductionVar(), turn);
@@ -69,8 +78,7 @@ private:
     return llvm::map_to_vector(reads, [&](Operation *read) -> Value {
       auto copy = cast<ReadOp>(b.clone(*read, mapping));
       copy.setEarly(true);
-      // What comes before the barrier is shared with other blocks.
-      copy.setOnce(barrier->isBeforeInBlock(read));
+      copy.setOnce(isReadOnce(cast<ReadOp>(read)));
       return copy;
     });
   }
@@ -99,8 +107,6 @@ private:
     // on the arithmetic first, and puts the reads off.
     Value block = b.resize(BlockIdOp::create(b), elementBits(turn.getType()));
     Value always = b.compare(Builder::Predicate::ne, b.add(block, loop.getUpperBound()), turn);
-    if (std::getenv("FLY_NOGUARD"))
-      always = b.integer(b.getI1Type(), 1);
     SmallVector<Value> results = b.valuesIf(always, state, [&] {
       copy(std::next(barrier->getIterator()), std::prev(loop.getBody()->end()));
       return llvm::map_to_vector(loop.getYieldedValues(),

@@ -120,7 +120,7 @@ def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
         graph.eliminate_dead_code()
 
 
-def rewrite_graph(graph: Graph, strict: bool, tunes: bool) -> list[Fallback]:
+def rewrite_graph(graph: Graph, strict: bool, tunes: bool = False) -> list[Fallback]:
     """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
     reasons: dict[Node, str] = {}
     _write_arguments_last(graph)
