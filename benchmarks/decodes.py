@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 from workloads import WORKLOADS, Workload
 
-
 GPU_SHAPE, CPU_SHAPE = (14336, 4096), (4096, 4096)
 # The figure that each column must stay under.
 TARGETS = {

@@ -32,7 +32,9 @@ def tinygemm(n: int, k: int) -> Layer:
 def marlin(n: int, k: int) -> Layer:
     """It has only float16, so it reads the same bits as that."""
     library = importlib.import_module("marlin")
-    packed = torch.randint(256, (k // 16, n * 8), dtype=torch.uint8, device="cuda").view(torch.int32)
+    packed = torch.randint(256, (k // 16, n * 8), dtype=torch.uint8, device="cuda").view(
+        torch.int32
+    )
     scales = _scales(k // GROUP, n, dtype=torch.float16)
     locks = torch.zeros(n // 128 * 16, dtype=torch.int32, device="cuda")
 
@@ -54,7 +56,9 @@ def gemlite(n: int, k: int) -> Layer:
 
 def _humming(config: dict[str, object], n: int, k: int) -> Layer:
     kind = importlib.import_module("humming.layer").HummingLayer
-    layer = kind(shape_n=n, shape_k=k, weight_config=dict(config), torch_dtype=torch.bfloat16).cuda()
+    layer = kind(
+        shape_n=n, shape_k=k, weight_config=dict(config), torch_dtype=torch.bfloat16
+    ).cuda()
     layer.load_from_unquantized(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"))
     layer.transform()
     # Left to itself it would compile its choices for every batch size, not only for these.

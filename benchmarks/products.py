@@ -37,7 +37,9 @@ def checked_linear(name: str, x: Tensor, parts: Sequence[Tensor]) -> Callable[..
     return ours
 
 
-def peer_times(name: str, n: int, k: int, inputs: Sequence[Tensor], left_out: Sequence[str]) -> dict[int, Row]:
+def peer_times(
+    name: str, n: int, k: int, inputs: Sequence[Tensor], left_out: Sequence[str]
+) -> dict[int, Row]:
     times: dict[int, Row] = {m: {} for m in BATCHES}
     for peer, make in peers.GPU_PEERS.get(name, {}).items():
         try:
@@ -64,7 +66,9 @@ def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
             if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
                 functions["Inductor"] = compiled_linear(name)
                 if m == 1:
-                    functions["tuned"] = compiled_linear(name, options={"coordinate_descent_tuning": True})
+                    functions["tuned"] = compiled_linear(
+                        name, options={"coordinate_descent_tuning": True}
+                    )
             reading = total_bytes(copies[0]) / gpu_bytes_per_us()
             row = {"floor": max(reading, 2 * m * n * k / gpu_operations_per_us())}
             for label, function in functions.items():
@@ -114,7 +118,9 @@ def measure(device: str, options: Any) -> Tables:
     if device == "cpu":
         title = f"cpu: {CPU_SHAPE[0]} x {CPU_SHAPE[1]}, microseconds by workload and batch"
         tables[title] = {
-            f"{name} {m}": cpu_row(name, m, options) for name in options.workloads for m in options.cpu_batches
+            f"{name} {m}": cpu_row(name, m, options)
+            for name in options.workloads
+            for m in options.cpu_batches
         }
         print_table(title, tables[title], missed_on_cpu)
         return tables
@@ -124,7 +130,9 @@ def measure(device: str, options: Any) -> Tables:
         print_table(title, rows, functools.partial(missed_on_gpu, rows, (n, k) == GPU_SHAPES[-1]))
         if (n, k) == GPU_SHAPE and "int4" in options.workloads:
             heading = f"int4, {n} x {k}, {torch.cuda.get_device_name()}"
-            plot_against_batch({m: rows[f"int4 {m}"] for m in BATCHES}, heading, options.output / "products.png")
+            plot_against_batch(
+                {m: rows[f"int4 {m}"] for m in BATCHES}, heading, options.output / "products.png"
+            )
     return tables
 
 

@@ -16,7 +16,9 @@ Row = dict[str, float]
 Tables = dict[str, dict[str, Row]]
 
 
-def print_table(title: str, rows: Mapping[str, Row], missed: Callable[[str, Row], list[str]]) -> None:
+def print_table(
+    title: str, rows: Mapping[str, Row], missed: Callable[[str, Row], list[str]]
+) -> None:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     print(f"\n{title}\n{'':<14}" + "".join(f"{column:>12}" for column in columns))
     for name, row in rows.items():

@@ -71,5 +71,5 @@ def gpu_operations_per_us() -> float:
 
 
 def rotation(make: Callable[[], Copy], size: int) -> list[Copy]:
-    """Enough copies of something of `size` bytes that none is still in a GPU's cache at its turn."""
+    """Enough copies of `size` bytes that none is still in a GPU's cache at its turn."""
     return [make() for _ in range(math.ceil(250e6 / size))]

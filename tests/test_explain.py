@@ -5,6 +5,7 @@ import sys
 
 import fly_torch
 import pytest
+import torch
 from support.paths import llvm_tools
 from support.targets import AMD_CHIPS, random_bits
 from workloads import WORKLOADS
@@ -36,6 +37,15 @@ def test_amd_code_has_wide_accesses_and_no_scratch(name, chip, tmp_path):
     assert "scratch_" not in code
     assert re.search(r"global_load_(dwordx4|b128)", code)
     assert set(re.findall(r"global_store_(\w+)", code)) in ({"dwordx4"}, {"b128"})
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_amd_products_have_no_scratch(name, chip):
+    make, decode = WORKLOADS[name]
+    x, parts = torch.zeros(16, 4096, dtype=torch.bfloat16), make(1024, 4096, "cpu")
+    (kernel,) = fly_torch.explain(lambda x, *p: x @ decode(*p).t(), x, *parts, target=chip).kernels
+    assert re.search(r"\.private_segment_fixed_size: +0\n", kernel.asm)
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])

@@ -74,7 +74,9 @@ class TestOnDevice:
             return linear(x, *parts) + x @ down @ up
 
         parts, x = make(256, 384, device), activations(8, 384, device).requires_grad_()
-        adapters = [activations(*shape, device).mul(0.1).requires_grad_() for shape in ((384, 4), (4, 256))]
+        adapters = [
+            activations(*shape, device).mul(0.1).requires_grad_() for shape in ((384, 4), (4, 256))
+        ]
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             result = torch.compile(adapted, backend="fly")(x, *adapters, *parts)
@@ -133,7 +135,9 @@ def experts(x, ids, *parts):
 def test_an_expert_out_of_range_is_an_error():
     parts = [part.unflatten(0, (4, 16)) for part in make(64, 128, "cpu")]
     with pytest.raises(IndexError, match="out of range"):
-        torch.compile(experts, backend="fly")(activations(2, 128, "cpu"), torch.tensor([1, 4]), *parts)
+        torch.compile(experts, backend="fly")(
+            activations(2, 128, "cpu"), torch.tensor([1, 4]), *parts
+        )
 
 
 @needs_gpu

@@ -1,11 +1,15 @@
 """Fused products against float64: formats, shapes, types and schedules."""
 
+import os
+
+import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
 from fly_torch._products import Product
-from support.layouts import LAYOUTS, int8, scales
+from support.layouts import LAYOUTS, int8, random_layout, scales
 from support.products import assert_within_bound, check_linear
+from support.simulator import simulate
 from support.targets import ALL_TARGETS, AMD_CHIPS, MAIN_TARGETS, random_bits, run
 from workloads import WORKLOADS
 
@@ -58,7 +62,15 @@ def test_a_float32_decode_keeps_its_precision(target):
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 @pytest.mark.parametrize(
     ("m", "n", "k"),
-    [(300, 1, 64), (3, 90, 1), (3, 91, 5), (2, 131, 37), (33, 9, 1001), (64, 130, 272), (7, 40, 17)],
+    [
+        (300, 1, 64),
+        (3, 90, 1),
+        (3, 91, 5),
+        (2, 131, 37),
+        (33, 9, 1001),
+        (64, 130, 272),
+        (7, 40, 17),
+    ],
 )
 def test_odd_sizes(m, n, k, target):
     m = min(m, 64) if target != "cuda" else min(m, 256)
@@ -100,9 +112,28 @@ def test_schedules_other_than_the_default(m, target, monkeypatch):
     parts, schedule = make(150, 640, "cpu"), Product.with_schedule
     for variant in range(1, 400, 23 if target == "cuda" else 131):
         monkeypatch.setattr(
-            Product, "with_schedule", lambda self, v=variant: schedule(self, self.example_batch(), v)
+            Product,
+            "with_schedule",
+            lambda self, v=variant: schedule(self, self.example_batch(), v),
         )
         check_linear(decode, parts, m, target, torch.float16 if variant % 2 else torch.bfloat16)
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FLY_TORCH_LAYOUTS", "10"))))
+def test_random_layout(seed, target):
+    decode, parts = random_layout(seed)
+    check_linear(decode, parts, [1, 7, 40][seed % 3], target, bias=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "sm_90"])
+def test_wide_indices(chip):
+    make, decode = WORKLOADS["int4"]
+    x, parts = torch.randn(40, 512).bfloat16(), make(70, 512, "cpu")
+    (kernel,) = fly_torch.explain(lambda x, *parts: F.linear(x, decode(*parts)), x, *parts).kernels
+    output = torch.empty(40, 70, dtype=x.dtype)
+    simulate(kernel.mlir.replace(") {", ") attributes {wide} {", 1), chip, [x, *parts], [output], [])
+    assert_within_bound(output, x.double() @ decode(*parts).double().t())
 
 
 FORMS = {
@@ -112,6 +143,7 @@ FORMS = {
     "weights on the left": ((256, 4), lambda x, w, v: w @ x),
     "a matrix as bias": ((4, 256), lambda x, w, v: torch.addmm(x, x, w.t())),
     "scale, bias and cast": ((2, 3, 256), lambda x, w, v: (F.linear(x, w) * v + v).float()),
+    "sized by the weights": ((512,), lambda x, w, v: F.linear(x.view(-1, w.shape[1]), w)),
     "bmm": ((4, 5, 256), lambda x, w, v: torch.bmm(x, w.view(4, 64, 256).mT)),
     "a broadcast batch": ((1, 5, 256), lambda x, w, v: x @ w.view(4, 64, 256).mT),
 }
@@ -144,7 +176,9 @@ def experts(x, ids, blocks, exponents, bias):
 
 @pytest.mark.parametrize("target", [*MAIN_TARGETS, *AMD_CHIPS[2:]])
 def test_experts_are_gathered_in_the_kernel(target):
-    blocks, exponents = (part.unflatten(0, (5, 48)) for part in WORKLOADS["mxfp4"].make(240, 320, "cpu"))
+    blocks, exponents = (
+        part.unflatten(0, (5, 48)) for part in WORKLOADS["mxfp4"].make(240, 320, "cpu")
+    )
     x, ids = torch.randn(6, 320).bfloat16(), torch.tensor([[4, 0], [2, 4], [-1, 1]])
     bias = scales(48)
     actual = run(experts, x, ids, blocks, exponents, bias, target=target)

@@ -107,9 +107,10 @@ std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &un
     return {k};
   }
   int64_t fewestColumns = std::min<int64_t>(shape.columns, unit.columns);
+  int64_t mostColumns = std::min<int64_t>(shape.columns, unit.columns == 1 ? 8 : 256);
 
   std::multimap<double, Blocking> ranked;
-  for (int64_t columns = fewestColumns; columns <= std::min<int64_t>(shape.columns, 256); columns *= 2) {
+  for (int64_t columns = fewestColumns; columns <= mostColumns; columns *= 2) {
     bool grouped = machine.matrixGroup != 0 && shape.elementBytes == 2 && columns >= kGroupColumns;
     for (int64_t tiles : rowTilesFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})

@@ -62,7 +62,9 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
 
 def _compile(mlir: str, chip: str) -> KernelReport:
     built = _native.request("compile", kernel=mlir, chip=chip)
-    return KernelReport(built["name"], mlir, built["assembly"], bytes.fromhex(built["binary"]), chip)
+    return KernelReport(
+        built["name"], mlir, built["assembly"], bytes.fromhex(built["binary"]), chip
+    )
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:

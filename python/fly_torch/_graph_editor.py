@@ -17,7 +17,7 @@ def call_before(place: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     for key in ("stack_trace", "partitioner_tag"):
         if key in place.meta:
             node.meta[key] = place.meta[key]
-    fake_mode = detect_fake_mode(tensors_of(place))
+    fake_mode = detect_fake_mode(tensors_of(place) or tensors_of(place.all_input_nodes[0]))
     assert fake_mode is not None
     with fake_mode:
         node.meta["val"] = target(*map_arg(node.args, value_of), **kwargs)

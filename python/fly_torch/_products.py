@@ -32,7 +32,9 @@ class Product:
 
     def example_batch(self) -> int:
         """As the compiler rounds it."""
-        return 1 << (max(example_of(shape_of(self.node)[-1 - self.weight_side]), 1) - 1).bit_length()
+        return (
+            1 << (max(example_of(shape_of(self.node)[-1 - self.weight_side]), 1) - 1).bit_length()
+        )
 
     def with_schedule(self, batch: int = 0, variant: int = 0) -> Group:
         """The options are those of `ProductOptions` in backend/Import/Region.h."""
@@ -91,8 +93,12 @@ def find_products(
         if node.target not in PRODUCTS:
             continue
         operands: list[Node] = [*node.args[-2:], *node.args[:-2]]
-        decodes = {side: partition.group_of(operands[side]) for side in (1, 0) if operands[side] in taken}
-        side = next((side for side, each in decodes.items() if _is_packed(operands[side], each)), None)
+        decodes = {
+            side: partition.group_of(operands[side]) for side in (1, 0) if operands[side] in taken
+        }
+        side = next(
+            (side for side, each in decodes.items() if _is_packed(operands[side], each)), None
+        )
         if side is None:
             reasons[node] = "neither matrix is decoded from packed data"
         elif any(dtype_of(each) not in _DTYPES for each in (node, *operands)):

@@ -13,6 +13,7 @@ from fly_torch._graph_editor import call_before
 from fly_torch._long_reductions import split_if_long
 from fly_torch._ops import Call, is_kernel_call, returns_list
 from fly_torch._partition import Group, Partition
+from fly_torch._preparation import prepare_graph
 from fly_torch._products import PRODUCTS, find_products
 from fly_torch._region import Region, RejectedError, find_symbols, write_region
 from fly_torch._selection import select_nodes
@@ -67,7 +68,9 @@ def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, R
             return regions
 
 
-def _find_product_regions(graph: Graph, reasons: dict[Node, str], tunes: bool) -> list[tuple[Group, Region]]:
+def _find_product_regions(
+    graph: Graph, reasons: dict[Node, str], tunes: bool
+) -> list[tuple[Group, Region]]:
     if not any(node.target in PRODUCTS for node in graph.nodes):
         return []
     regions = []
@@ -98,14 +101,6 @@ def _insert_kernel(group: Group, region: Region, stored: dict[Node, Node]) -> No
         stored[root] = result
 
 
-def _write_arguments_last(graph: Graph) -> None:
-    """A kernel runs where its result is made, which must be before its inputs are overwritten."""
-    output = graph.output_node()
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        if node.all_input_nodes[0].op == "placeholder" and set(node.users) <= {output}:
-            output.prepend(node)
-
-
 def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
     stored: dict[Node, Node] = {}
     for group, region in regions:
@@ -123,7 +118,7 @@ def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
 def rewrite_graph(graph: Graph, strict: bool, tunes: bool = False) -> list[Fallback]:
     """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
     reasons: dict[Node, str] = {}
-    _write_arguments_last(graph)
+    prepare_graph(graph)
     # Products go first, so that the rest sees only the decodes that something else needs.
     _replace(graph, _find_product_regions(graph, reasons, tunes))
     _replace(graph, _find_regions(graph, reasons))

@@ -37,7 +37,9 @@ def import_call(call: Call, chip: str) -> dict[str, Any]:
         for tensor in call.tensors
     ]
     sizes = call.numbers[: call.region["symbols"]]
-    return _native.request("region", region=call.region_text, tensors=tensors, sizes=sizes, chip=chip)
+    return _native.request(
+        "region", region=call.region_text, tensors=tensors, sizes=sizes, chip=chip
+    )
 
 
 def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:

@@ -1,5 +1,7 @@
 """Weight layouts beyond the benchmarks': some in use, and some made up. The compiler knows none."""
 
+import random
+
 import torch
 from workloads import E2M1, Workload
 
@@ -173,3 +175,37 @@ LAYOUTS = {
     "row_pairs": Workload(_per_row(lambda n, k: random_bits(n // 2, k)), row_pairs),
     "unscaled": Workload(lambda n, k, _: (random_bits(n, k // 2),), unscaled),
 }
+
+
+def random_layout(seed):
+    """A decode drawn from the choices that formats make, and its tensors."""
+    draw = random.Random(seed).choice
+    bits, container = draw([1, 2, 3, 4, 4, 5, 6, 8]), draw([torch.uint8, torch.int16, torch.int32])
+    count = container.itemsize * 8 // bits
+    shifts = [bits * place for place in range(count)][:: draw([1, 1, -1])]
+    plane, n = draw([1, 1, 2, 16]), draw([24, 37, 64])
+    group, groups = count * draw([16, 32]), draw([3, 4, 9])
+    dtype, scale_type = draw([BF16, torch.float16]), draw([None, None, torch.float32])
+    kind = draw(["zero", "zero", "offset", "signed", "centred", "table", "sign and magnitude"])
+    transposed, extra = draw([False, False, True]), draw([0, 0, 1])
+
+    def decode(packed, scale, zero, table):
+        packed = (packed.t() if transposed else packed)[:, extra:].unflatten(1, (-1, plane))
+        codes = torch.stack([(packed >> shift).int() & (2**bits - 1) for shift in shifts], 2)
+        codes, half = codes.reshape(n, groups, group), 2 ** (bits - 1)
+        if kind == "zero":
+            codes = codes - zero
+        elif kind in ("signed", "centred"):
+            codes = (codes ^ half if kind == "signed" else codes) - half
+        elif kind == "sign and magnitude":
+            codes = torch.where(codes >= half, half - codes, codes) + (bits == 1)
+        values = (table[codes] if kind == "table" else codes).to(scale.dtype) * scale
+        return (values - scale * half if kind == "offset" else values).to(dtype).flatten(1)
+
+    packed = random_bits(n, groups * group // count + extra, dtype=container)
+    return decode, (
+        packed.t().contiguous() if transposed else packed,
+        scales(n, groups, 1, dtype=scale_type or dtype),
+        random_bits(n, groups, 1),
+        torch.randn(2**bits),
+    )

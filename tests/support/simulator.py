@@ -16,7 +16,10 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_char_p) for name in ("ir", "name")),
         *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("arguments", "spans")),
-        *((name, ctypes.c_int64) for name in ("span_count", "blocks", "threads", "wave_size", "shared")),
+        *(
+            (name, ctypes.c_int64)
+            for name in ("span_count", "blocks", "threads", "wave_size", "shared")
+        ),
     )
 
 
