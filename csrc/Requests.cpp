@@ -72,7 +72,8 @@ json::Value registerOps(const json::Value & /*request*/) {
 json::Array unfusedKernels(const RegionGraph &region, SmallVector<TensorView> views,
                            ArrayRef<int64_t> sizes) {
   SmallVector<int64_t> shape = evaluateShape(region.product()->shape, sizes), strides(shape.size());
-  std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), int64_t(1), std::multiplies());
+  std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), int64_t(1),
+                      std::multiplies());
   views.push_back({nullptr, region.product()->dtype, shape, strides});
   UnfusedProduct parts(region);
   json::Array kernels;
@@ -80,7 +81,8 @@ json::Array unfusedKernels(const RegionGraph &region, SmallVector<TensorView> vi
     if (!part)
       continue;
     auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
-    kernels.push_back(importKernel(part->region, Specializer(part->region).specialize(inputs, sizes)));
+    kernels.push_back(
+        importKernel(part->region, Specializer(part->region).specialize(inputs, sizes)));
   }
   return kernels;
 }
@@ -97,7 +99,8 @@ json::Value region(const json::Value &request) {
     checkRegion(graph, specialization);
     return json::Object{{"description", digest(text) + text.str()}};
   }
-  if (prefersUnfused(graph, specialization, createTarget(asString(field(request, "chip")))->machine))
+  if (prefersUnfused(graph, specialization,
+                     createTarget(asString(field(request, "chip")))->machine))
     return json::Object{{"unfused", unfusedKernels(graph, tensors.views, sizes)}};
   return json::Object{{"kernel", importKernel(graph, specialization)},
                       {"sizes", json::Array(specialization.sizeArguments(tensors.views, sizes))}};
@@ -112,7 +115,7 @@ json::Value compile(const json::Value &request) {
                       {"assembly", listings.assembly},
                       {"binary", llvm::toHex(binary.code)},
                       {"threads", binary.blockThreads},
-{"shared", binary.sharedBytes},
+                      {"shared", binary.sharedBytes},
                       {"work", binary.work.toJson()}};
 }
 

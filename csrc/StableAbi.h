@@ -46,9 +46,9 @@ constexpr uint64_t kVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(torch_list_get_item, Status, Handle, size_t, StackValue *)                                     \
   X(torch_list_push_back, Status, Handle, StackValue)                                              \
   X(torch_delete_list, Status, Handle)                                                             \
-  X(aoti_torch_cpu_mm_out, Status, Handle, Handle, Handle) \
-  X(aoti_torch_cpu_bmm_out, Status, Handle, Handle, Handle) \
-  X(aoti_torch_cpu_addmm_out, Status, Handle, Handle, Handle, Handle, double, double) \
+  X(aoti_torch_cpu_mm_out, Status, Handle, Handle, Handle)                                         \
+  X(aoti_torch_cpu_bmm_out, Status, Handle, Handle, Handle)                                        \
+  X(aoti_torch_cpu_addmm_out, Status, Handle, Handle, Handle, Handle, double, double)              \
   X(torch_parallel_for, Status, int64_t, int64_t, int64_t, RangeBody *, void *)
 
 struct Functions {

@@ -38,7 +38,9 @@ Torch::Torch() {
 void Torch::multiply(bool onGpu, abi::Handle result, ArrayRef<abi::Handle> operands) const {
   constexpr StringLiteral kDoing = "multiplying by decoded weights";
   if (operands.size() == 3)
-    check((onGpu ? gpuAddmm : aoti_torch_cpu_addmm_out)(result, operands[2], operands[0], operands[1], 1, 1), kDoing);
+    check((onGpu ? gpuAddmm : aoti_torch_cpu_addmm_out)(result, operands[2], operands[0],
+                                                        operands[1], 1, 1),
+          kDoing);
   else if (view(result).sizes.size() == 3)
     check((onGpu ? gpuBmm : aoti_torch_cpu_bmm_out)(result, operands[0], operands[1]), kDoing);
   else

@@ -117,10 +117,9 @@ private:
   void *allocate(const RegionGraph &region, const DType &dtype, ArrayRef<int64_t> sizes,
                  ArrayRef<int64_t> strides, Tensors &owner) const {
     abi::Handle tensor = nullptr;
-    if (torch.aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
-                                       torch.codeOf(dtype),
-                                       region.onGpu ? torch.gpuDevice : torch.cpuDevice,
-                                       deviceIndex(region), &tensor) != 0)
+    if (torch.aoti_torch_empty_strided(
+            std::ssize(sizes), sizes.data(), strides.data(), torch.codeOf(dtype),
+            region.onGpu ? torch.gpuDevice : torch.cpuDevice, deviceIndex(region), &tensor) != 0)
       fail("out of memory: torch could not allocate an output of {0}{1}", dtype.name,
            formatShape(sizes));
     owner.push_back(reinterpret_cast<abi::StackValue>(tensor));

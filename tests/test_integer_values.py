@@ -147,6 +147,11 @@ class TestMixtures:
         values = torch.tensor([-32768, -32767, -1, 0, 5, 32767, -32768, 9], dtype=torch.int16)
         check(lambda a: (-a >> 4, (-a).int(), a.abs().float()), values, target=target)
 
+    def test_a_symbolic_size_of_one_is_broadcast(self, target):
+        values = torch.tensor([[3, 200, 128, 255]], dtype=torch.uint8)
+        check(lambda a: a.view(torch.int32) + a, values, target=target, dynamic=True)
+        check(lambda a: (a | 1).view(torch.int32) + a, values, target=target, dynamic=True)
+
     def test_long_reductions_take_two_kernels(self, target):
         def function(a):
             signed = a.view(torch.int8) >> 1

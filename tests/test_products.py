@@ -132,7 +132,9 @@ def test_wide_indices(chip):
     x, parts = torch.randn(40, 512).bfloat16(), make(70, 512, "cpu")
     (kernel,) = fly_torch.explain(lambda x, *parts: F.linear(x, decode(*parts)), x, *parts).kernels
     output = torch.empty(40, 70, dtype=x.dtype)
-    simulate(kernel.mlir.replace(") {", ") attributes {wide} {", 1), chip, [x, *parts], [output], [])
+    simulate(
+        kernel.mlir.replace(") {", ") attributes {wide} {", 1), chip, [x, *parts], [output], []
+    )
     assert_within_bound(output, x.double() @ decode(*parts).double().t())
 
 

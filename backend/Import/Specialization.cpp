@@ -106,18 +106,22 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
   result.general = general;
   // Kernels take every symbolic size to be positive.
   bool someEmpty = false;
+  std::vector<bool> needed = mustFix;
   for (const ShapeFormula &shape : distinctShapes) {
     uint64_t count = 1;
     for (const SizeFormula &formula : shape) {
       int64_t size = formula.evaluate(sizes);
       someEmpty |= size <= 0 && !formula.isConstant();
+      // A size of 1 may be broadcast, which the importer must see.
+      if (size == 1)
+        forEachSymbol(formula, [&](int64_t symbol) { needed.at(symbol) = true; });
       count = llvm::SaturatingMultiply<uint64_t>(count, size);
     }
     result.wide |= count >= kNarrowLimit;
   }
   for (auto [symbol, size] : llvm::enumerate(sizes)) {
     bool fixed =
-        someEmpty || size <= 0 || mustFix[symbol] || (!general && size <= worthFixingUpTo[symbol]);
+        someEmpty || size <= 0 || needed[symbol] || (!general && size <= worthFixingUpTo[symbol]);
     result.symbols.push_back(fixed ? std::optional(size) : std::nullopt);
     result.wide |= size >= kNarrowLimit;
   }

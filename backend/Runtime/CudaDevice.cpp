@@ -91,8 +91,8 @@ public:
         cuda.check(cuda.setFunctionAttribute(function, CudaDriver::kMaxDynamicShared, shared),
                    "reserving shared memory");
     });
-    return [this, function, shared, threads = binary.blockThreads](MutableArrayRef<int64_t> arguments,
-                                                           int64_t work, Queue queue) {
+    return [this, function, shared, threads = binary.blockThreads](
+               MutableArrayRef<int64_t> arguments, int64_t work, Queue queue) {
       SmallVector<void *, 16> addresses(llvm::make_pointer_range(arguments));
       auto [columns, rows] = gridFor(work);
       inContext([&] {

@@ -61,9 +61,10 @@ std::optional<KernelBinary> readCache(StringRef key) {
   }
   auto [line, code] = contents.split('\n');
   json::Value header = parseJson(line);
-  return KernelBinary{asString(field(header, "name")).str(), code.str(),
-                      SizeFormula::fromJson(field(header, "work")),
-                      asInteger(field(header, "item_size")), asInteger(field(header, "threads")), asInteger(field(header, "shared"))};
+  return KernelBinary{
+      asString(field(header, "name")).str(),        code.str(),
+      SizeFormula::fromJson(field(header, "work")), asInteger(field(header, "item_size")),
+      asInteger(field(header, "threads")),          asInteger(field(header, "shared"))};
 }
 
 void writeCache(StringRef key, const KernelBinary &binary) {
@@ -73,7 +74,7 @@ void writeCache(StringRef key, const KernelBinary &binary) {
                                                 {"work", binary.work.toJson()},
                                                 {"item_size", binary.itemSize},
                                                 {"threads", binary.blockThreads},
-{"shared", binary.sharedBytes}}) +
+                                                {"shared", binary.sharedBytes}}) +
                          "\n" + binary.code;
   std::error_code error = llvm::sys::fs::create_directories(cacheFolder());
   if (!error)

@@ -11,7 +11,8 @@
 namespace fly {
 namespace {
 
-using Entry = void(const int64_t *arguments, int64_t begin, int64_t end, int32_t *fault, void *shared);
+using Entry = void(const int64_t *arguments, int64_t begin, int64_t end, int32_t *fault,
+                   void *shared);
 
 /// Fewer elements than this are not worth waking a thread for.
 constexpr int64_t kElementsForThread = 1 << 16;
@@ -30,7 +31,8 @@ void *memoryOfThread(size_t bytes) {
   return memory.get();
 }
 
-void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, size_t sharedBytes, Queue queue) {
+void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, size_t sharedBytes,
+         Queue queue) {
   std::atomic<int32_t> fault = 0;
   auto body = [&](int64_t begin, int64_t end) {
     int32_t own = 0;
@@ -73,7 +75,8 @@ public:
       fail("loading {0}: {1}", binary.name, llvm::toString(std::move(error)));
     auto *entry = orFail(jit->lookup(*library, binary.name), "linking a kernel").toPtr<Entry>();
     int64_t grain = std::max<int64_t>(kElementsForThread / binary.itemSize, 1);
-    return [entry, grain, shared = binary.sharedBytes](MutableArrayRef<int64_t> arguments, int64_t work, Queue queue) {
+    return [entry, grain, shared = binary.sharedBytes](MutableArrayRef<int64_t> arguments,
+                                                       int64_t work, Queue queue) {
       run(entry, arguments.data(), work, grain, shared, queue);
     };
   }

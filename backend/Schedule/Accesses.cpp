@@ -29,7 +29,8 @@ void visitBody(ScheduledKernel &kernel, Operation *op, ArrayRef<IndexExpr> at, L
       if (const LaneInfo &info = analysis.of(operand); info.hasStructure())
         found.forms.push_back((*info.index)[0]);
     auto accessOf = [&](auto access) {
-      return Access{(*analysis.of(access.getOffset()).index)[0], elementBytes(access.getBuffer()), access};
+      return Access{(*analysis.of(access.getOffset()).index)[0], elementBytes(access.getBuffer()),
+                    access};
     };
     if (auto load = dyn_cast<LoadOp>(each))
       found.loads.push_back(accessOf(load));

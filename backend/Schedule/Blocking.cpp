@@ -35,16 +35,20 @@ public:
         columns(std::max<int64_t>(blocking.columns, unit.columns)) {}
 
   bool fits() const {
-    return threads >= kMinThreads && threads <= kMaxThreads && sharedBytes() <= machine.sharedBytes &&
-           registers() <= std::min(kMaxRegisters, kRegisterFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
+    return threads >= kMinThreads && threads <= kMaxThreads &&
+           sharedBytes() <= machine.sharedBytes &&
+           registers() <= std::min(kMaxRegisters,
+                                   kRegisterFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
            (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
   }
 
   double cycles() const {
     int64_t rows = blocking.rows(unit);
-    double blocks = shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
+    double blocks =
+        shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
-    int64_t resident = std::min(kRegisterFile / (threads * registers()), machine.sharedBytes / sharedBytes());
+    int64_t resident =
+        std::min(kRegisterFile / (threads * registers()), machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
     double step = blocking.grouped ? kGroupStep : kWaveStep;
@@ -54,7 +58,8 @@ public:
                   kAddressing * waves * blocking.rowTiles;
     double working = blocksEach * turn * (1 + kBlockShare / std::min<double>(resident, blocksEach));
     double waiting = rounds * (kTurnLatency + kWaveShare * turn / waves);
-    double computing = ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
+    double computing =
+        ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
     double bytes = shape.codeBits / 8.0 * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (kBytesForCycle * machine.processors);
     // The two overlap, though not wholly.
@@ -65,8 +70,10 @@ private:
   int64_t sharedBytes() const {
     constexpr int64_t kMostPadding = 32;
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
-    int64_t staged = 2 * (blocking.columns * termsInTurn * shape.elementBytes + pieces * kMostPadding + 128 * blocking.termWaves);
-    int64_t sums = blocking.termWaves * std::max(unit.columns, unit.slots) * (blocking.rows(unit) + 1) * 4;
+    int64_t staged = 2 * (blocking.columns * termsInTurn * shape.elementBytes +
+                          pieces * kMostPadding + 128 * blocking.termWaves);
+    int64_t sums =
+        blocking.termWaves * std::max(unit.columns, unit.slots) * (blocking.rows(unit) + 1) * 4;
     return std::max(staged, sums);
   }
 
@@ -76,7 +83,8 @@ private:
     double weights = blocking.rowTiles * unit.rowsPerLine * blocking.terms;
     double sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
     double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
-    return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 + (blocking.grouped ? 0.225 * weights : 0) + 1.7 * staged);
+    return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 +
+                       (blocking.grouped ? 0.225 * weights : 0) + 1.7 * staged);
   }
 
   const Machine &machine;
@@ -86,7 +94,8 @@ private:
   int64_t waves, threads, termsInTurn, columns;
 };
 
-SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &shape, int64_t columns) {
+SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &shape,
+                                 int64_t columns) {
   // Eight rows of a lane then share each word.
   if (shape.packedAcrossRows)
     return {8 / unit.rowsPerLine};
@@ -100,12 +109,6 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
 
 std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &unit,
                                     const ProductShape &shape) {
-  if (const char *text = std::getenv("FLY_BLOCKING")) {
-    Blocking k; long grouped = 0;
-    sscanf(text, "%ld,%ld,%ld,%ld,%ld,%ld", &k.columns, &k.rowTiles, &k.rowWaves, &k.termWaves, &k.terms, &grouped);
-    k.grouped = grouped;
-    return {k};
-  }
   int64_t fewestColumns = std::min<int64_t>(shape.columns, unit.columns);
   int64_t mostColumns = std::min<int64_t>(shape.columns, unit.columns == 1 ? 8 : 256);
 

@@ -16,8 +16,8 @@ Value unrounded(Value weight) {
   return round ? round.getIn() : weight;
 }
 
-/// Puts the codes that lie at the same place in neighbouring bytes side by side, so that a vector of
-/// them takes one shift.
+/// Puts the codes that lie at the same place in neighbouring bytes side by side, so that a vector
+/// of them takes one shift.
 SmallVector<int64_t> orderByShift(DecodeEmitter &terms, Value weight) {
   Value code = terms.tables().codeOf(weight);
   std::optional<FieldLayout> layout = code ? terms.analysis.fieldsOf(code) : std::nullopt;
@@ -38,7 +38,7 @@ public:
   CpuProduct(Product &product, TermPlan terms)
       : product(product), kernel(product.kernel), b(kernel.b), weight(unrounded(product.weight)),
         plan(std::move(terms)), width(std::min(kernel.machine.vectorFloats, plan.lanes())) {
-    TermEmitter probe = product.probe(plan, plan.lanes());
+    TermEmitter probe = product.probe(plan);
     plan.order = orderByShift(probe.terms, weight);
     int64_t registers = kernel.machine.vectorRegisters;
     columns = std::min<int64_t>(llvm::PowerOf2Ceil(*product.op.getBatch()), registers / 4);
@@ -123,7 +123,8 @@ private:
     if (multiply && columns < plan.lanes() / width && !terms.tables().plan(weight))
       for (unsigned side : {0, 1})
         if (terms.analysis.of(multiply->getOperand(side)).uniform)
-          return {terms.emit(multiply->getOperand(1 - side)), terms.emit(multiply->getOperand(side))};
+          return {terms.emit(multiply->getOperand(1 - side)),
+                  terms.emit(multiply->getOperand(side))};
     return {terms.emit(weight), Value()};
   }
 
@@ -140,8 +141,9 @@ private:
   }
 
   Value readFloats(const IndexExpr &offset, int64_t lanes) {
-    Value bits = ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), shared,
-                                kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
+    Value bits =
+        ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), shared,
+                       kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
     return b.bitcast(bits, b.getF32Type());
   }
 
@@ -162,11 +164,12 @@ private:
   void storeSums(const Place &corner, ArrayRef<Value> sums) {
     Reduction reduction(kernel, product.op);
     for (auto [position, sum] : llvm::enumerate(sums))
-      WriteOp::create(b, b.asBits(reduction.acrossLanes({sum}).front()), shared, kernel.emit(sumsAt),
-                      position * 4, 4);
+      WriteOp::create(b, b.asBits(reduction.acrossLanes({sum}).front()), shared,
+                      kernel.emit(sumsAt), position * 4, 4);
     forEach(rows * columns, {}, [&](const IndexExpr &output, ValueRange) {
       Indices at = delinearize(output, {rows, columns});
-      product.finishOutput({corner.batch, corner.row + at[0], corner.column + at[1]}, plan, [&] { return readFloats(output * 4 + sumsAt, 1); });
+      product.finishOutput({corner.batch, corner.row + at[0], corner.column + at[1]}, plan,
+                           [&] { return readFloats(output * 4 + sumsAt, 1); });
       return SmallVector<Value>();
     });
   }

@@ -1,14 +1,13 @@
 // Weights go from device memory straight to the lane that decodes them, as the long side of the
 // matrix instruction. Activations go through shared memory, in the order that the lanes want.
 //
-// In one turn each lane takes one tile of terms from each of its rows. The lanes of a line, and then
-// the waves along the terms, take neighbouring tiles, so a block reads a long stretch of each row.
-// At the end the waves' sums meet in shared memory and are added in a fixed order.
+// In one turn each lane takes one tile of terms from each of its rows. The lanes of a line, and
+// then the waves along the terms, take neighbouring tiles, so a block reads a long stretch of each
+// row. At the end the waves' sums meet in shared memory and are added in a fixed order.
 #include "Schedule/Blocking.h"
 #include "Schedule/Product.h"
 #include "Schedule/Schedule.h"
 #include "Schedule/WeightEmitter.h"
-#include "Support/Error.h"
 #include "Support/Log.h"
 #include "Transforms/Transforms.h"
 
@@ -92,10 +91,13 @@ private:
     termWave = named(at[0], blocking.termWaves);
     if (blocking.grouped && blocking.termWaves > 1)
       termWave = kernel.bindCounter(
-          kernel.toIndex(UniformOp::create(b, b.resize(kernel.emit(termWave), 32))), blocking.termWaves);
+          kernel.toIndex(UniformOp::create(b, b.resize(kernel.emit(termWave), 32))),
+          blocking.termWaves);
     rowWave = named(at[1], blocking.rowWaves);
-    line = named(unit.lanesShareRows ? at[2].floorDiv(lanesInLine) : at[2].mod(unit.lines), unit.lines);
-    inLine = named(unit.lanesShareRows ? at[2].mod(lanesInLine) : at[2].floorDiv(unit.lines), lanesInLine);
+    line = named(unit.lanesShareRows ? at[2].floorDiv(lanesInLine) : at[2].mod(unit.lines),
+                 unit.lines);
+    inLine = named(unit.lanesShareRows ? at[2].mod(lanesInLine) : at[2].floorDiv(unit.lines),
+                   lanesInLine);
     slot = inLine.mod(unit.slots);
     rows = product.rowsOfGroup((rowBlock * blocking.rowWaves + rowWave) * unit.lines + line,
                                rowsInLane);
@@ -106,14 +108,16 @@ private:
                      const IndexExpr &column) const {
     IndexExpr inWave = unit.lanesShareRows ? column * unit.slots + tile.mod(unit.slots)
                                            : tile.mod(unit.slots) * blocking.columns + column;
-    return turn.mod(2) * turnBytes + (tile.floorDiv(unit.slots) * piecesInTile + piece) * pieceStride +
+    return turn.mod(2) * turnBytes +
+           (tile.floorDiv(unit.slots) * piecesInTile + piece) * pieceStride +
            inWave * (blocking.grouped ? 4 : kPieceBytes);
   }
 
   /// How far a word of a tile is staged from its first. A lane reads a piece whole, and a group of
   /// waves takes each word of a piece for all columns and slots.
   int64_t displacementOf(int64_t word) const {
-    return word / kPieceWords * pieceStride + word % kPieceWords * blocking.columns * unit.slots * 4;
+    return word / kPieceWords * pieceStride +
+           word % kPieceWords * blocking.columns * unit.slots * 4;
   }
 
   /// Tiles past the last one are staged as zeros, so their weights do not count.
@@ -136,7 +140,8 @@ private:
         IndexExpr offset = stagedAt(turn, job[1], job[2] * pieces, job[0]);
         int64_t together = blocking.grouped ? 1 : kPieceWords;
         for (int64_t word = 0; word < pieces * kPieceWords; word += together)
-          WriteOp::create(b, b.slice(words, word, together), shared, kernel.emit(offset.withoutConstant()),
+          WriteOp::create(b, b.slice(words, word, together), shared,
+                          kernel.emit(offset.withoutConstant()),
                           offset.getConstant() + displacementOf(word), together * 4);
       };
       if (first + kernel.threads <= jobs)
@@ -187,7 +192,6 @@ private:
         kernel.clampBelow(turn * tilesInTurn + termWave * unit.slots + slot, plan.tiles());
     // A few weights at a time, so that decoding and multiplying overlap.
     int64_t count = std::max(plan.lanes(), unit.depth);
-    if (std::getenv("FLY_WHOLE")) count = plan.tileSize();
     for (int64_t first = 0; first < plan.tileSize(); first += count) {
       auto weights =
           llvm::map_to_vector(rows, [&](auto &row) { return decode(row, tile, first, count); });
@@ -210,7 +214,8 @@ private:
                             [&](Value row) { return b.slice(row, word, wordsInStep()); }));
   }
 
-  void startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+  void startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> weights,
+                  MutableArrayRef<Value> sums) {
     Value offset = kernel.emit(stagedAt(turn, termWave * unit.slots, 0, 0));
     for (int64_t word = 0; word < laneCount(weights.front().getType()); word += wordsInStep())
       for (auto [rowTile, sum] : llvm::enumerate(sums))
@@ -218,16 +223,19 @@ private:
                                     displacementOf(firstWord + word), sum, weight.getType());
   }
 
-  void runSteps(const IndexExpr &turn, int64_t firstPiece, ArrayRef<Value> weights, MutableArrayRef<Value> sums) {
+  void runSteps(const IndexExpr &turn, int64_t firstPiece, ArrayRef<Value> weights,
+                MutableArrayRef<Value> sums) {
     int64_t stepWords = wordsInStep();
     int64_t pieces = llvm::divideCeil(stepWords, kPieceWords);
-    for (int64_t piece = 0; piece * kPieceWords < laneCount(weights.front().getType()); piece += pieces) {
+    for (int64_t piece = 0; piece * kPieceWords < laneCount(weights.front().getType());
+         piece += pieces) {
       for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
         Value activations = readActivations(turn, columnTile, firstPiece + piece, pieces);
         for (int64_t word = 0; word < pieces * kPieceWords; word += stepWords) {
           for (int64_t rowTile = 0; rowTile < blocking.rowTiles; ++rowTile) {
             Value &sum = sums[columnTile * blocking.rowTiles + rowTile];
-            sum = multiply(weightsOfStep(weights, rowTile, piece * kPieceWords + word), b.slice(activations, word, stepWords), sum);
+            sum = multiply(weightsOfStep(weights, rowTile, piece * kPieceWords + word),
+                           b.slice(activations, word, stepWords), sum);
           }
         }
       }
@@ -262,7 +270,8 @@ private:
     IndexExpr partial = isScalar() ? termWave * unit.slots + slot : termWave;
     for (int64_t position = 0; position < unit.sumsPerLane; ++position) {
       IndexExpr other = inLine * unit.laneStep + position % sumsInRow * unit.sumStep;
-      auto [rowLine, column] = unit.lanesShareRows ? std::pair(line, other) : std::pair(other, line);
+      auto [rowLine, column] =
+          unit.lanesShareRows ? std::pair(line, other) : std::pair(other, line);
       IndexExpr row = (rowWave * unit.lines + rowLine) * rowsInLane + rowTile * unit.rowsPerLine +
                       position / sumsInRow;
       IndexExpr offset = sumAt(partial, column + columnTile * unit.columns, row);
@@ -322,50 +331,52 @@ private:
   Indices rows;
 };
 
+/// By the size of their tiles.
+std::map<int64_t, TermPlan> possiblePlans(Product &product, bool packedAcrossRows) {
+  std::map<int64_t, TermPlan> plans;
+  for (int64_t elements : {16, 32, 64}) {
+    std::optional<TermPlan> plan = product.planTerms(elements);
+    // Where each weight needs reads of its own, only a short tile fits the registers.
+    if (plan && (plans.empty() || (!packedAcrossRows && plan->varyingLoads <= 2)))
+      plans.try_emplace(plan->tileSize(), *plan);
+  }
+  return plans;
+}
+
 } // namespace
 
 bool scheduleGpuProduct(Product &product) {
+  constexpr int64_t kManyRows = 1 << 14, kSomeBatches = 8;
+  bool packedAcrossRows = product.isPackedAcrossRows();
+  std::map<int64_t, TermPlan> plans = possiblePlans(product, packedAcrossRows);
+  if (plans.empty())
+    return false;
+
   const Machine &machine = product.kernel.machine;
   auto [activation, weight] = narrowestFactors(product);
   MatrixUnit unit = weight.getType().isF32() ? scalarUnit(machine) : machine.matrixUnit;
-
-  constexpr int64_t kManyRows = 1 << 14, kSomeBatches = 8;
+  TermEmitter longest = product.probe(plans.rbegin()->second);
+  WeightEmitter weights(longest.terms, weight);
   ProductShape shape = {.batches = product.batches.asConstant().value_or(kSomeBatches),
                         .rows = product.rows.asConstant().value_or(kManyRows),
                         .columns = static_cast<int64_t>(llvm::PowerOf2Ceil(*product.op.getBatch())),
                         .depth = product.kernel.extentsOf(product.op).front().getConstant(),
                         .elementBytes = elementBits(weight.getType()) / 8,
-                        .tileSizes = {},
-                        .packedAcrossRows = product.isPackedAcrossRows()};
-  std::map<int64_t, TermPlan> plans;
-  for (int64_t elements : {16, 32, 64})
-    // Where each weight needs reads of its own, only a short tile fits the registers.
-    if (std::optional<TermPlan> plan = product.planTerms(elements);
-        plan && (plans.empty() || (!shape.packedAcrossRows && plan->varyingLoads <= 2)))
-      plans.try_emplace(plan->tileSize(), *plan);
-  llvm::append_range(shape.tileSizes, llvm::make_first_range(plans));
-  if (plans.empty())
-    return false;
-  {
-    const TermPlan &longest = plans.rbegin()->second;
-    TermEmitter probe = product.probe(longest, longest.lanes());
-    WeightEmitter weights(probe.terms, weight);
-    shape.codeBits = weights.storedBits();
-    shape.decodesPairs = weights.decodesPairs();
-  }
+                        .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
+                        .packedAcrossRows = packedAcrossRows,
+                        .codeBits = weights.storedBits(),
+                        .decodesPairs = weights.decodesPairs()};
   std::vector<Blocking> ranked = rankBlockings(machine, unit, shape);
   if (ranked.empty())
     return false;
 
   const Blocking &blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
-  if (!plans.contains(blocking.terms))
-    fail("no such tile");
   TermPlan plan = plans.at(blocking.terms);
-  TermEmitter probe = product.probe(plan, plan.lanes());
-  plan.order = WeightEmitter(probe.terms, weight).cheapestOrder();
-  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms, grouped: {5}",
+  TermEmitter chosen = product.probe(plan);
+  plan.order = WeightEmitter(chosen.terms, weight).cheapestOrder();
+  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms",
                     blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
-                    blocking.terms, blocking.grouped));
+                    blocking.terms));
   GpuProduct(product, activation, weight, unit, blocking, plan).run();
   return true;
 }

@@ -81,8 +81,9 @@ Product::Product(ScheduledKernel &kernel, ReduceOp op, arith::MulFOp term)
 
 Indices Product::indexOf(const Place &place) const {
   Indices at(extents.size());
-  for (auto [role, position] : {std::pair(Role::Batch, place.batch), std::pair(Role::Row, place.row),
-                                std::pair(Role::Column, place.column)}) {
+  for (auto [role, position] :
+       {std::pair(Role::Batch, place.batch), std::pair(Role::Row, place.row),
+        std::pair(Role::Column, place.column)}) {
     SmallVector<size_t> dims = llvm::filter_to_vector(llvm::seq(roles.size()), [&](size_t dim) {
       return roles[dim] == role && extents[dim] != 1;
     });
@@ -177,7 +178,8 @@ void Product::finishOutput(const Place &place, const TermPlan &plan, function_re
   Builder &b = kernel.b;
   Value row = kernel.emit(place.row), column = kernel.emit(place.column);
   kernel.ifThen(b.bitAnd(kernel.isBelow(row, rows), kernel.isBelow(column, columns)), [&] {
-    Place inside = {place.batch, kernel.bindCounter(row, rows), kernel.bindCounter(column, columns)};
+    Place inside = {place.batch, kernel.bindCounter(row, rows),
+                    kernel.bindCounter(column, columns)};
     DecodeEmitter output(kernel, 1, kernel.map, inEveryLane(indexOf(inside)));
     Partial total = {sum()};
     if (const std::optional<TileSpace> &rest = plan.tiling.ragged) {

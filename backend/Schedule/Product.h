@@ -52,6 +52,7 @@ public:
   TermEmitter emitterAt(const Place &place, const LaneIndex &terms, unsigned lanes);
   /// For asking about the first run of any tile of any output. It must emit nothing.
   TermEmitter probe(const TermPlan &plan, unsigned lanes);
+  TermEmitter probe(const TermPlan &plan) { return probe(plan, plan.lanes()); }
 
   /// The `group`-th `count` rows. Those past the last one repeat others.
   Indices rowsOfGroup(const IndexExpr &group, int64_t count);

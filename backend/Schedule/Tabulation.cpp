@@ -242,9 +242,9 @@ std::optional<SmallVector<double>> Tabulator::possibleValues(Value value) {
   }
   std::optional<PerLane<APInt>> results = analysis.of(value).constant;
   if (Value byte = results ? Value() : soleByteBehind(value))
-    results = evaluateFor(analysis, value, byte, PerLane<APInt>::build(kMaxEntries, [](size_t code) {
-                            return APInt(8, code);
-                          }));
+    results =
+        evaluateFor(analysis, value, byte,
+                    PerLane<APInt>::build(kMaxEntries, [](size_t code) { return APInt(8, code); }));
   if (!results)
     return std::nullopt;
   for (const APInt &bits : results->all())

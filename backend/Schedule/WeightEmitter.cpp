@@ -190,7 +190,8 @@ WeightEmitter::Recipe WeightEmitter::movedBits(const CodeTable &table) {
         Value codes = b.bitAnd(word, ((2 * sign - 1) << offset) * kBothHalves), moved;
         // Where the two shifted copies do not meet, one multiplication makes both.
         if (shift + width <= toSign)
-          moved = b.bitAnd(b.mul(codes, ((1 << shift) + (1 << toSign)) >> offset), magnitudes | signs);
+          moved =
+              b.bitAnd(b.mul(codes, ((1 << shift) + (1 << toSign)) >> offset), magnitudes | signs);
         else
           moved = b.bitOr(b.bitAnd(b.shiftLeft(codes, shift - offset), magnitudes),
                           b.bitAnd(b.shiftLeft(codes, toSign - offset), signs));

@@ -1,6 +1,6 @@
 // A GPU has under five instructions for each 4-bit weight before the decode, not the memory, sets
-// its speed. These are the sequences that fit. Each is chosen from the values that a code gives, and
-// only where it gives the very values of the decode as written.
+// its speed. These are the sequences that fit. Each is chosen from the values that a code gives,
+// and only where it gives the very values of the decode as written.
 //
 // A word that holds two codes 16 bits apart is two 16-bit floats after one mask: under a fixed
 // exponent a code is its own value, plus a constant. Zero points and scales then apply to both at

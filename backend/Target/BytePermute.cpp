@@ -44,7 +44,8 @@ private:
   }
   /// A selector's worth of fields, as often as a word has room for.
   Value repeated(std::array<int64_t, kQuad> fields) {
-    return b.constant(b.getI32Type(), APInt::getSplat(32, APInt(kQuad * spacing, spread(fields, spacing))));
+    return b.constant(b.getI32Type(),
+                      APInt::getSplat(32, APInt(kQuad * spacing, spread(fields, spacing))));
   }
   Value inEachSlot(int64_t field) { return repeated({field, field, field, field}); }
   Value selector(std::array<int64_t, kQuad> bytes) {
@@ -103,12 +104,14 @@ private:
     if (std::optional<APInt> same = splatValue(plane))
       return b.constant(b.getI32Type(), APInt::getSplat(32, *same));
     Value words = b.regroup(b.slice(plane, 0, 16), 32);
-    Value choice = b.shiftRight(target.maskAndFlip(b, quad.word, inEachSlot((length - 1) & 7), inEachSlot(0)), quad.shift);
+    Value choice = b.shiftRight(
+        target.maskAndFlip(b, quad.word, inEachSlot((length - 1) & 7), inEachSlot(0)), quad.shift);
     Value low = target.permuteBytes(b, b.lane(words, 0), b.lane(words, 1), choice);
     if (length <= 8)
       return low;
     Value high = target.permuteBytes(b, b.lane(words, 2), b.lane(words, 3), choice);
-    Value half = target.maskAndFlip(b, b.shiftRight(quad.word, 1), inEachSlot(4), repeated({0, 1, 2, 3}));
+    Value half =
+        target.maskAndFlip(b, b.shiftRight(quad.word, 1), inEachSlot(4), repeated({0, 1, 2, 3}));
     return target.permuteBytes(b, low, high, b.shiftRight(half, quad.shift));
   }
 

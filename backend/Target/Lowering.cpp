@@ -46,8 +46,9 @@ private:
     bool isGpu = target.machine.isGpu();
     auto function = LLVM::LLVMFuncOp::create(
         b, kernel.getSymName(),
-        LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(b.getContext()),
-                                    isGpu ? types : SmallVector<Type>{pointer, i64, i64, pointer, pointer}));
+        LLVM::LLVMFunctionType::get(
+            LLVM::LLVMVoidType::get(b.getContext()),
+            isGpu ? types : SmallVector<Type>{pointer, i64, i64, pointer, pointer}));
     Block *entry = function.addEntryBlock(b);
     b.setInsertionPointToStart(entry);
     for (auto [position, type] : llvm::enumerate(types)) {

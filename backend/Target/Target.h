@@ -20,9 +20,12 @@ public:
   virtual std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const = 0;
 
   /// A read that passes the nearest cache by. Null leaves it an ordinary one.
-  virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const { return {}; }
+  virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const {
+    return {};
+  }
   /// For a chip with a `Machine::matrixGroup`. `activations` leaves out the op's displacement.
-  virtual Value startMatrix(Builder & /*builder*/, MatrixStartOp /*op*/, Value /*activations*/) const {
+  virtual Value startMatrix(Builder & /*builder*/, MatrixStartOp /*op*/,
+                            Value /*activations*/) const {
     fail("{0} has no matrix instruction for a group of waves", identity);
   }
 

@@ -76,7 +76,8 @@ public:
         guard(*each);
       else if (isa<FenceInst>(each))
         each->eraseFromParent();
-      else if (auto *call = dyn_cast<CallInst>(each); call && nameOf(*call).starts_with("ld.global"))
+      else if (auto *call = dyn_cast<CallInst>(each);
+               call && nameOf(*call).starts_with("ld.global"))
         replaceWithLoad(*call);
       else if (call && needsModel(*call))
         replace(*call, nameOf(*call), to_vector_of<Value *>(call->args()));
@@ -118,7 +119,8 @@ private:
   }
 
   void replaceWithLoad(CallInst &call) {
-    LoadInst *load = b.CreateAlignedLoad(call.getType(), call.getArgOperand(0), Align(bytesOf(call.getType())));
+    LoadInst *load =
+        b.CreateAlignedLoad(call.getType(), call.getArgOperand(0), Align(bytesOf(call.getType())));
     call.replaceAllUsesWith(load);
     call.eraseFromParent();
     b.SetInsertPoint(load);
@@ -141,8 +143,8 @@ private:
     bool keepsOperands = name.starts_with("wgmma.wait_group");
     callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
     if (!instruction.getType()->isVoidTy())
-      instruction.replaceAllUsesWith(
-          b.CreateAlignedLoad(instruction.getType(), word(keepsOperands ? 0 : kMaxWords), Align(4)));
+      instruction.replaceAllUsesWith(b.CreateAlignedLoad(
+          instruction.getType(), word(keepsOperands ? 0 : kMaxWords), Align(4)));
     instruction.eraseFromParent();
   }
 

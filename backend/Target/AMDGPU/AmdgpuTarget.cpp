@@ -17,9 +17,8 @@ struct Matrix {
   bool takesBFloat = false;
 };
 
-constexpr Matrix kCdna2 = {.unit = {},
-                           .forHalf = "mfma.f32.16x16x16f16",
-                           .forBFloat = "mfma.f32.16x16x16bf16.1k"};
+constexpr Matrix kCdna2 = {
+    .unit = {}, .forHalf = "mfma.f32.16x16x16f16", .forBFloat = "mfma.f32.16x16x16bf16.1k"};
 constexpr Matrix kCdna4 = {.unit = {.depth = 8},
                            .forHalf = "mfma.f32.16x16x32.f16",
                            .forBFloat = "mfma.f32.16x16x32.bf16",
@@ -68,8 +67,7 @@ public:
 
   std::string prepare(llvm::Function &entry, unsigned blockThreads) const override {
     entry.setCallingConv(llvm::CallingConv::AMDGPU_KERNEL);
-    entry.addFnAttr("amdgpu-flat-work-group-size",
-                    llvm::formatv("{0},{0}", blockThreads).str());
+    entry.addFnAttr("amdgpu-flat-work-group-size", llvm::formatv("{0},{0}", blockThreads).str());
     entry.addFnAttr("uniform-work-group-size", "true");
     entry.getParent()->addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version",
                                      kCodeObjectVersion);

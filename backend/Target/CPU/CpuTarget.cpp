@@ -49,9 +49,9 @@ Machine cpuMachine(Permutes permutes) {
                                   : wide                     ? 256U
                                                              : 64U,
           .tableSetBytes = 32 << 10,
-.permutesOnlyBytes = !wide,
-.vectorFloats = wide ? 16U : 8U,
-.vectorRegisters = wide ? 32U : 16U};
+          .permutesOnlyBytes = !wide,
+          .vectorFloats = wide ? 16U : 8U,
+          .vectorRegisters = wide ? 32U : 16U};
 }
 
 class CpuTarget : public Target {
@@ -64,7 +64,8 @@ public:
     auto ifAny = [](Value value) { return value ? Results({value}) : std::nullopt; };
     return llvm::TypeSwitch<Operation *, Results>(op)
         .Case([&](WorkRangeOp) {
-          return Results({hostParameter(op, HostParameter::Begin), hostParameter(op, HostParameter::End)});
+          return Results(
+              {hostParameter(op, HostParameter::Begin), hostParameter(op, HostParameter::End)});
         })
         .Case([&](AssertOp check) {
           b.ifThen(b.bitXor(check.getCondition(), 1), [&] {
@@ -82,7 +83,8 @@ public:
         })
         .Case([&](UnpackOp unpack) {
           unsigned floats = chip.permutes == Permutes::None ? 0 : machine.vectorFloats;
-          return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats) : Value());
+          return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats)
+                                                       : Value());
         })
         .Case([&](LookupOp lookup) {
           bool fits = laneCount(lookup.getTable().getType()) <= machine.registerTableEntries &&

@@ -130,7 +130,8 @@ Value shuffleFields(Builder &b, UnpackOp unpack) {
 
 Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
   bool isWidened = llvm::all_of(unpack->getUsers(), [](Operation *user) {
-    return isa<arith::ExtUIOp, arith::UIToFPOp>(user) && elementBits(user->getResult(0).getType()) == 32;
+    return isa<arith::ExtUIOp, arith::UIToFPOp>(user) &&
+           elementBits(user->getResult(0).getType()) == 32;
   });
   Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, 32, vectorFloats) : Value();
   if (!lanes)
@@ -142,9 +143,8 @@ Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
   Value fields = b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
   // LLVM would narrow the lanes only to widen them again.
   if (elementBits(fields.getType()) == 32)
-    unpack->replaceUsesWithIf(ValueRange(fields), [](OpOperand &use) {
-      return isa<arith::UIToFPOp>(use.getOwner());
-    });
+    unpack->replaceUsesWithIf(ValueRange(fields),
+                              [](OpOperand &use) { return isa<arith::UIToFPOp>(use.getOwner()); });
   return b.resize(fields, elementBits(unpack.getType()));
 }
 

@@ -8,7 +8,8 @@ namespace fly {
 enum class Permutes : uint8_t { None, Avx2, Avx512 };
 
 /// Brings each lane's bytes into place with one shuffle, then shifts and masks all lanes at once.
-/// Null if a field straddles more than eight bytes. `vectorFloats` is 0 on a chip that is not tuned for.
+/// Null if a field straddles more than eight bytes. `vectorFloats` is 0 on a chip that is not tuned
+/// for.
 Value unpackByShuffle(Builder &builder, UnpackOp unpack, unsigned vectorFloats);
 
 Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);

@@ -28,7 +28,12 @@ constexpr Chip kChips[] = {
     {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163},
     {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99},
     {.name = "sm_89", .capability = 89, .ptxVersion = 78, .processors = 128, .sharedKiB = 99},
-    {.name = "sm_90", .capability = 90, .ptxVersion = 80, .processors = 132, .sharedKiB = 227, .hasWgmma = true},
+    {.name = "sm_90",
+     .capability = 90,
+     .ptxVersion = 80,
+     .processors = 132,
+     .sharedKiB = 227,
+     .hasWgmma = true},
     {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227},
     {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99},
 };
@@ -79,7 +84,11 @@ std::string withWrappingNegations(StringRef ptx) {
   llvm::Regex narrow("(neg|abs)\\.s16[[:space:]]+([^,]+), ([^;]+);");
   std::string result;
   for (StringRef line : llvm::split(ptx.rtrim('\n'), '\n'))
-    result += (line.contains(".s16") ? narrow.sub("{ .reg .b32 wide; cvt.s32.s16 wide, \\3; \\1.s32 wide, wide; cvt.u16.u32 \\2, wide; }", line) : line.str()) + "\n";
+    result += (line.contains(".s16") ? narrow.sub("{ .reg .b32 wide; cvt.s32.s16 wide, \\3; "
+                                                  "\\1.s32 wide, wide; cvt.u16.u32 \\2, wide; }",
+                                                  line)
+                                     : line.str()) +
+              "\n";
   return result;
 }
 
@@ -110,7 +119,8 @@ public:
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
-    return fly::createTargetMachine("nvptx64-nvidia-cuda", (chip.name + (chip.hasWgmma ? "a" : "")).str(),
+    return fly::createTargetMachine("nvptx64-nvidia-cuda",
+                                    (chip.name + (chip.hasWgmma ? "a" : "")).str(),
                                     "+ptx" + std::to_string(chip.ptxVersion));
   }
 
@@ -129,7 +139,8 @@ public:
     return emitAssembly(module, targetMachine);
   }
 
-  std::string emitAssembly(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
+  std::string emitAssembly(llvm::Module &module,
+                           llvm::TargetMachine &targetMachine) const override {
     return withWrappingNegations(Target::emitAssembly(module, targetMachine));
   }
 
@@ -227,7 +238,8 @@ std::unique_ptr<Target> createNvptxTarget(StringRef chip) {
     return nullptr;
   // PTX runs on every later chip.
   for (const Chip &known : llvm::reverse(kChips))
-    if (known.hasWgmma ? known.capability == capability : known.capability <= capability && capability < 200)
+    if (known.hasWgmma ? known.capability == capability
+                       : known.capability <= capability && capability < 200)
       return std::make_unique<NvptxTarget>(known);
   return nullptr;
 }

@@ -26,8 +26,8 @@ Value updateSums(Builder &b, const std::string &text, Value sums, StringRef cons
     ties += std::to_string(sum) + ",";
   }
   llvm::append_range(operands, others);
-  return structToVector(b, b.assembly(text, outputs + ties + constraints.str() + "~{memory}", structLike(sums.getType()),
-                                      operands, /*hasEffects=*/true));
+  return structToVector(b, b.assembly(text, outputs + ties + constraints.str() + "~{memory}",
+                                      structLike(sums.getType()), operands, /*hasEffects=*/true));
 }
 
 } // namespace
