@@ -1,7 +1,10 @@
 """`F.linear(x, decode(*packed))` beside its floor, Inductor and hand-written kernels."""
 
 import argparse
+import contextlib
 import functools
+import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +20,7 @@ from workloads import BATCHES, WORKLOADS
 
 GPU_SHAPES = [(4096, 4096), GPU_SHAPE, (28672, 8192)]
 CPU_BATCHES = [1, 16, 256]
+COOLING_SECONDS = 0.1
 # At batches up to 16: a workload's time over int4's, and on a CPU over torch's own kernel's.
 OVER_INT4 = {"nf4": 1.25, "q4_k": 1.25, "ternary": 1.25, "mxfp6": 1.6}
 OVER_TORCH = {"mxfp6": 1 / 0.6}
@@ -37,45 +41,49 @@ def checked_linear(name: str, x: Tensor, parts: Sequence[Tensor]) -> Callable[..
     return ours
 
 
-def peer_times(
-    name: str, n: int, k: int, inputs: Sequence[Tensor], left_out: Sequence[str]
-) -> dict[int, Row]:
-    times: dict[int, Row] = {m: {} for m in BATCHES}
+def peer_layers(name: str, n: int, k: int, left_out: Sequence[str]) -> dict[str, list[peers.Layer]]:
+    layers = {}
     for peer, make in peers.GPU_PEERS.get(name, {}).items():
-        try:
-            layers = [] if peer in left_out else rotation(functools.partial(make, n, k), n * k // 2)
-        except ImportError:
-            continue
-        for x in inputs if layers else []:
-            times[len(x)][peer] = gpu_time([functools.partial(layer, x) for layer in layers])
-    return times
+        if peer not in left_out:
+            with contextlib.suppress(ImportError):
+                layers[peer] = rotation(functools.partial(make, n, k), n * k // 2)
+    return layers
 
 
 def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
-    inputs = [torch.randn(m, k, dtype=torch.bfloat16, device="cuda") for m in BATCHES]
     dense = rotation(lambda: torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), 2 * n * k)
-    vendor = {len(x): gpu_time([functools.partial(F.linear, x, w) for w in dense]) for x in inputs}
-    rows: dict[str, Row] = {}
+    copies, others = {}, {}
     for name in options.workloads:
         make = functools.partial(WORKLOADS[name].make, n, k, "cuda")
-        copies = rotation(make, total_bytes(make()))
-        others = peer_times(name, n, k, inputs[:-1], options.without)
-        for x in inputs:
-            m = len(x)
-            functions = {"fly": checked_linear(name, x, copies[0])}
-            if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
-                functions["Inductor"] = compiled_linear(name)
-                if m == 1:
-                    functions["tuned"] = compiled_linear(
-                        name, options={"coordinate_descent_tuning": True}
-                    )
-            reading = total_bytes(copies[0]) / gpu_bytes_per_us()
-            row = {"floor": max(reading, 2 * m * n * k / gpu_operations_per_us())}
-            for label, function in functions.items():
-                row[label] = gpu_time([functools.partial(function, x, *parts) for parts in copies])
-            if "tuned" in row:
-                row["Inductor"] = min(row["Inductor"], row.pop("tuned"))
-            rows[f"{name} {m}"] = row | others[m] | {"cuBLAS": vendor[m]}
+        copies[name] = rotation(make, total_bytes(make()))
+        others[name] = peer_layers(name, n, k, options.without)
+
+    rows: dict[str, Row] = {}
+    # Small batches come first: a large one heats the card, and slows what follows it.
+    for m, name in itertools.product(BATCHES, options.workloads):
+        x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
+        functions = {"fly": checked_linear(name, x, copies[name][0])}
+        if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
+            functions["Inductor"] = compiled_linear(name)
+            if m == 1:
+                tuned = {"coordinate_descent_tuning": True}
+                functions["tuned"] = compiled_linear(name, options=tuned)
+        calls = {
+            label: [functools.partial(function, x, *parts) for parts in copies[name]]
+            for label, function in functions.items()
+        }
+        for peer, layers in others[name].items() if m < BATCHES[-1] else []:
+            calls[peer] = [functools.partial(layer, x) for layer in layers]
+        calls["cuBLAS"] = [functools.partial(F.linear, x, weight) for weight in dense]
+
+        reading = total_bytes(copies[name][0]) / gpu_bytes_per_us()
+        row = {"floor": max(reading, 2 * m * n * k / gpu_operations_per_us())}
+        for label, each in calls.items():
+            time.sleep(COOLING_SECONDS)
+            row[label] = gpu_time(each, least=9 if m < BATCHES[-1] else 3)
+        if "tuned" in row:
+            row["Inductor"] = min(row["Inductor"], row.pop("tuned"))
+        rows[f"{name} {m}"] = row
     return rows
 
 

@@ -34,7 +34,7 @@ def _describe(devices: list[str]) -> dict[str, str]:
         machine["cpu"] = f"{cpu}, {torch.get_num_threads()} threads"
         machine["Inductor's CPU code"] = str(torch._inductor.cpu_vec_isa.pick_vec_isa())
     if "cuda" in devices:
-        copies = f"copies {gpu_bytes_per_us() / 1e6:.2f} TB/s"
+        copies = f"reads and writes {gpu_bytes_per_us() / 1e6:.2f} TB/s"
         machine["gpu"] = f"{torch.cuda.get_device_name()}, {copies}"
     return machine
 

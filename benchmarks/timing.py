@@ -37,11 +37,13 @@ def host_times(candidates: Mapping[str, Work], rounds: int, calls: int) -> dict[
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def gpu_time(calls: Sequence[Work], replays: int = 7) -> float:
+def gpu_time(calls: Sequence[Work], least: int = 1, replays: int = 7) -> float:
     """The median microseconds of one call, from replays of a graph of them all. Each call keeps its
     own output, so that no output is still in the cache when it is next written."""
     for call in calls:
         call()
+    # Starting a graph takes microseconds, which a few calls would not hide.
+    calls = [*calls] * math.ceil(least / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [call() for call in calls]
@@ -58,9 +60,10 @@ def gpu_time(calls: Sequence[Work], replays: int = 7) -> float:
 
 @functools.cache
 def gpu_bytes_per_us() -> float:
-    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    """Of a kernel: in a graph, `copy_` does not reach the memory's speed."""
+    source = torch.randn(1 << 28, device="cuda")
     destination = torch.empty_like(source)
-    return 2 * source.nbytes / gpu_time([lambda: destination.copy_(source)] * 4)
+    return 2 * source.nbytes / gpu_time([lambda: torch.neg(source, out=destination)] * 4)
 
 
 @functools.cache
