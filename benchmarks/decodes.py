@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from fly_torch import _backend, _trace
 from fly_torch._ops import Call
+from fly_torch._timing import gpu_bytes_per_us, gpu_time, host_times, rotation
+from fly_torch._workloads import WORKLOADS, Workload
 from report import Row, Tables, main, print_table
-from timing import gpu_bytes_per_us, gpu_time, host_times, rotation
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
-from workloads import WORKLOADS, Workload
 
 GPU_SHAPE, CPU_SHAPE = (14336, 4096), (4096, 4096)
 # The figure that each column must stay under.

@@ -12,11 +12,17 @@ import peers
 import torch
 import torch.nn.functional as F
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
+from fly_torch._timing import (
+    gpu_bytes_per_us,
+    gpu_operations_per_us,
+    gpu_time,
+    host_times,
+    rotation,
+)
+from fly_torch._workloads import BATCHES, WORKLOADS
 from plot import plot_against_batch
 from report import Row, Tables, main, print_table
-from timing import gpu_bytes_per_us, gpu_operations_per_us, gpu_time, host_times, rotation
 from torch import Tensor
-from workloads import BATCHES, WORKLOADS
 
 GPU_SHAPES = [(4096, 4096), GPU_SHAPE, (28672, 8192)]
 CPU_BATCHES = [1, 16, 256]

@@ -115,6 +115,8 @@ json::Value compile(const json::Value &request) {
                       {"assembly", listings.assembly},
                       {"binary", llvm::toHex(binary.code)},
                       {"threads", binary.blockThreads},
+                      {"item_size", binary.itemSize},
+                      {"turn_size", listings.turnSize},
                       {"shared", binary.sharedBytes},
                       {"work", binary.work.toJson()}};
 }

@@ -48,7 +48,7 @@ def test_hips_api():
     places = [each for each in (Path("/opt/rocm/include"), *places) if (each / "hip").exists()]
     if not places:
         pytest.skip("no HIP headers: neither ROCm nor Triton is installed")
-    functions = "GetErrorString GetDeviceCount GetDevice SetDevice GetDeviceProperties"
+    functions = "GetErrorString GetLastError GetDeviceCount GetDevice SetDevice GetDeviceProperties"
     functions += " ModuleLoadData ModuleGetFunction ModuleLaunchKernel"
     source = """
         #define __HIP_PLATFORM_AMD__

@@ -4,8 +4,8 @@ import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
+from fly_torch._workloads import WORKLOADS
 from support.targets import DEVICES, assert_same_bits, launches_during, needs_gpu, random_bits
-from workloads import WORKLOADS
 
 STRICT = {"strict": True}
 

@@ -1,14 +1,12 @@
 import re
-import struct
 import subprocess
 import sys
 
 import fly_torch
 import pytest
-import torch
-from support.paths import llvm_tools
-from support.targets import AMD_CHIPS, random_bits
-from workloads import WORKLOADS
+from fly_torch import _check
+from fly_torch._workloads import WORKLOADS
+from support.targets import random_bits
 
 
 def kernel_for(name, target):
@@ -17,35 +15,6 @@ def kernel_for(name, target):
     assert not report.fallbacks
     (kernel,) = report.kernels
     return kernel
-
-
-@pytest.mark.parametrize("chip", AMD_CHIPS)
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_amd_code_has_wide_accesses_and_no_scratch(name, chip, tmp_path):
-    binary, path = kernel_for(name, chip).binary, tmp_path / "kernel.hsaco"
-    path.write_bytes(binary)
-    code = subprocess.check_output([llvm_tools() / "llvm-objdump", "-d", path], text=True)
-    notes = subprocess.check_output([llvm_tools() / "llvm-readelf", "-n", path], text=True)
-    shared_object, amdgpu, code_object_v5 = 3, 224, 3
-    assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (
-        code_object_v5,
-        shared_object,
-        amdgpu,
-    )
-    assert f"amdgcn-amd-amdhsa--{chip}" in notes
-    assert re.search(r"\.private_segment_fixed_size: +0\n", notes)
-    assert "scratch_" not in code
-    assert re.search(r"global_load_(dwordx4|b128)", code)
-    assert set(re.findall(r"global_store_(\w+)", code)) in ({"dwordx4"}, {"b128"})
-
-
-@pytest.mark.parametrize("chip", AMD_CHIPS)
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_amd_products_have_no_scratch(name, chip):
-    make, decode = WORKLOADS[name]
-    x, parts = torch.zeros(16, 4096, dtype=torch.bfloat16), make(1024, 4096, "cpu")
-    (kernel,) = fly_torch.explain(lambda x, *p: x @ decode(*p).t(), x, *parts, target=chip).kernels
-    assert re.search(r"\.private_segment_fixed_size: +0\n", kernel.asm)
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
@@ -110,3 +79,24 @@ def test_one_switch_logs_regions_and_every_stage(capfd, monkeypatch):
         "LLVM IR",
     ):
         assert part in log
+
+
+def test_check_writes_one_report(tmp_path):
+    command = [sys.executable, "-m", "fly_torch", "check", "--output", tmp_path / "report"]
+    printed = subprocess.check_output(command, text=True)
+    report = (tmp_path / "report").read_text()
+    assert report in printed and "All is well" in report
+    for part in ("device cpu", "q4_k product", "GB/s", "% of the bandwidth"):
+        assert part in report
+
+
+def test_check_notices_wrong_values(monkeypatch):
+    monkeypatch.setattr(
+        _check, "run_natively", lambda call: [each.zero_() for each in call.allocate_outputs()]
+    )
+    cases = [case for case in _check._cases() if case[0].startswith("ternary")]
+    monkeypatch.setattr(_check, "_cases", lambda: cases)
+    monkeypatch.setattr(_check, "_time_product", lambda *_: "")
+    report = []
+    assert not _check.check("cpu", report.append)
+    assert "".join(report).count("FAILED: RuntimeError") == len(cases) == 4

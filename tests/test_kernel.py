@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 from fly_torch import Kernel
+from fly_torch._workloads import WORKLOADS
 from support.kernels import add_kernel, run_python
 from support.targets import DEVICES, assert_same_bits, needs_gpu, random_bits
-from workloads import WORKLOADS
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -111,7 +111,7 @@ def test_no_truncation_of_a_kernel_is_accepted():
 @needs_gpu
 def test_a_failed_launch_is_an_exception():
     values, out = random_bits(64).cuda(), random_bits(64).cuda()
-    kernel = Kernel(add_kernel(1).replace("%n: index)", "%n: index) attributes {wide}"))
+    kernel = Kernel(add_kernel(1, wide=True))
     with pytest.raises(RuntimeError, match="too large"):
         kernel(1 << 52, 1 << 56, 1 << 50, device="hip" if torch.version.hip else "cuda")
     kernel(values, out)

@@ -9,11 +9,11 @@ from fly_torch._ops import Call, is_kernel_call
 from fly_torch._partition import MAX_KERNEL_OPS
 from fly_torch._rewrite import rewrite_graph
 from fly_torch._trace import run_natively, trace
+from fly_torch._workloads import WORKLOADS
 from support.kernels import run_python
 from support.simulator import SimulatedFaultError
 from support.targets import DEVICES, assert_same_bits, check, needs_gpu, random_bits, run
 from torch.fx.experimental.proxy_tensor import make_fx
-from workloads import WORKLOADS
 
 
 def compile_fly(function):

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decodes import allocated_bytes
+from fly_torch._workloads import WORKLOADS
 from support.products import assert_within_bound
 from support.targets import AMD_CHIPS, DEVICES, launches_during, needs_gpu
-from workloads import WORKLOADS
 
 make, decode = WORKLOADS["int4"]
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fly_torch._products import Product
+from fly_torch._workloads import WORKLOADS
 from support.layouts import LAYOUTS, int8, random_layout, scales
 from support.products import assert_within_bound, check_linear
 from support.simulator import simulate
 from support.targets import ALL_TARGETS, AMD_CHIPS, MAIN_TARGETS, random_bits, run
-from workloads import WORKLOADS
 
 MATRIX_UNITS = [*MAIN_TARGETS, "gfx950", "gfx1100", "gfx1201"]
 

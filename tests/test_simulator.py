@@ -5,8 +5,8 @@ import re
 import fly_torch
 import pytest
 import torch
+from fly_torch._workloads import WORKLOADS
 from support.simulator import SimulatedFaultError, simulate
-from workloads import WORKLOADS
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1100", "sm_90"])

@@ -121,7 +121,8 @@ LaneInfo LaneAnalysis::analyzeOp(Operation *op) {
 
   LaneInfo info;
   info.uniform = llvm::all_of(operands, [](const LaneInfo *each) { return each->uniform; });
-  if ((info.constant = fold(op, operands)))
+  info.constant = fold(op, operands);
+  if (info.constant)
     return info;
   if (auto compare = dyn_cast<arith::CmpIOp>(op)) {
     compareIndices(compare, operands, info);

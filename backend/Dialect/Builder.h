@@ -62,6 +62,8 @@ public:
   /// Reinterprets each lane as `element`.
   Value bitcast(Value value, Type element);
   Value asBits(Value value) { return bitcast(value, getIntegerType(elementBits(value.getType()))); }
+  /// The upper 16 bits of each `f32`: the `bf16` of the same value, if there is one.
+  Value topHalves(Value value) { return resize(shiftRight(asBits(value), 16), 16); }
   /// Reinterprets a whole integer scalar or vector as lanes of another width.
   Value regroup(Value value, unsigned bits);
 

@@ -75,11 +75,12 @@ def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, Si
 
     Scheduling replaces tensors with pointers and sets `work`, the number of work items as a
     function of the size symbols, `item_size`, the elements that one item covers, and on a GPU the
-    `threads` of a block.
+    `threads` of a block and, for a product, the `turn_size`: the weights that a block decodes in
+    one turn of its loop.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, UnitAttr:$wide,
                        OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size,
-                       OptionalAttr<I64Attr>:$threads);
+                       OptionalAttr<I64Attr>:$threads, OptionalAttr<I64Attr>:$turn_size);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasRegionVerifier = 1;
@@ -147,8 +148,12 @@ def Fly_StoreOp : Fly_Op<"store", [HasParent<"MapOp">, Fly_ValueOfStorage<"value
 
 def Fly_LookupOp : Fly_Op<"lookup", [NoMemoryEffect]> {
   let summary = "the table's entry for a code, or for each of a vector of codes";
-  let description = [{ Codes are unsigned and below the table's length. }];
-  let arguments = (ins FixedVectorOfRank<[1]>:$table, AnyTypeOf<[Index, Fly_Bits]>:$codes);
+  let description = [{
+    Codes are unsigned and below the table's length. With `across_wave` the whole wave takes part,
+    with the same table of 32-bit entries, whose length divides the wave's.
+  }];
+  let arguments = (ins FixedVectorOfRank<[1]>:$table, AnyTypeOf<[Index, Fly_Bits]>:$codes,
+                       UnitAttr:$across_wave);
   let results = (outs AnyType:$result);
   let assemblyFormat = [{
     $table `[` $codes `]` attr-dict `:` type($table) `,` type($codes) `->` type($result)
@@ -227,6 +232,12 @@ def Fly_ReadOp : Fly_Op<"read"> {
   }];
 }
 
+def Fly_AwaitOp : Fly_Op<"await"> {
+  let summary = "waits until a read has arrived";
+  let arguments = (ins Fly_Bits:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
 def Fly_WriteOp : Fly_Op<"write"> {
   let summary = "the converse of fly.read";
   let arguments = (ins Fly_Bits:$value, Arg<Fly_Pointer, "", [MemWrite]>:$pointer,
@@ -286,6 +297,13 @@ def Fly_FmaPairOp : Fly_Op<"fma_pair", [Pure]> {
   let arguments = (ins I32:$a, I32:$b, I32:$c, TypeAttr:$element);
   let results = (outs I32:$result);
   let assemblyFormat = "$a `,` $b `,` $c `of` $element attr-dict";
+}
+
+def Fly_DotPairOp : Fly_Op<"dot_pair", [Pure]> {
+  let summary = "`sum` plus the products of the 16-bit floats in each half of two words";
+  let arguments = (ins I32:$a, I32:$b, F32:$sum, TypeAttr:$element);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$a `,` $b `,` $sum `of` $element attr-dict";
 }
 
 def Fly_MatrixStepOp : Fly_Op<"matrix_step"> {

@@ -77,8 +77,11 @@ KernelBinary compile(StringRef text, const Target &target, Listings *listings) {
                          .itemSize = kernel.getItemSizeAttr().getInt(),
                          .blockThreads = static_cast<int64_t>(kernel.getThreads().value_or(0))};
   kernel.walk([&](SharedOp shared) { binary.sharedBytes += shared.getBytesAttr().getInt(); });
+  auto turnSize = static_cast<int64_t>(kernel.getTurnSize().value_or(0));
   compilation.run(*module, stages.drop_front(), target);
   generateCode(*module, target, binary, listings);
+  if (listings)
+    listings->turnSize = turnSize;
   return binary;
 }
 

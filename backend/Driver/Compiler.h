@@ -22,6 +22,8 @@ std::string withAlignments(StringRef kernel, ArrayRef<unsigned> alignments);
 struct Listings {
   std::string llvm;
   std::string assembly;
+  /// The weights that a block decodes in one turn of a product's loop; otherwise 0.
+  int64_t turnSize = 0;
 };
 
 KernelBinary compileKernel(StringRef kernel, StringRef chip, Listings *listings = nullptr);

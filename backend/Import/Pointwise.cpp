@@ -51,7 +51,7 @@ const DType &commonType(const RegionGraph &region, ArrayRef<PointwiseOperand> op
 }
 
 const DType &arithmeticType(const DType &dtype) {
-  return dtype.isIntegral() || dtype.bytes >= 4 ? dtype : DType::named("float32");
+  return DType::named(dtype.isIntegral() || dtype.bytes >= 4 ? dtype.name : "float32");
 }
 
 /// Whether eager takes a scalar straight to float32, without rounding it to 16 bits first.

@@ -18,6 +18,7 @@ constexpr int kErrorNoDevice = 100;
 
 // Handles are opaque pointers, and a status of 0 is success.
 using GetErrorString = const char *(int status);
+using GetLastError = int();
 using GetDeviceCount = int(int *count);
 using GetDevice = int(int *ordinal);
 using SetDevice = int(int ordinal);

@@ -15,6 +15,7 @@ struct HipRuntime {
         Library::findOrOpen("libamdhip64", {"libamdhip64.so", "libamdhip64.so.7",
                                             "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"});
     library.bind(errorString, "hipGetErrorString");
+    library.bind(takeLastError, "hipGetLastError");
     library.bind(getDeviceCount, "hipGetDeviceCount");
     library.bind(getDevice, "hipGetDevice");
     library.bind(setDevice, "hipSetDevice");
@@ -25,11 +26,15 @@ struct HipRuntime {
   }
 
   void check(int status, StringRef doing) const {
-    if (status != 0)
-      fail("HIP error {0} while {1}: {2}", status, doing, errorString(status));
+    if (status == 0)
+      return;
+    // HIP keeps an error until it is taken, and torch would raise it again at its next launch.
+    takeLastError();
+    fail("HIP error {0} while {1}: {2}", status, doing, errorString(status));
   }
 
   hip::GetErrorString *errorString = nullptr;
+  hip::GetLastError *takeLastError = nullptr;
   hip::GetDeviceCount *getDeviceCount = nullptr;
   hip::GetDevice *getDevice = nullptr;
   hip::SetDevice *setDevice = nullptr;

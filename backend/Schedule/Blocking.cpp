@@ -3,8 +3,9 @@
 namespace fly {
 namespace {
 
-// Cycles of one multiprocessor, fitted to 1,256 timings of six formats on an H100. Other chips use
-// them too, for want of measurements.
+// Cycles of one multiprocessor, fitted to 1,256 timings of six formats on an H100. For want of
+// measurements, other chips use them too, in proportion to their lanes.
+constexpr double kFittedLanes = 128;
 
 /// For each 4,096 weights; the steps also for each 8 columns.
 constexpr double kPairDecode = 65, kOtherDecode = 162, kWaveStep = 13.3, kGroupStep = 9.4;
@@ -14,9 +15,8 @@ constexpr double kStaging = 5.6, kAddressing = 16;
 constexpr double kTurnLatency = 270, kBlockLatency = 1250;
 /// The parts of a turn's work that nothing hides: in one wave, among resident blocks, at the end.
 constexpr double kWaveShare = 0.65, kBlockShare = 0.25, kLastShare = 0.5;
-constexpr double kBytesForCycle = 12.9;
 
-constexpr int64_t kRegisterFile = 1 << 16, kMaxRegisters = 255;
+constexpr int64_t kMaxRegisters = 255;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
 /// With fewer columns, waves do as well on their own.
 constexpr int64_t kGroupColumns = 32;
@@ -38,7 +38,7 @@ public:
     return threads >= kMinThreads && threads <= kMaxThreads &&
            sharedBytes() <= machine.sharedBytes &&
            registers() <= std::min(kMaxRegisters,
-                                   kRegisterFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
+                                   machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
            (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
   }
 
@@ -48,7 +48,7 @@ public:
         shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
     int64_t resident =
-        std::min(kRegisterFile / (threads * registers()), machine.sharedBytes / sharedBytes());
+        std::min(machine.registerFile / (threads * registers()), machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
     double step = blocking.grouped ? kGroupStep : kWaveStep;
@@ -56,12 +56,13 @@ public:
     double turn = rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
                   kStaging * blocking.columns * termsInTurn / 256 +
                   kAddressing * waves * blocking.rowTiles;
+    turn *= kFittedLanes / machine.lanesInCycle;
     double working = blocksEach * turn * (1 + kBlockShare / std::min<double>(resident, blocksEach));
     double waiting = rounds * (kTurnLatency + kWaveShare * turn / waves);
     double computing =
         ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
     double bytes = shape.codeBits / 8.0 * shape.batches * shape.rows * shape.depth;
-    double reading = bytes / (kBytesForCycle * machine.processors);
+    double reading = bytes / (machine.bytesInCycle * machine.processors);
     // The two overlap, though not wholly.
     return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) + kLastShare * turn;
   }

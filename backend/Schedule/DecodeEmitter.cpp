@@ -125,6 +125,13 @@ Value DecodeEmitter::emitTable(const TablePlan &plan, Value value) {
                           position);
 }
 
+Value DecodeEmitter::emitAcrossWave(Value value) {
+  Value entries = emitTable(*tabulator->planAcrossWave(value), value);
+  if (auto lookup = entries.getDefiningOp<LookupOp>())
+    lookup.setAcrossWave(true);
+  return b.broadcast(entries, analysis.lanes);
+}
+
 Value DecodeEmitter::emitTableRow(const TablePlan &plan, Value value) {
   SmallVector<APInt> rows = tabulateRows(analysis, plan, value);
   Type entry = b.getIntegerType(elementBits(value.getType()));
@@ -166,6 +173,17 @@ Value DecodeEmitter::emitCheck(Value condition, Fault fault, Value value, int64_
   return b.select(condition, value, b.integer(value.getType(), fallback));
 }
 
+/// Of other ops than these, a NaN's payload might lie in the bits that are dropped.
+bool DecodeEmitter::needsNoRounding(Operation *op) {
+  auto round = dyn_cast<arith::TruncFOp>(op);
+  if (!round || kernel.machine.roundsToBFloat || !round.getType().isBF16() ||
+      !round.getIn().getType().isF32() ||
+      !isa_and_present<arith::MulFOp, arith::SIToFPOp>(round.getIn().getDefiningOp()))
+    return false;
+  DecodeEmitter *owner = tabulator || !parent ? this : parent;
+  return owner->tabulator && owner->tabulator->isExact(round.getIn(), b.getBF16Type());
+}
+
 Value DecodeEmitter::emitArithmetic(Operation *op) {
   SmallVector<Value, 3> operands;
   unsigned lanes = 1;
@@ -180,6 +198,8 @@ Value DecodeEmitter::emitArithmetic(Operation *op) {
     return b.bitcast(operands[0], carrier);
   if (isa<arith::IndexCastOp>(op))
     return b.resize(operands[0], elementBits(carrier), /*isSigned=*/true);
+  if (needsNoRounding(op))
+    return b.topHalves(operands[0]);
   if (isa<arith::ExtFOp>(op))
     operands[0] = b.bitcast(operands[0], op->getOperand(0).getType());
 

@@ -29,6 +29,8 @@ public:
   /// Makes what is emitted from now on plain arithmetic on what has been defined.
   void stopTabulating() { tabulator.reset(); }
   Tabulator &tables() { return *tabulator; }
+  /// For a value that has a `Tabulator::planAcrossWave`, where no thread of the wave is idle.
+  Value emitAcrossWave(Value value);
   /// `width` bits of memory at each position past an origin, in lanes of `container`.
   Value emitBits(int origin, ArrayRef<int64_t> positions, unsigned width, Type container);
 
@@ -51,6 +53,7 @@ private:
   Value emitGather(LoadOp load);
   Value emitCheck(Value condition, Fault fault, Value value, int64_t fallback);
   Value emitArithmetic(Operation *op);
+  bool needsNoRounding(Operation *op);
   Value resolve(int64_t variable);
 
   Builder &b;

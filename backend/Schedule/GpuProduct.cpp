@@ -26,10 +26,10 @@ std::pair<Value, Value> narrowestFactors(Product &product) {
   return {product.activation, product.weight};
 }
 
-/// For float32: each lane multiplies by itself, and keeps its own sums.
-MatrixUnit scalarUnit(const Machine &machine) {
+/// Each lane multiplies a word of weights by itself, and keeps its own sums.
+MatrixUnit scalarUnit(const Machine &machine, Type weight) {
   return {.lines = machine.waveSize / 4,
-          .depth = 1,
+          .depth = 32 / elementBits(weight),
           .columns = 1,
           .lanesShareRows = true,
           .sumsPerLane = 1,
@@ -72,11 +72,12 @@ public:
       locateThread(at[1]);
       storeSums(emitTurns());
     });
+    kernel.kernel.setTurnSize(blocking.rows(unit) * tilesInTurn * plan.tileSize());
     kernel.finish(blocks, 1);
   }
 
 private:
-  bool isScalar() const { return unit.depth == 1; }
+  bool isScalar() const { return unit.columns == 1; }
   int64_t sumStride() const { return blocking.rows(unit) + 1; }
 
   /// A counter of its own, so that nothing is divided again.
@@ -178,6 +179,8 @@ private:
   Value multiply(Value weights, Value activations, Value sums) {
     if (!isScalar())
       return MatrixStepOp::create(b, sums.getType(), weights, activations, sums, weight.getType());
+    if (elementBytes == 2)
+      return DotPairOp::create(b, weights, activations, sums, weight.getType());
     return math::FmaOp::create(b, b.bitcast(weights, b.getF32Type()),
                                b.bitcast(activations, b.getF32Type()), sums);
   }
@@ -354,7 +357,9 @@ bool scheduleGpuProduct(Product &product) {
 
   const Machine &machine = product.kernel.machine;
   auto [activation, weight] = narrowestFactors(product);
-  MatrixUnit unit = weight.getType().isF32() ? scalarUnit(machine) : machine.matrixUnit;
+  MatrixUnit unit = weight.getType().isF32() || *product.op.getBatch() <= machine.dotColumns
+                        ? scalarUnit(machine, weight.getType())
+                        : machine.matrixUnit;
   TermEmitter longest = product.probe(plans.rbegin()->second);
   WeightEmitter weights(longest.terms, weight);
   ProductShape shape = {.batches = product.batches.asConstant().value_or(kSomeBatches),

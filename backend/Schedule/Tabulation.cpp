@@ -32,6 +32,17 @@ std::optional<PerLane<APInt>> evaluateFor(LaneAnalysis &analysis, Value value, V
 
 } // namespace
 
+APFloat roundedTo(FloatType type, double number) {
+  APFloat value(number);
+  bool inexact = false;
+  value.convert(type.getFloatSemantics(), APFloat::rmNearestTiesToEven, &inexact);
+  return value;
+}
+
+bool isValueOf(FloatType type, double number) {
+  return std::isnan(number) || roundedTo(type, number).convertToDouble() == number;
+}
+
 Tabulator::Node Tabulator::nodeOf(Value value) {
   if (auto found = nodes.find(value); found != nodes.end())
     return found->second;
@@ -124,6 +135,8 @@ std::optional<Tabulator::Cone> Tabulator::coneBetween(Value code, Value value) {
       pending.push_back(info.alias);
     } else {
       cone.cost += costOf(next.getDefiningOp());
+      if (isa<FloatType>(next.getType()))
+        cone.floats.push_back(next);
       llvm::append_range(pending, next.getDefiningOp()->getOperands());
     }
   }
@@ -164,6 +177,10 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   std::optional<TablePlan> result = cone ? entriesOf(code) : std::nullopt;
   if (!result)
     return std::nullopt;
+  if (isConverted(value))
+    return result;
+  if (llvm::any_of(cone->floats, [&](Value inner) { return isConverted(inner); }))
+    return std::nullopt;
   unsigned length = result->length;
   bool inRegisters = length <= machine.registerTableEntries;
   unsigned cost = kMemoryLookupCost;
@@ -188,6 +205,26 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
 
   result->rowCode = rowCode;
   return result;
+}
+
+bool Tabulator::isConverted(Value value) {
+  if (machine.conversions.size() <= 1 || !(value.getType().isF32() || value.getType().isBF16()))
+    return false;
+  std::optional<SmallVector<double>> values =
+      constantTable(value) ? possibleValues(value) : std::nullopt;
+  return values && findFloatConversion(machine.conversions, *values);
+}
+
+std::optional<TablePlan> Tabulator::planAcrossWave(Value value) {
+  auto isKernelArgument = [](Value each) {
+    return isa<BlockArgument>(each) && isa<KernelOp>(each.getParentBlock()->getParentOp());
+  };
+  Value code = machine.looksUpAcrossWave ? codeOf(value) : Value();
+  std::optional<Cone> cone = code ? coneBetween(code, value) : std::nullopt;
+  if (!cone || !llvm::all_of(cone->shared, isKernelArgument) || elementBits(code.getType()) == 1)
+    return std::nullopt;
+  std::optional<TablePlan> result = entriesOf(code);
+  return result && result->length <= machine.waveSize ? result : std::nullopt;
 }
 
 std::optional<TablePlan> Tabulator::entriesOf(Value code) {
@@ -247,9 +284,42 @@ std::optional<SmallVector<double>> Tabulator::possibleValues(Value value) {
                     PerLane<APInt>::build(kMaxEntries, [](size_t code) { return APInt(8, code); }));
   if (!results)
     return std::nullopt;
-  for (const APInt &bits : results->all())
+  for (const APInt &bits : results->all()) {
+    // Cut short, a signalling NaN may be an infinity.
+    if (APFloat(cast<FloatType>(value.getType()).getFloatSemantics(), bits).isSignaling())
+      return std::nullopt;
     values.push_back(asNumber(bits, value.getType()));
+  }
   return values;
+}
+
+bool Tabulator::isExact(Value value, FloatType type) {
+  while (Value alias = analysis.of(value).alias)
+    value = alias;
+  if (auto extend = value.getDefiningOp<arith::ExtFOp>())
+    value = extend.getIn();
+  if (value.getType() == type)
+    return true;
+  if (auto convert = value.getDefiningOp<arith::SIToFPOp>()) {
+    Interval range = analysis.context.facts.of(convert.getIn()).signedInterval();
+    int64_t limit = int64_t(1) << type.getFPMantissaWidth();
+    if (range.low >= -limit && range.high <= limit)
+      return true;
+  }
+  auto multiply = value.getDefiningOp<arith::MulFOp>();
+  std::optional<SmallVector<double>> left = possibleValues(value), right = {{1}};
+  if (!left && multiply) {
+    left = possibleValues(multiply.getLhs());
+    right = possibleValues(multiply.getRhs());
+  }
+  if (!left || !right)
+    return false;
+  return llvm::all_of(*left, [&](double first) {
+    return llvm::all_of(*right, [&](double second) {
+      return isValueOf(
+          type, roundedTo(cast<FloatType>(value.getType()), first * second).convertToDouble());
+    });
+  });
 }
 
 SmallVector<APInt> tabulateRows(LaneAnalysis &analysis, const TablePlan &plan, Value value) {

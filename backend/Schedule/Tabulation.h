@@ -30,6 +30,10 @@ struct CodeTable {
   SmallVector<std::optional<double>> values;
 };
 
+APFloat roundedTo(FloatType type, double number);
+/// NaN is a value of every type.
+bool isValueOf(FloatType type, double number);
+
 /// Finds the values that depend on a small code alone, apart from what all lanes share, and are
 /// cheaper to look up than to compute.
 class Tabulator {
@@ -41,8 +45,10 @@ public:
   /// The small code that all of the value's variation passes through, or null.
   Value codeOf(Value value) { return nodeOf(value).narrowest; }
   std::optional<CodeTable> constantTable(Value value);
-  /// Every value that a float can take, if it is a function of one small code or one shared byte.
-  std::optional<SmallVector<double>> possibleValues(Value value);
+  /// If the table is the same for every thread, and a wave has a lane for each entry.
+  std::optional<TablePlan> planAcrossWave(Value value);
+  /// Whether the float `value` is always a value of `type`, or NaN.
+  bool isExact(Value value, FloatType type);
 
 private:
   struct Node {
@@ -57,8 +63,14 @@ private:
     unsigned cost = 0;
     /// The values that enter it and that all lanes share, but for constants.
     SmallVector<Value> shared;
+    /// The floats inside it.
+    SmallVector<Value> floats;
   };
 
+  /// Every value that a float can take, if it is a function of one small code or one shared byte.
+  std::optional<SmallVector<double>> possibleValues(Value value);
+  /// Whether the chip has an instruction that gives the value from its code.
+  bool isConverted(Value value);
   Node nodeOf(Value value);
   Value commonDominator(Value a, Value b);
   llvm::ConstantRange rangeOf(Value code);

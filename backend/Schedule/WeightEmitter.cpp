@@ -8,19 +8,8 @@ namespace {
 constexpr unsigned kHalfBits = 16;
 constexpr int64_t kBothHalves = 0x10001;
 
-APFloat rounded(double number, FloatType type) {
-  APFloat value(number);
-  bool inexact = false;
-  value.convert(type.getFloatSemantics(), APFloat::rmNearestTiesToEven, &inexact);
-  return value;
-}
-
-bool isExact(double number, FloatType type) {
-  return std::isnan(number) || rounded(number, type).convertToDouble() == number;
-}
-
 int64_t bitsOf(double number, FloatType type) {
-  return static_cast<int64_t>(rounded(number, type).bitcastToAPInt().getZExtValue());
+  return static_cast<int64_t>(roundedTo(type, number).bitcastToAPInt().getZExtValue());
 }
 
 unsigned mantissaBits(FloatType type) { return type.getFPMantissaWidth() - 1; }
@@ -43,15 +32,16 @@ bool holdsIntegers(FloatType type, double low, double high) {
 
 WeightEmitter::WeightEmitter(DecodeEmitter &emitter, Value weight)
     : emitter(emitter), analysis(emitter.analysis), b(emitter.kernel.b), weight(weight),
-      format(cast<FloatType>(weight.getType())) {
-  if (!format.isF32() && emitter.kernel.machine.computesPairs)
+      format(cast<FloatType>(weight.getType())), scaled(emitter, weight) {
+  if (!scaled.isNative() &&
+      (format.isF16() || (format.isBF16() && emitter.kernel.machine.computesBFloatPairs)))
     pairs = pairsOf(weight);
 }
 
 SmallVector<int64_t> WeightEmitter::cheapestOrder() {
   Value code = emitter.tables().codeOf(weight);
   std::optional<Field> field = code ? soleField(code) : std::nullopt;
-  if (!field || format.isF32())
+  if (!field || format.isF32() || (scaled && !pairs))
     return {0};
   const PerLane<int64_t> &positions = field->positions;
   // A byte permute gives neighbouring nibbles in the order in which they are stored.
@@ -77,7 +67,9 @@ unsigned WeightEmitter::storedBits() {
 Value WeightEmitter::emitWords() {
   if (pairs)
     return b.fromLanes(pairs());
-  if (format.isF32() || emitter.kernel.machine.computesPairs)
+  if (scaled)
+    return b.regroup(b.asBits(scaled.emit()), 32);
+  if (!format.isBF16() || emitter.kernel.machine.roundsToBFloat)
     defineRampInFloats();
   return b.regroup(b.asBits(b.broadcast(emitter.emit(weight), analysis.lanes)), 32);
 }
@@ -114,7 +106,7 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
   if (extend && extend.getIn().getType() == format)
     return pairsOf(extend.getIn());
   if (info.uniform) {
-    if (!isExactInHalf(value))
+    if (!emitter.tables().isExact(value, format))
       return nullptr;
     return [this, value] { return Words(analysis.lanes / 2, splat(emitter.emit(value))); };
   }
@@ -130,26 +122,7 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
     Recipe recipe = pairsOfArithmetic(source.getDefiningOp());
     return recipe ? recipe : pairsOf(source);
   }
-  return isExactInHalf(value) ? pairsOfArithmetic(value.getDefiningOp()) : nullptr;
-}
-
-bool WeightEmitter::isExactInHalf(Value value) {
-  if (value.getType() == format)
-    return true;
-  auto multiply = value.getDefiningOp<arith::MulFOp>();
-  std::optional<SmallVector<double>> left = emitter.tables().possibleValues(value), right = {{1}};
-  if (!left && multiply) {
-    left = emitter.tables().possibleValues(multiply.getLhs());
-    right = emitter.tables().possibleValues(multiply.getRhs());
-  }
-  if (!left || !right)
-    return false;
-  return llvm::all_of(*left, [&](double first) {
-    return llvm::all_of(*right, [&](double second) {
-      return isExact(rounded(first * second, cast<FloatType>(value.getType())).convertToDouble(),
-                     format);
-    });
-  });
+  return emitter.tables().isExact(value, format) ? pairsOfArithmetic(value.getDefiningOp()) : nullptr;
 }
 
 /// Of exact operands, so one rounding to 16 bits equals eager's two, by way of float32.
@@ -178,9 +151,9 @@ WeightEmitter::Recipe WeightEmitter::movedBits(const CodeTable &table) {
   };
   for (unsigned shift = 0; width > 1 && shift <= mantissa && shift <= toSign; ++shift) {
     double scale = table.values[1].value_or(0) / number(1U << shift);
-    if (!isExact(scale, format) || !everyEntry(table, [&](uint32_t code, double entry) {
+    if (!isValueOf(format, scale) || !everyEntry(table, [&](uint32_t code, double entry) {
           double moved = number((code & (sign - 1)) << shift | (code & sign) << toSign) * scale;
-          return moved == entry && isExact(entry, format);
+          return moved == entry && isValueOf(format, entry);
         }))
       continue;
     return [=, this] {
@@ -219,7 +192,7 @@ std::optional<WeightEmitter::Ramp> WeightEmitter::findRamp(Value value, FloatTyp
 
   auto fits = [&](double minuend, double limit) {
     if (!ramp.zero)
-      return isExact(minuend, type);
+      return isValueOf(type, minuend);
     double low = minuend - static_cast<double>(ramp.zeroRange.high);
     double high = minuend - static_cast<double>(ramp.zeroRange.low);
     return holdsIntegers(type, low, high) && low >= -limit && high < limit;
@@ -239,7 +212,7 @@ std::optional<WeightEmitter::Ramp> WeightEmitter::findRamp(Value value, FloatTyp
     auto addendFits = [&](unsigned exponent) {
       return fits(ramp.base - ramp.step * std::exp2(exponent), INFINITY);
     };
-    if (isExact(ramp.step, type) && everyEntry(*table, isOnRamp) &&
+    if (isValueOf(type, ramp.step) && everyEntry(*table, isOnRamp) &&
         llvm::all_of(llvm::seq(codeBits(*table), mantissaBits(type) + 1), addendFits))
       return ramp;
   }

@@ -7,7 +7,7 @@
 // once. What is not exact in 16 bits takes the same trick in float32, or the emitter's tables.
 #pragma once
 
-#include "Schedule/DecodeEmitter.h"
+#include "Schedule/ScaledCodes.h"
 
 namespace fly {
 
@@ -47,7 +47,6 @@ private:
   Recipe pairsOf(Value value);
   Recipe pairsOfArithmetic(Operation *op);
   Recipe movedBits(const CodeTable &table);
-  bool isExactInHalf(Value value);
   void defineRampInFloats();
 
   std::optional<Ramp> findRamp(Value value, FloatType type);
@@ -63,6 +62,7 @@ private:
   Builder &b;
   Value weight;
   FloatType format;
+  ScaledCodes scaled;
   /// The whole weight in pairs, if the chip and the decode allow it.
   Recipe pairs;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "Prelude.h"
+#include "Target/Conversion.h"
 
 namespace fly {
 
@@ -51,11 +51,24 @@ struct Machine {
   MatrixUnit matrixUnit = {};
   /// If not 0: this many waves together can also run it in the background, on shared activations.
   unsigned matrixGroup = 0;
-  /// Whether two 16-bit floats of either kind are rounded, or multiplied and added, in one step.
-  bool computesPairs = false;
+  /// Up to this batch, a dot product in each lane is cheaper than the matrix unit.
+  unsigned dotColumns = 0;
+  /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
+  bool computesBFloatPairs = false;
+  bool roundsToBFloat = true;
+  /// What it converts to `f32` by itself, with the cheapest first.
+  ArrayRef<CodeFormat> conversions = {};
+  /// Whether its assembler moves reads down to their uses, unless a branch is in the way.
+  bool putsReadsOff = false;
+  /// Whether it lowers a lookup `across_wave`.
+  bool looksUpAcrossWave = false;
   /// The multiprocessors of a GPU's largest common model, and the shared memory of one block.
   unsigned processors = 1;
   unsigned sharedBytes = 0;
+  /// Of a multiprocessor: its 32-bit registers, the lanes that it computes in a cycle, and its
+  /// share of the memory's speed.
+  unsigned registerFile = 1 << 16, lanesInCycle = 128;
+  double bytesInCycle = 12.9;
   /// The float32 values that a CPU's vector register holds, and the registers.
   unsigned vectorFloats = 0, vectorRegisters = 0;
 

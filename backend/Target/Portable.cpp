@@ -17,15 +17,15 @@ Value addGlobal(Builder &b, Type type, Attribute value, unsigned addressSpace) {
   return LLVM::AddressOfOp::create(b, global);
 }
 
-Value extractBits(Builder &b, UnpackOp unpack, int64_t position, unsigned width) {
-  unsigned bits = width <= 32 ? 32 : 64;
+Value extractBits(Builder &b, UnpackOp unpack, int64_t position, unsigned width, unsigned at) {
+  unsigned bits = at + width <= 32 ? 32 : 64;
   Value result = b.integer(b.getIntegerType(bits), 0);
   int64_t start = 0;
   for (Value piece : unpack.getPieces()) {
     int64_t wordBits = elementBits(piece.getType());
     for (unsigned word = 0; word < laneCount(piece.getType()); ++word, start += wordBits)
       if (start < position + width && position < start + wordBits)
-        result = b.bitOr(b.shiftBy(b.resize(b.lane(piece, word), bits), start - position), result);
+        result = b.bitOr(b.shiftBy(b.resize(b.lane(piece, word), bits), start - position + at), result);
   }
   return result;
 }

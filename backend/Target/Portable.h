@@ -12,8 +12,9 @@ constexpr unsigned kGpuGlobalAddressSpace = 1, kSharedAddressSpace = 3;
 Value addGlobal(Builder &builder, Type type, Attribute value, unsigned addressSpace);
 
 /// The `width` bits at `position` in the pieces of `unpack`, as an integer of 32 or 64 bits.
-/// Whatever followed them in their word is left above them.
-Value extractBits(Builder &builder, UnpackOp unpack, int64_t position, unsigned width);
+/// They start at bit `at`, and their neighbours in their word are left around them.
+Value extractBits(Builder &builder, UnpackOp unpack, int64_t position, unsigned width,
+                  unsigned at = 0);
 
 Value unpackLaneByLane(Builder &builder, UnpackOp unpack);
 
@@ -26,6 +27,11 @@ Value tablePlane(Builder &builder, Value table, unsigned first, unsigned width);
 
 /// The value of every lane of a constant, if they are all the same.
 std::optional<APInt> splatValue(Value value);
+
+/// A word as two 16-bit floats.
+inline Value asPair(Builder &b, Value word, Type half) {
+  return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
+}
 
 Value extendBFloat(Builder &builder, Value value);
 

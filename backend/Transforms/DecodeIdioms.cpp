@@ -84,7 +84,11 @@ void applyDecodeIdioms(KernelOp kernel, const Machine &machine) {
   // A CPU permutes whole vectors faster than this, and may be slow to multiply subnormals.
   if (!machine.isGpu())
     return;
-  kernel.walk(rewrite);
+  kernel.walk([&](LookupOp lookup) {
+    if (!lookup.getAcrossWave() &&
+        !findConversion(machine.conversions, floatEntries(lookup.getTable())))
+      rewrite(lookup);
+  });
   cleanUp(kernel);
 }
 

@@ -4,6 +4,7 @@
 #include "Dialect/Builder.h"
 #include "Transforms/Transforms.h"
 
+#include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/IR/IRMapping.h"
 
 namespace fly {
@@ -20,13 +21,18 @@ bool isPlain(Operation *op) { return op->getNumRegions() == 0 && isMemoryEffectF
 
 class Prefetcher {
 public:
-  Prefetcher(scf::ForOp loop, BarrierOp barrier) : loop(loop), barrier(barrier), b(loop) {}
+  Prefetcher(scf::ForOp loop, BarrierOp barrier, const Machine &machine)
+      : loop(loop), barrier(barrier), machine(machine), b(loop) {}
 
   void run() {
     hoistInvariants();
     findEarlyOps();
     SmallVector<Value> carried(loop.getInitArgs());
     carried.append(fetch(loop.getLowerBound()));
+    // Reads are counted in order. With these in flight, each turn would wait for the next one's.
+    if (!machine.putsReadsOff)
+      for (Value first : ArrayRef(carried).take_back(reads.size()))
+        AwaitOp::create(b, first);
     carried = b.loop(loop.getLowerBound(), loop.getUpperBound(), loop.getStep(), carried,
                      [&](Value turn, ValueRange both) { return emitTurn(turn, both); });
     loop->replaceAllUsesWith(ArrayRef(carried).take_front(loop.getNumResults()));
@@ -85,6 +91,12 @@ private:
     });
   }
 
+  /// True, though no compiler can tell.
+  Value always(Value turn) {
+    Value block = b.resize(BlockIdOp::create(b), elementBits(turn.getType()));
+    return b.compare(Builder::Predicate::ne, b.add(block, loop.getUpperBound()), turn);
+  }
+
   /// `carried` is the loop's own state, and then what has been fetched for this turn.
   SmallVector<Value> emitTurn(Value turn, ValueRange carried) {
     ValueRange state = carried.drop_back(reads.size()), fetched = carried.take_back(reads.size());
@@ -101,25 +113,29 @@ private:
 
     copy(loop.getBody()->begin(), barrier->getIterator());
     Value next = b.add(turn, loop.getStep());
+    // After the last turn any values will do, and undefined ones cost no copies.
+    SmallVector<Value> unused(fetched);
+    if (!machine.putsReadsOff)
+      for (Value &value : unused)
+        value = ub::PoisonOp::create(b, value.getType());
     SmallVector<Value> coming =
-        b.valuesIf(b.compare(Builder::Predicate::slt, next, loop.getUpperBound()), fetched,
+        b.valuesIf(b.compare(Builder::Predicate::slt, next, loop.getUpperBound()), unused,
                    [&] { return fetch(next); });
     b.clone(*barrier);
-    // A branch that is always taken, though no compiler can tell. Without it the assembler starts
-    // on the arithmetic first, and puts the reads off.
-    Value block = b.resize(BlockIdOp::create(b), elementBits(turn.getType()));
-    Value always = b.compare(Builder::Predicate::ne, b.add(block, loop.getUpperBound()), turn);
-    SmallVector<Value> results = b.valuesIf(always, state, [&] {
+    auto compute = [&] {
       copy(std::next(barrier->getIterator()), std::prev(loop.getBody()->end()));
       return llvm::map_to_vector(loop.getYieldedValues(),
                                  [&](Value value) { return mapping.lookupOrDefault(value); });
-    });
+    };
+    SmallVector<Value> results =
+        machine.putsReadsOff ? b.valuesIf(always(turn), state, compute) : compute();
     results.append(coming);
     return results;
   }
 
   scf::ForOp loop;
   BarrierOp barrier;
+  const Machine &machine;
   Builder b;
   llvm::SetVector<Operation *> reads;
   SmallVector<Operation *> addressing;
@@ -127,13 +143,13 @@ private:
 
 } // namespace
 
-void prefetchReads(KernelOp kernel, const Machine & /*machine*/) {
+void prefetchReads(KernelOp kernel, const Machine &machine) {
   bool changed = false;
   kernel.walk([&](scf::ForOp loop) {
     auto barriers = loop.getOps<BarrierOp>();
     if (!loop->hasAttr(kPrefetchAttribute) || barriers.empty() || loop.getNumResults() == 0)
       return;
-    Prefetcher(loop, *barriers.begin()).run();
+    Prefetcher(loop, *barriers.begin(), machine).run();
     changed = true;
   });
   if (changed)

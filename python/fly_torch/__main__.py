@@ -1,7 +1,9 @@
-"""`python -m fly_torch info`."""
+"""`python -m fly_torch info` and `python -m fly_torch check`."""
 
 import argparse
 import platform
+import sys
+from pathlib import Path
 
 import torch
 
@@ -16,30 +18,59 @@ def _describe(runtime: str, ordinal: int) -> str:
     return f"{device['description']} ({device['chip']})"
 
 
-def _print_info() -> None:
+def _info() -> str:
     info = _native.request("info")
     rows = {
         "fly-torch": f"{__version__} (build {info['build'][:12]})",
         "LLVM/MLIR": info["llvm"],
         "torch": torch.__version__,
-        "Python": platform.python_version(),
+        "GPU runtime": f"HIP {torch.version.hip}"
+        if torch.version.hip
+        else torch.version.cuda and f"CUDA {torch.version.cuda}",
+        "Python": f"{platform.python_version()} on {platform.platform()}",
         "device cpu": f"{_describe('cpu', 0)}, {torch.get_num_threads()} threads",
     }
     for ordinal in range(torch.cuda.device_count()):
         rows[f"device cuda:{ordinal}"] = _describe("hip" if torch.version.hip else "cuda", ordinal)
     rows["targets"] = ", ".join(info["chips"])
     rows["cache"] = info["cache"] or "none: set FLY_TORCH_CACHE"
-    for label, value in rows.items():
-        print(f"{label:<15}{value}")
+    return "".join(f"{label:<15}{value}\n" for label, value in rows.items() if value)
 
 
-def _main() -> None:
+def _check(device: str, path: Path) -> int:
+    from fly_torch._check import check
+
+    with path.open("w") as report:
+
+        def write(text: str) -> None:
+            for stream in (report, sys.stdout):
+                print(text, end="", file=stream, flush=True)
+
+        write(_info())
+        passed = check(device, write)
+    print(f"This report is in {path}.")
+    return 0 if passed else 1
+
+
+def _main() -> int:
+    gpus = [f"cuda:{ordinal}" for ordinal in range(torch.cuda.device_count())]
     parser = argparse.ArgumentParser(prog="python -m fly_torch")
-    commands = parser.add_subparsers(required=True, metavar="command")
-    info = commands.add_parser("info", help="print versions, devices and the cache's place")
-    info.set_defaults(run=_print_info)
-    parser.parse_args().run()
+    commands = parser.add_subparsers(required=True, metavar="command", dest="command")
+    commands.add_parser("info", help="print versions, devices and the cache's place")
+    check = commands.add_parser("check", help="check values and speed, and write a report")
+    check.add_argument("--device", choices=["cpu", *gpus], default=[*gpus, "cpu"][0])
+    check.add_argument("--output", type=Path, default=Path("fly-torch-check.txt"))
+    options = parser.parse_args()
+    if options.command == "info":
+        print(_info(), end="")
+        return 0
+    if options.device != "cpu":
+        torch.cuda.set_device(options.device)
+    try:
+        return _check(options.device, options.output)
+    except OSError as error:
+        parser.error(f"cannot write the report: {error}")
 
 
 if __name__ == "__main__":
-    _main()
+    sys.exit(_main())

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fly_torch import _native
+from fly_torch._figures import Figures, read_figures
 from fly_torch._ops import Call
 from fly_torch._rewrite import Fallback
 from fly_torch._trace import import_call, run_natively, trace
@@ -21,6 +22,7 @@ class KernelReport:
     asm: str
     binary: bytes
     _chip: str
+    _figures: Figures | None
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} for {self._chip}, {len(self.binary)} bytes>"
@@ -33,7 +35,9 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"kernels: {len(self.kernels)}, fallbacks: {len(self.fallbacks)}"]
-        lines += [f"\n{kernel!r}\n{kernel.mlir.rstrip()}" for kernel in self.kernels]
+        for kernel in self.kernels:
+            lines += [f"\n{kernel!r}", *([str(kernel._figures)] if kernel._figures else [])]
+            lines.append(kernel.mlir.rstrip())
         if self.fallbacks:
             lines += ["\nNot in our kernels:", *(f"  {fallback}" for fallback in self.fallbacks)]
         return "\n".join(lines)
@@ -62,9 +66,9 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
 
 def _compile(mlir: str, chip: str) -> KernelReport:
     built = _native.request("compile", kernel=mlir, chip=chip)
-    return KernelReport(
-        built["name"], mlir, built["assembly"], bytes.fromhex(built["binary"]), chip
-    )
+    asm, sizes = built["assembly"], (built["threads"], built["turn_size"], built["item_size"])
+    figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
+    return KernelReport(built["name"], mlir, asm, bytes.fromhex(built["binary"]), chip, figures)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/APFloat.h"
 
+#include <cmath>
 #include <map>
 
 namespace fly::simulator {
@@ -87,6 +88,72 @@ void amdBackwardPermute(const uint32_t *in, uint32_t *out) {
   *out = sharedBy(in[0] / 4 % waveSize())[0];
 }
 
+void amdSwizzle(const uint32_t *in, uint32_t *out) {
+  if (in[1] >= 0x8000)
+    fault("only swizzles by bit masks are modelled");
+  shareInWave({in, 1});
+  uint32_t lane = position().thread % waveSize();
+  *out = sharedBy((lane & 32) | ((((lane & in[1]) | in[1] >> 5) ^ in[1] >> 10) & 31))[0];
+}
+
+void amdDataParallel(const uint32_t *in, uint32_t *out) {
+  if (in[2] > 0xFF || in[3] != 0xF || in[4] != 0xF)
+    fault("only DPP permutes within four lanes are modelled");
+  shareInWave({in + 1, 1});
+  uint32_t lane = position().thread % waveSize();
+  *out = sharedBy((lane & ~3U) | (in[2] >> lane % 4 * 2 & 3))[0];
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+float floatAt(const uint32_t *words, uint32_t element) {
+  uint32_t width = llvm::APFloat::getSizeInBits(Semantics()), code = 0;
+  for (uint32_t bit = 0, from = element * width; bit < width; ++bit, ++from)
+    code |= (words[from / 32] >> from % 32 & 1) << bit;
+  return llvm::APFloat(Semantics(), llvm::APInt(width, code)).convertToFloat();
+}
+
+/// Only the exponent of a scale counts.
+uint32_t scaled(float value, uint32_t scale) {
+  return llvm::bit_cast<uint32_t>(std::ldexp(value, static_cast<int>(scale >> 23 & 0xFF) - 127));
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+void amdConvertBytes(const uint32_t *in, uint32_t *out) {
+  for (uint32_t each : {0, 1})
+    out[each] = llvm::bit_cast<uint32_t>(floatAt<Semantics>(in, (in[1] & 1) * 2 + each));
+}
+
+void amdConvertNibbles(const uint32_t *in, uint32_t *out) {
+  for (uint32_t each : {0, 1})
+    out[each] = scaled(floatAt<llvm::APFloat::Float4E2M1FN>(in, in[2] * 2 + each), in[1]);
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+void amdConvertSixes(const uint32_t *in, uint32_t *out) {
+  for (uint32_t each = 0; each < 32; ++each)
+    out[each] = scaled(floatAt<Semantics>(in, each), in[6]);
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+void amdDot(const uint32_t *in, uint32_t *out) {
+  auto sum = llvm::bit_cast<float>(in[2]);
+  for (uint32_t each : {0, 1})
+    sum += floatAt<Semantics>(in, each) * floatAt<Semantics>(in + 1, each);
+  *out = llvm::bit_cast<uint32_t>(sum);
+}
+
+template <const llvm::fltSemantics &(*Semantics)()>
+void roundLanes(const uint32_t *in, uint32_t *out) {
+  uint32_t highFirst[] = {in[1], in[0]};
+  roundPair<Semantics>(highFirst, out);
+}
+
+void fmaLanes(const uint32_t *in, uint32_t *out) {
+  auto at = [&](uint32_t word) { return llvm::bit_cast<float>(in[word]); };
+  for (uint32_t each : {0, 1})
+    out[each] = llvm::bit_cast<uint32_t>(std::fma(at(each), at(2 + each), at(4 + each)));
+}
+
 void thread(const uint32_t *, uint32_t *out) { *out = position().thread; }
 void blockX(const uint32_t *, uint32_t *out) { *out = position().blockX; }
 void blockY(const uint32_t *, uint32_t *out) { *out = position().blockY; }
@@ -120,6 +187,22 @@ Model findModel(std::string_view name) {
       {"llvm.amdgcn.s.barrier", barrier},
       {"llvm.amdgcn.ds.bpermute", amdBackwardPermute},
       {"llvm.amdgcn.perm", amdPermute},
+      {"llvm.amdgcn.ds.swizzle", amdSwizzle},
+      {"llvm.amdgcn.update.dpp.i32", amdDataParallel},
+      {"llvm.amdgcn.cvt.pk.f32.fp8", amdConvertBytes<llvm::APFloat::Float8E4M3FN>},
+      {"llvm.amdgcn.cvt.pk.f32.bf8", amdConvertBytes<llvm::APFloat::Float8E5M2>},
+      {"llvm.amdgcn.cvt.pk.f32.fp8 on gfx942", amdConvertBytes<llvm::APFloat::Float8E4M3FNUZ>},
+      {"llvm.amdgcn.cvt.pk.f32.bf8 on gfx942", amdConvertBytes<llvm::APFloat::Float8E5M2FNUZ>},
+      {"llvm.amdgcn.cvt.scalef32.pk.f32.fp4", amdConvertNibbles},
+      {"llvm.amdgcn.cvt.scalef32.pk32.f32.fp6", amdConvertSixes<llvm::APFloat::Float6E2M3FN>},
+      {"llvm.amdgcn.cvt.scalef32.pk32.f32.bf6", amdConvertSixes<llvm::APFloat::Float6E3M2FN>},
+      {"llvm.amdgcn.fdot2", amdDot<llvm::APFloat::IEEEhalf>},
+      {"llvm.amdgcn.fdot2.f32.bf16", amdDot<llvm::APFloat::BFloat>},
+      {"llvm.vp.fma.v2f16", fmaPair<llvm::APFloat::IEEEhalf>},
+      {"llvm.vp.fma.v2f32", fmaLanes},
+      {"llvm.vp.fptrunc.v2f16.v2f32", roundLanes<llvm::APFloat::IEEEhalf>},
+      {"llvm.vp.fptrunc.v2bf16.v2f32", roundLanes<llvm::APFloat::BFloat>},
+      {"", nothing},
       {"round.bfloat", roundPair<llvm::APFloat::BFloat>},
   };
   auto found = kModels.find(name);

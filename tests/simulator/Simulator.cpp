@@ -94,7 +94,7 @@ private:
   static bool needsModel(CallInst &call) {
     Function *callee = call.getCalledFunction();
     return !callee || !callee->isIntrinsic() || callee->isTargetIntrinsic() ||
-           callee->getName() == "llvm.trap";
+           callee->getName() == "llvm.trap" || callee->getName().starts_with("llvm.vp.");
   }
 
   static StringRef nameOf(CallInst &call) {
@@ -128,7 +128,8 @@ private:
   }
 
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
-    Model model = findModel(name);
+    StringRef chip = kernel.getFnAttribute("target-cpu").getValueAsString();
+    Model own = findModel((name + " on " + chip).str()), model = own ? own : findModel(name);
     if (!model)
       throw std::runtime_error(("the simulator has no model of " + name).str());
     auto word = [&](uint64_t index) {
@@ -140,7 +141,7 @@ private:
       next += divideCeil(bytesOf(argument->getType()), 4);
     }
     // Waiting changes no register here, because a started instruction has run at once.
-    bool keepsOperands = name.starts_with("wgmma.wait_group");
+    bool keepsOperands = name.empty() || name.starts_with("wgmma.wait_group");
     callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
     if (!instruction.getType()->isVoidTy())
       instruction.replaceAllUsesWith(b.CreateAlignedLoad(

@@ -8,11 +8,11 @@ import textwrap
 from support.paths import ROOT
 
 
-def add_kernel(amount, storage="ui8", value="i8"):
+def add_kernel(amount, storage="ui8", value="i8", wide=False):
     """out[i] = in[i] + amount. Each amount is a kernel that no cache has seen."""
     tensor = f"!fly.memref<{storage}, (s0):(1), align 16>"
     return f"""
-      fly.kernel @add(%in: {tensor}, %out: {tensor}, %n: index) {{
+      fly.kernel @add(%in: {tensor}, %out: {tensor}, %n: index){" attributes {wide}" * wide} {{
         %amount = arith.constant {amount} : {value}
         fly.map [%n] {{
         ^bb0(%i: index):

@@ -6,6 +6,7 @@ import torch
 from fly_torch._trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support import hip
 from support.simulator import simulate
 
 AMD_CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
@@ -22,6 +23,7 @@ def _level(name, *capabilities):
 
 
 # "cpu" and "cuda" run through the real ops, CPU levels through the JIT, and chips in the simulator.
+# "hip" runs on a HIP device, and in the simulator too.
 MAIN_TARGETS = ["cpu", "gfx942", "sm_90", GPU]
 ALL_TARGETS = [
     *MAIN_TARGETS,
@@ -30,6 +32,17 @@ ALL_TARGETS = [
     _level("x86-64-v3", "AVX2", "AVX512"),
     _level("x86-64-v4", "AVX512"),
 ]
+
+
+def _assert_agreement(simulated, outputs, is_product):
+    """A matrix instruction adds in an order of its own, which may change an output's rounding."""
+    if not is_product:
+        return assert_same_bits(simulated, outputs)
+    tolerance = 2**-20 * outputs[0].abs().max().item()
+    torch.testing.assert_close(
+        simulated, outputs, rtol=torch.finfo(outputs[0].dtype).eps, atol=tolerance
+    )
+    return None
 
 
 def runner_for(target):
@@ -42,8 +55,13 @@ def runner_for(target):
             return outputs
         for output in outputs:
             output.untyped_storage().fill_(SENTINEL)
-        mlir, numbers = import_kernel(call, target)
-        if target.startswith("x86"):
+        mlir, numbers = import_kernel(call, hip.chip() if target == "hip" else target)
+        if target == "hip":
+            simulated = [output.clone() for output in outputs]
+            simulate(mlir, hip.chip(), call.tensors, simulated, numbers)
+            hip.launch(mlir, call.tensors, outputs, numbers)
+            _assert_agreement(simulated, outputs, is_product="batch =" in mlir)
+        elif target.startswith("x86"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target
             kernel(*(each.data_ptr() for each in (*call.tensors, *outputs)), *numbers)

@@ -1,9 +1,14 @@
 #include "Target/AMDGPU/AmdgpuTarget.h"
 
 #include "Target/AMDGPU/Linker.h"
+#include "Target/AMDGPU/Lookups.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
+#include "Target/Portable.h"
 
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/Instructions.h"
+#include "llvm/IR/MemoryModelRelaxationAnnotations.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -31,22 +36,42 @@ constexpr Matrix kRdna4 = {.unit = {.slots = 2, .depth = 8, .sumsPerLane = 8, .l
                            .forHalf = kRdna3.forHalf,
                            .forBFloat = kRdna3.forBFloat};
 
+constexpr CodeFormat kBytes[] = {CodeFormat::Byte};
+constexpr CodeFormat kFnuz[] = {CodeFormat::E4M3Fnuz, CodeFormat::E5M2Fnuz, CodeFormat::Byte};
+constexpr CodeFormat kOcp[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::Byte};
+constexpr CodeFormat kMicroscaling[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::E2M1,
+                                        CodeFormat::E2M3, CodeFormat::E3M2, CodeFormat::Byte};
+
 struct Chip {
   StringLiteral name;
   unsigned waveSize;
   const Matrix *matrix;
-  unsigned processors;
-  unsigned sharedKiB = 64;
+  ArrayRef<CodeFormat> conversions;
+  /// Of the largest common model.
+  unsigned computeUnits;
+  double gigahertz, gigabytesInSecond;
+  /// Of a compute unit, and of a workgroup.
+  unsigned registerKiB, sharedKiB = 64;
+  bool roundsPairs = false;
 };
 
+// clang-format off
 constexpr Chip kChips[] = {
-    {.name = "gfx90a", .waveSize = 64, .matrix = &kCdna2, .processors = 104},
-    {.name = "gfx942", .waveSize = 64, .matrix = &kCdna2, .processors = 304},
-    {.name = "gfx950", .waveSize = 64, .matrix = &kCdna4, .processors = 256, .sharedKiB = 160},
-    {.name = "gfx1100", .waveSize = 32, .matrix = &kRdna3, .processors = 96},
-    {.name = "gfx1151", .waveSize = 32, .matrix = &kRdna3, .processors = 40},
-    {.name = "gfx1201", .waveSize = 32, .matrix = &kRdna4, .processors = 64},
+    {.name = "gfx90a", .waveSize = 64, .matrix = &kCdna2, .conversions = kBytes,
+     .computeUnits = 104, .gigahertz = 1.7, .gigabytesInSecond = 1600, .registerKiB = 512},
+    {.name = "gfx942", .waveSize = 64, .matrix = &kCdna2, .conversions = kFnuz,
+     .computeUnits = 304, .gigahertz = 2.1, .gigabytesInSecond = 5300, .registerKiB = 512},
+    {.name = "gfx950", .waveSize = 64, .matrix = &kCdna4, .conversions = kMicroscaling,
+     .computeUnits = 256, .gigahertz = 2.4, .gigabytesInSecond = 8000, .registerKiB = 512,
+     .sharedKiB = 160, .roundsPairs = true},
+    {.name = "gfx1100", .waveSize = 32, .matrix = &kRdna3, .conversions = kBytes,
+     .computeUnits = 96, .gigahertz = 2.5, .gigabytesInSecond = 960, .registerKiB = 384},
+    {.name = "gfx1151", .waveSize = 32, .matrix = &kRdna3, .conversions = kBytes,
+     .computeUnits = 40, .gigahertz = 2.9, .gigabytesInSecond = 256, .registerKiB = 384},
+    {.name = "gfx1201", .waveSize = 32, .matrix = &kRdna4, .conversions = kOcp,
+     .computeUnits = 64, .gigahertz = 2.97, .gigabytesInSecond = 640, .registerKiB = 384},
 };
+// clang-format on
 
 /// LLVM's default, version 6, needs ROCm 6.3.
 constexpr unsigned kCodeObjectVersion = 500;
@@ -55,6 +80,39 @@ class AmdgpuTarget : public GpuTarget {
 public:
   explicit AmdgpuTarget(const Chip &chip)
       : GpuTarget(chip.name.str(), machineOf(chip)), chip(chip) {}
+
+  std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
+    if (auto await = dyn_cast<AwaitOp>(op)) {
+      Value bits = await.getValue();
+      b.assembly("", "v", Type(), b.resize(bits, 32), /*hasEffects=*/true);
+      return SmallVector<Value>();
+    }
+    Value result =
+        llvm::TypeSwitch<Operation *, Value>(op)
+            .Case([&](LookupOp lookup) {
+              Value entries = lookUpByConversion(b, lookup, *this);
+              return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
+            })
+            .Case([&](FmaPairOp fma) {
+              auto operands = asPairs(b, fma->getOperands(), fma.getElement());
+              Value pair = packed(b, "fma", operands.front().getType(), operands);
+              return LLVM::BitcastOp::create(b, fma.getType(), pair);
+            })
+            .Case([&](DotPairOp dot) {
+              auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
+              operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
+              return b.intrinsic(dot.getElement().isBF16() ? "llvm.amdgcn.fdot2.f32.bf16"
+                                                           : "llvm.amdgcn.fdot2",
+                                 dot.getType(), operands);
+            })
+            .Case([&](math::FmaOp) { return chip.waveSize == 64 ? inPairs(b, "fma", op) : Value(); })
+            .Case([&](arith::TruncFOp round) {
+              bool hasPair = chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
+              return hasPair ? inPairs(b, "fptrunc", op) : Value();
+            })
+            .Default(Value());
+    return result ? SmallVector<Value>{result} : GpuTarget::lower(b, op);
+  }
 
   std::unique_ptr<llvm::TargetMachine> createTargetMachine() const override {
     LLVMInitializeAMDGPUTargetInfo();
@@ -68,11 +126,19 @@ public:
   std::string prepare(llvm::Function &entry, unsigned blockThreads) const override {
     entry.setCallingConv(llvm::CallingConv::AMDGPU_KERNEL);
     entry.addFnAttr("amdgpu-flat-work-group-size", llvm::formatv("{0},{0}", blockThreads).str());
+    // A second wave hides the first one's waits.
+    entry.addFnAttr("amdgpu-waves-per-eu", "2");
     entry.addFnAttr("uniform-work-group-size", "true");
     entry.getParent()->addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version",
                                      kCodeObjectVersion);
-    // The attributor finds that the kernel needs none of the hidden arguments.
-    return (kFunctionPasses + ",amdgpu-attributor").str();
+    // A barrier orders only shared memory, and must not wait for reads that are ahead of it.
+    for (llvm::Instruction &each : llvm::instructions(entry))
+      if (isa<llvm::FenceInst>(each))
+        each.setMetadata(
+            llvm::LLVMContext::MD_mmra,
+            llvm::MMRAMetadata::getTagMD(entry.getContext(), "amdgpu-synchronize-as", "local"));
+    // A loop that tests first would get copies of its sums on the way out. The attributor finds that the kernel needs none of the hidden arguments.
+    return (kFunctionPasses + ",function(loop(loop-rotate),simplifycfg),amdgpu-attributor").str();
   }
 
   std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
@@ -81,6 +147,17 @@ public:
 
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {
     return b.intrinsic("llvm.amdgcn.perm", b.getI32Type(), {high, low, selector});
+  }
+  /// LLVM would spread a constant mask over each of its uses, and keeps `v_and_or_b32` for operands
+  /// that are in registers.
+  Value maskAndFlip(Builder &b, Value word, Value mask, Value flip) const override {
+    APInt kept, flipped;
+    if (!matchPattern(mask, m_ConstantInt(&kept)) || !matchPattern(flip, m_ConstantInt(&flipped)))
+      return GpuTarget::maskAndFlip(b, word, mask, flip);
+    Value masked = b.bitAnd(word, b.assembly("", "=s,0", mask.getType(), mask));
+    if (kept.intersects(flipped) || flipped.isZero())
+      return b.bitXor(masked, flip);
+    return b.bitOr(masked, b.assembly("", "=v,0", flip.getType(), flip));
   }
   unsigned selectorSpacing() const override { return 8; }
 
@@ -97,6 +174,14 @@ protected:
     LLVM::FenceOp::create(b, LLVM::AtomicOrdering::acquire, "workgroup");
   }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
+    Type i32 = b.getI32Type();
+    // Within four lanes, DPP names each one's source. Within 32, a swizzle masks and flips them.
+    if (mask < 4)
+      return b.intrinsic("llvm.amdgcn.update.dpp", i32,
+                         {value, value, b.integer(i32, 0xE4 ^ mask * 0x55), b.integer(i32, 0xF),
+                          b.integer(i32, 0xF), b.integer(b.getI1Type(), 1)});
+    if (mask < 32)
+      return b.intrinsic("llvm.amdgcn.ds.swizzle", i32, {value, b.integer(i32, mask << 10 | 0x1F)});
     Value source = b.bitXor(b.bitAnd(threadId(b), machine.waveSize - 1), mask);
     return b.intrinsic("llvm.amdgcn.ds.bpermute", b.getI32Type(), {b.mul(source, 4), value});
   }
@@ -122,9 +207,49 @@ private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(chip.waveSize, /*accessAlignment=*/1);
     machine.matrixUnit = chip.matrix->unit;
-    machine.processors = chip.processors;
+    // Where a line has one slot, both halves of the wave decode the same weights.
+    machine.dotColumns = chip.matrix->unit.slots == 1 ? 4 : 0;
+    machine.roundsToBFloat = chip.roundsPairs;
+    machine.conversions = chip.conversions;
+    machine.looksUpAcrossWave = true;
+    machine.processors = chip.computeUnits;
+    machine.registerFile = chip.registerKiB << 8;
+    machine.lanesInCycle = 64;
+    machine.bytesInCycle = chip.gigabytesInSecond / chip.gigahertz / chip.computeUnits;
     machine.sharedBytes = chip.sharedKiB << 10;
     return machine;
+  }
+
+  static SmallVector<Value> asPairs(Builder &b, ValueRange words, Type half) {
+    return llvm::map_to_vector(words, [&](Value word) { return asPair(b, word, half); });
+  }
+
+  /// An op on two lanes. In its predicated form it is not taken apart with other vectors.
+  static Value packed(Builder &b, const std::string &name, Type type, SmallVector<Value> operands) {
+    operands.append({b.integer(Builder::withLanes(b.getI1Type(), 2), 1), b.integer(b.getI32Type(), 2)});
+    return b.intrinsic("llvm.vp." + name, type, operands);
+  }
+
+  /// Null for an odd number of lanes.
+  static Value inPairs(Builder &b, const std::string &name, Operation *op) {
+    Type type = op->getResult(0).getType();
+    if (laneCount(type) % 2 != 0)
+      return {};
+    auto pairAt = [&](Value operand, unsigned lane) {
+      Value two = b.slice(operand, lane, 2);
+      if (!operand.getDefiningOp<vector::BroadcastOp>())
+        return two;
+      // Of one value LLVM makes a pair with any register, and then waits for a read into that one.
+      return b.assembly("", "=v,0", two.getType(), b.slice(operand, 0, 2));
+    };
+    SmallVector<Value> lanes;
+    for (unsigned lane = 0; lane < laneCount(type); lane += 2) {
+      Value pair = packed(b, name, Builder::withLanes(getElementTypeOrSelf(type), 2),
+                          llvm::map_to_vector(op->getOperands(),
+                                              [&](Value each) { return pairAt(each, lane); }));
+      lanes.append({b.lane(pair, 0), b.lane(pair, 1)});
+    }
+    return b.fromLanes(lanes);
   }
 
   const Chip &chip;

@@ -194,7 +194,8 @@ private:
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
     machine.matrixUnit = kWarpMatrixUnit;
     machine.matrixGroup = chip.hasWgmma ? 4 : 0;
-    machine.computesPairs = true;
+    machine.computesBFloatPairs = true;
+    machine.putsReadsOff = true;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
     return machine;

@@ -1,14 +1,9 @@
 // PTX instructions take and give lists of registers, where our ops have vectors.
 #pragma once
 
-#include "Dialect/Builder.h"
+#include "Target/Portable.h"
 
 namespace fly {
-
-/// A word as two 16-bit floats.
-inline Value asPair(Builder &b, Value word, Type half) {
-  return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
-}
 
 /// With a field for each lane.
 inline Type structLike(Type vector) {

@@ -8,7 +8,9 @@
 !one = !fly.memref<ui8, ():(), align 16>
 
 // A wave of 64 takes six shuffles and a warp five; then the block meets.
-// AMD-COUNT-6:    llvm.amdgcn.ds.bpermute
+// AMD-COUNT-2:    llvm.amdgcn.update.dpp
+// AMD-COUNT-3:    llvm.amdgcn.ds.swizzle
+// AMD:            llvm.amdgcn.ds.bpermute
 // AMD-NEXT:       llvm.trunc
 // AMD:            llvm.amdgcn.s.barrier
 // NVIDIA-COUNT-5: llvm.nvvm.shfl.sync.bfly.i32
