@@ -14,8 +14,8 @@ public:
       : region(region), specialization(specialization), b(module.getLoc(), module.getContext()),
         indices(b, b.getIndexType()) {
     b.setInsertionPointToStart(module.getBody());
-    auto kernel = KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr(), IntegerAttr(),
-                                   IntegerAttr());
+    auto kernel = KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr(),
+                                   IntegerAttr(), IntegerAttr());
     body = &kernel.getBodyRegion().emplaceBlock();
     b.setInsertionPointToStart(body);
   }

@@ -37,8 +37,9 @@ public:
   bool fits() const {
     return threads >= kMinThreads && threads <= kMaxThreads &&
            sharedBytes() <= machine.sharedBytes &&
-           registers() <= std::min(kMaxRegisters,
-                                   machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
+           registers() <=
+               std::min(kMaxRegisters,
+                        machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
            (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
   }
 
@@ -47,8 +48,8 @@ public:
     double blocks =
         shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
-    int64_t resident =
-        std::min(machine.registerFile / (threads * registers()), machine.sharedBytes / sharedBytes());
+    int64_t resident = std::min(machine.registerFile / (threads * registers()),
+                                machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
     double step = blocking.grouped ? kGroupStep : kWaveStep;

@@ -13,9 +13,8 @@ ScaledCodes::ScaledCodes(DecodeEmitter &emitter, Value weight)
       value = alias;
     source = findSource(value);
     Operation *op = value.getDefiningOp();
-    if (source ||
-        !isa_and_present<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::ExtFOp,
-                         arith::TruncFOp>(op))
+    if (source || !isa_and_present<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::ExtFOp,
+                                   arith::TruncFOp>(op))
       return;
     auto varying = llvm::filter_to_vector(op->getOperands(),
                                           [&](Value each) { return !analysis.of(each).uniform; });
@@ -147,7 +146,8 @@ ScaledCodes::Affine ScaledCodes::apply(Affine affine, Operation *op) {
   Value shared = op->getOperand(emitter.analysis.of(op->getOperand(0)).uniform ? 0 : 1);
   Value number = emitter.emit(shared);
   bool multiplies = isa<arith::MulFOp>(op);
-  if (affine.offset && !(multiplies && affine.hasShortOffset && shared.getDefiningOp<arith::ExtFOp>()))
+  if (affine.offset &&
+      !(multiplies && affine.hasShortOffset && shared.getDefiningOp<arith::ExtFOp>()))
     affine = {.values = evaluate(affine)};
   affine.hasShortOffset = false;
   if (!multiplies) {
@@ -194,7 +194,8 @@ Value ScaledCodes::emit() {
     return values;
   if (weight.getType().isBF16() && !endsInRounding)
     return b.topHalves(values);
-  return b.asBits(arith::TruncFOp::create(b, Builder::shapedLike(weight.getType(), values), values));
+  return b.asBits(
+      arith::TruncFOp::create(b, Builder::shapedLike(weight.getType(), values), values));
 }
 
 } // namespace fly

@@ -122,7 +122,8 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
     Recipe recipe = pairsOfArithmetic(source.getDefiningOp());
     return recipe ? recipe : pairsOf(source);
   }
-  return emitter.tables().isExact(value, format) ? pairsOfArithmetic(value.getDefiningOp()) : nullptr;
+  return emitter.tables().isExact(value, format) ? pairsOfArithmetic(value.getDefiningOp())
+                                                 : nullptr;
 }
 
 /// Of exact operands, so one rounding to 16 bits equals eager's two, by way of float32.

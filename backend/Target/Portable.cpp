@@ -25,7 +25,8 @@ Value extractBits(Builder &b, UnpackOp unpack, int64_t position, unsigned width,
     int64_t wordBits = elementBits(piece.getType());
     for (unsigned word = 0; word < laneCount(piece.getType()); ++word, start += wordBits)
       if (start < position + width && position < start + wordBits)
-        result = b.bitOr(b.shiftBy(b.resize(b.lane(piece, word), bits), start - position + at), result);
+        result =
+            b.bitOr(b.shiftBy(b.resize(b.lane(piece, word), bits), start - position + at), result);
   }
   return result;
 }

@@ -105,7 +105,8 @@ public:
                                                            : "llvm.amdgcn.fdot2",
                                  dot.getType(), operands);
             })
-            .Case([&](math::FmaOp) { return chip.waveSize == 64 ? inPairs(b, "fma", op) : Value(); })
+            .Case(
+                [&](math::FmaOp) { return chip.waveSize == 64 ? inPairs(b, "fma", op) : Value(); })
             .Case([&](arith::TruncFOp round) {
               bool hasPair = chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
               return hasPair ? inPairs(b, "fptrunc", op) : Value();
@@ -137,7 +138,8 @@ public:
         each.setMetadata(
             llvm::LLVMContext::MD_mmra,
             llvm::MMRAMetadata::getTagMD(entry.getContext(), "amdgpu-synchronize-as", "local"));
-    // A loop that tests first would get copies of its sums on the way out. The attributor finds that the kernel needs none of the hidden arguments.
+    // A loop that tests first would get copies of its sums on the way out. The attributor finds
+    // that the kernel needs none of the hidden arguments.
     return (kFunctionPasses + ",function(loop(loop-rotate),simplifycfg),amdgpu-attributor").str();
   }
 
@@ -226,7 +228,8 @@ private:
 
   /// An op on two lanes. In its predicated form it is not taken apart with other vectors.
   static Value packed(Builder &b, const std::string &name, Type type, SmallVector<Value> operands) {
-    operands.append({b.integer(Builder::withLanes(b.getI1Type(), 2), 1), b.integer(b.getI32Type(), 2)});
+    operands.append(
+        {b.integer(Builder::withLanes(b.getI1Type(), 2), 1), b.integer(b.getI32Type(), 2)});
     return b.intrinsic("llvm.vp." + name, type, operands);
   }
 
@@ -244,9 +247,9 @@ private:
     };
     SmallVector<Value> lanes;
     for (unsigned lane = 0; lane < laneCount(type); lane += 2) {
-      Value pair = packed(b, name, Builder::withLanes(getElementTypeOrSelf(type), 2),
-                          llvm::map_to_vector(op->getOperands(),
-                                              [&](Value each) { return pairAt(each, lane); }));
+      Value pair = packed(
+          b, name, Builder::withLanes(getElementTypeOrSelf(type), 2),
+          llvm::map_to_vector(op->getOperands(), [&](Value each) { return pairAt(each, lane); }));
       lanes.append({b.lane(pair, 0), b.lane(pair, 1)});
     }
     return b.fromLanes(lanes);

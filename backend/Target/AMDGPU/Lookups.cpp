@@ -89,8 +89,9 @@ private:
                                 {operand, scale, b.integer(b.getI32Type(), slot / 2)}),
                     slot % 2);
     if (slotBits == 6)
-      return b.lane(b.intrinsic(format == CodeFormat::E2M3 ? "llvm.amdgcn.cvt.scalef32.pk32.f32.fp6"
-                                                           : "llvm.amdgcn.cvt.scalef32.pk32.f32.bf6",
+      return b.lane(b.intrinsic(format == CodeFormat::E2M3
+                                    ? "llvm.amdgcn.cvt.scalef32.pk32.f32.fp6"
+                                    : "llvm.amdgcn.cvt.scalef32.pk32.f32.bf6",
                                 Builder::withLanes(f32, slots), {operand, scale}),
                     slot);
     // Whether these mean OCP or FNUZ is the chip's affair, and `Machine::conversions` says which.
