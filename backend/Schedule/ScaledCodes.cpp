@@ -151,7 +151,10 @@ ScaledCodes::Affine ScaledCodes::apply(Affine affine, Operation *op) {
     affine = {.values = evaluate(affine)};
   affine.hasShortOffset = false;
   if (!multiplies) {
-    affine.offset = isa<arith::SubFOp>(op) ? arith::NegFOp::create(b, number) : number;
+    // A negation would become a modifier of a float16 source, which AMD's emulator misreads.
+    affine.offset = isa<arith::SubFOp>(op)
+                        ? b.binary<arith::SubFOp>(b.real(number.getType(), 0), number)
+                        : number;
     return affine;
   }
   affine.scale = affine.scale ? b.binary<arith::MulFOp>(affine.scale, number) : number;

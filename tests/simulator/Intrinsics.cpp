@@ -62,6 +62,11 @@ void fmaPair(const uint32_t *in, uint32_t *out) {
   }
 }
 
+void addHalfPair(const uint32_t *in, uint32_t *out) {
+  const uint32_t operands[] = {in[0], 0x3C003C00, in[1]};
+  fmaPair<llvm::APFloat::IEEEhalf>(operands, out);
+}
+
 template <uint32_t Table>
 void nvidiaLogic(const uint32_t *in, uint32_t *out) {
   *out = 0;
@@ -198,6 +203,7 @@ Model findModel(std::string_view name) {
       {"llvm.amdgcn.cvt.scalef32.pk32.f32.bf6", amdConvertSixes<llvm::APFloat::Float6E3M2FN>},
       {"llvm.amdgcn.fdot2", amdDot<llvm::APFloat::IEEEhalf>},
       {"llvm.amdgcn.fdot2.f32.bf16", amdDot<llvm::APFloat::BFloat>},
+      {"llvm.vp.fadd.v2f16", addHalfPair},
       {"llvm.vp.fma.v2f16", fmaPair<llvm::APFloat::IEEEhalf>},
       {"llvm.vp.fma.v2f32", fmaLanes},
       {"llvm.vp.fptrunc.v2f16.v2f32", roundLanes<llvm::APFloat::IEEEhalf>},

@@ -95,7 +95,11 @@ public:
             })
             .Case([&](FmaPairOp fma) {
               auto operands = asPairs(b, fma->getOperands(), fma.getElement());
-              Value pair = packed(b, "fma", operands.front().getType(), operands);
+              bool onlyAdds = isPairOfOnes(fma->getOperand(1), fma.getElement());
+              if (onlyAdds)
+                operands.erase(operands.begin() + 1);
+              Value pair =
+                  packed(b, onlyAdds ? "fadd" : "fma", operands.front().getType(), operands);
               return LLVM::BitcastOp::create(b, fma.getType(), pair);
             })
             .Case([&](DotPairOp dot) {
@@ -224,6 +228,11 @@ private:
 
   static SmallVector<Value> asPairs(Builder &b, ValueRange words, Type half) {
     return llvm::map_to_vector(words, [&](Value word) { return asPair(b, word, half); });
+  }
+
+  static bool isPairOfOnes(Value word, Type half) {
+    APInt bits;
+    return half.isF16() && matchPattern(word, m_ConstantInt(&bits)) && bits == 0x3C003C00;
   }
 
   /// An op on two lanes. In its predicated form it is not taken apart with other vectors.
