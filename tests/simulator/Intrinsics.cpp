@@ -62,8 +62,9 @@ void fmaPair(const uint32_t *in, uint32_t *out) {
   }
 }
 
+template <uint32_t Signs>
 void addHalfPair(const uint32_t *in, uint32_t *out) {
-  const uint32_t operands[] = {in[0], 0x3C003C00, in[1]};
+  const uint32_t operands[] = {in[1], 0x3C003C00 | Signs, in[0]};
   fmaPair<llvm::APFloat::IEEEhalf>(operands, out);
 }
 
@@ -203,7 +204,8 @@ Model findModel(std::string_view name) {
       {"llvm.amdgcn.cvt.scalef32.pk32.f32.bf6", amdConvertSixes<llvm::APFloat::Float6E3M2FN>},
       {"llvm.amdgcn.fdot2", amdDot<llvm::APFloat::IEEEhalf>},
       {"llvm.amdgcn.fdot2.f32.bf16", amdDot<llvm::APFloat::BFloat>},
-      {"llvm.vp.fadd.v2f16", addHalfPair},
+      {"llvm.vp.fadd.v2f16", addHalfPair<0>},
+      {"llvm.vp.fsub.v2f16", addHalfPair<0x80008000>},
       {"llvm.vp.fma.v2f16", fmaPair<llvm::APFloat::IEEEhalf>},
       {"llvm.vp.fma.v2f32", fmaLanes},
       {"llvm.vp.fptrunc.v2f16.v2f32", roundLanes<llvm::APFloat::IEEEhalf>},

@@ -94,12 +94,7 @@ public:
               return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
             })
             .Case([&](FmaPairOp fma) {
-              auto operands = asPairs(b, fma->getOperands(), fma.getElement());
-              bool onlyAdds = isPairOfOnes(fma->getOperand(1), fma.getElement());
-              if (onlyAdds)
-                operands.erase(operands.begin() + 1);
-              Value pair =
-                  packed(b, onlyAdds ? "fadd" : "fma", operands.front().getType(), operands);
+              Value pair = multiplyAdd(b, fma);
               return LLVM::BitcastOp::create(b, fma.getType(), pair);
             })
             .Case([&](DotPairOp dot) {
@@ -230,9 +225,15 @@ private:
     return llvm::map_to_vector(words, [&](Value word) { return asPair(b, word, half); });
   }
 
-  static bool isPairOfOnes(Value word, Type half) {
-    APInt bits;
-    return half.isF16() && matchPattern(word, m_ConstantInt(&bits)) && bits == 0x3C003C00;
+  /// Without the multiply, if it is by 1 or -1.
+  static Value multiplyAdd(Builder &b, FmaPairOp fma) {
+    SmallVector<Value> pairs = asPairs(b, fma->getOperands(), fma.getElement());
+    Type type = pairs.front().getType();
+    APInt factor;
+    if (fma.getElement().isF16() && matchPattern(fma->getOperand(1), m_ConstantInt(&factor)) &&
+        (factor == 0x3C003C00 || factor == 0xBC00BC00))
+      return packed(b, factor.isNegative() ? "fsub" : "fadd", type, {pairs[2], pairs[0]});
+    return packed(b, "fma", type, pairs);
   }
 
   /// An op on two lanes. In its predicated form it is not taken apart with other vectors.
