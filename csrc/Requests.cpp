@@ -1,9 +1,10 @@
 // The library's one exported function. Python sends it a request as JSON and gets JSON back, so the
 // library needs no Python headers and serves every version. A compiled graph does not come this
-// way: it calls the ops of TorchOps.cpp.
+// way: it calls the ops of RegionOps.cpp.
 #include "Driver/Compiler.h"
 #include "Driver/Targets.h"
 #include "Driver/UnfusedProduct.h"
+#include "Ops.h"
 #include "Runtime/DiskCache.h"
 #include "Support/Digest.h"
 #include "Support/ForkSafeMutex.h"
@@ -62,9 +63,12 @@ json::Value device(const json::Value &request) {
   return json::Object{{"chip", device.chip()}, {"description", device.description()}};
 }
 
-json::Value registerOps(const json::Value & /*request*/) {
+json::Value registerOps(const json::Value &request) {
   static std::once_flag once;
-  std::call_once(once, registerTorchOps);
+  std::call_once(once, [&] {
+    registerRegionOps();
+    registerDirectOps(reinterpret_cast<Planner *>(toHandle(asInteger(field(request, "planner")))));
+  });
   return json::Object{};
 }
 
@@ -87,6 +91,11 @@ json::Array unfusedKernels(const RegionGraph &region, SmallVector<TensorView> vi
   return kernels;
 }
 
+json::Value describe(const json::Value &request) {
+  StringRef text = asString(field(request, "region"));
+  return json::Object{{"description", digest(text) + text.str()}};
+}
+
 /// Checks a region against example inputs, and gives its description. With a "chip", gives what
 /// would run there instead.
 json::Value region(const json::Value &request) {
@@ -97,7 +106,7 @@ json::Value region(const json::Value &request) {
   Specialization specialization = Specializer(graph).specialize(tensors.views, sizes);
   if (!optionalField(request, "chip")) {
     checkRegion(graph, specialization);
-    return json::Object{{"description", digest(text) + text.str()}};
+    return describe(request);
   }
   if (prefersUnfused(graph, specialization,
                      createTarget(asString(field(request, "chip")))->machine))
@@ -192,6 +201,7 @@ json::Value answer(StringRef text) {
                         .Case("check_chip", checkChip)
                         .Case("device", device)
                         .Case("register_ops", registerOps)
+                        .Case("describe", describe)
                         .Case("region", region)
                         .Case("compile", compile)
                         .Case("parse_kernel", parseKernel)

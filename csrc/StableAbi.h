@@ -37,6 +37,8 @@ constexpr uint64_t kVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(aoti_torch_get_device_index, Status, Handle, int32_t *)                                        \
   X(aoti_torch_empty_strided, Status, int64_t, const int64_t *, const int64_t *, int32_t, int32_t, \
     int32_t, Handle *)                                                                             \
+  X(aoti_torch__reinterpret_tensor, Status, Handle, int64_t, const int64_t *, const int64_t *,     \
+    int64_t, Handle *)                                                                             \
   X(aoti_torch_delete_tensor_object, Status, Handle)                                               \
   X(torch_string_length, Status, Handle, size_t *)                                                 \
   X(torch_string_c_str, Status, Handle, const char **)                                             \

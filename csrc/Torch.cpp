@@ -13,6 +13,11 @@ Torch::Torch() {
 #undef FLY_BIND
   cpuDevice = aoti_torch_device_type_cpu();
   gpuDevice = aoti_torch_device_type_cuda();
+  deleteBox = reinterpret_cast<decltype(deleteBox)>(core->find("torch_delete_stable_ivalue"));
+  check(aoti_torch_library_init_fragment("fly", "fly_torch", 0, &schemas) |
+            aoti_torch_library_init_impl("fly", "CompositeExplicitAutograd", "fly_torch", 0,
+                                         &kernels),
+        "opening the op namespace 'fly'");
 
   for (const DType &dtype : DType::all()) {
     // Functions that were added from 2.10 on lack the prefix.
@@ -57,6 +62,42 @@ void Torch::check(abi::Status status, StringRef doing) {
     fail("torch failed while {0}", doing);
 }
 
+void Torch::define(const std::string &name, StringRef schema, abi::BoxedKernel *kernel) const {
+  check(aoti_torch_library_def(schemas, (name + schema.str()).c_str()), "defining " + name);
+  check(torch_library_impl(kernels, name.c_str(), kernel, abi::kVersion), "registering " + name);
+}
+
+void Torch::takeList(abi::StackValue list, function_ref<void(abi::StackValue)> take) const {
+  size_t size = 0;
+  torch_list_size(toHandle(list), &size);
+  for (size_t position = 0; position < size; ++position) {
+    abi::StackValue item = 0;
+    torch_list_get_item(toHandle(list), position, &item);
+    take(item);
+  }
+  torch_delete_list(toHandle(list));
+}
+
+std::optional<abi::StackValue> Torch::takeOptional(abi::StackValue optional) const {
+  auto *box = static_cast<abi::StackValue *>(toHandle(optional));
+  if (!box)
+    return std::nullopt;
+  abi::StackValue value = *box;
+  if (deleteBox)
+    deleteBox(box);
+  else
+    delete box;
+  return value;
+}
+
+StringRef Torch::textOf(abi::Handle string) const {
+  const char *text = nullptr;
+  size_t length = 0;
+  torch_string_c_str(string, &text);
+  torch_string_length(string, &length);
+  return {text, length};
+}
+
 TensorView Torch::view(abi::Handle tensor) const {
   const void *data = nullptr;
   int64_t rank = 0, *sizes = nullptr, *strides = nullptr;
@@ -65,11 +106,22 @@ TensorView Torch::view(abi::Handle tensor) const {
             aoti_torch_get_sizes(tensor, &sizes) | aoti_torch_get_strides(tensor, &strides) |
             aoti_torch_get_dtype(tensor, &code),
         "reading a tensor's layout: it must be a dense tensor with storage");
+  return {const_cast<void *>(data), &dtypeOf(code), ArrayRef(sizes, rank), ArrayRef(strides, rank)};
+}
+
+std::pair<int32_t, int32_t> Torch::deviceOf(abi::Handle tensor) const {
+  int32_t type = 0, index = 0;
+  aoti_torch_get_device_type(tensor, &type);
+  aoti_torch_get_device_index(tensor, &index);
+  return {type, index};
+}
+
+const DType &Torch::dtypeOf(int32_t code) const {
   const int32_t *known = llvm::find(dtypeCodes, code);
   if (known == dtypeCodes.end())
-    fail("a tensor has a dtype that fly-torch does not support");
-  return {const_cast<void *>(data), &DType::all()[known - dtypeCodes.begin()],
-          ArrayRef(sizes, rank), ArrayRef(strides, rank)};
+    fail("expected bool, an integer or a real float, but got a dtype that fly-torch does not "
+         "support");
+  return DType::all()[known - dtypeCodes.begin()];
 }
 
 Queue Torch::hostQueue() {

@@ -25,11 +25,13 @@ def test_what_explain_prints_runs(name, device):
 
 def test_torch_is_not_needed():
     run_python("""
-        import sys, numpy as np, fly_torch
+        import sys
+        sys.modules["torch"] = None
+        import numpy as np, fly_torch
         from support.kernels import add_kernel
         values, out = np.arange(201, dtype=np.uint8)[1:], np.zeros(200, np.uint8)
         fly_torch.Kernel(add_kernel(100))(values, out)
-        assert (out == values + 100).all() and "torch" not in sys.modules
+        assert (out == values + 100).all()
     """)
 
 

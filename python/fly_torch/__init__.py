@@ -1,23 +1,51 @@
-"""fly-torch: fused unpack and dequantise kernels behind `torch.compile(backend="fly")`.
+"""fly-torch: fused unpack, dequantise and matmul kernels behind `torch.compile(backend="fly")`.
 
-The names in `__all__` are the public API. Everything else is private.
+The names in `__all__`, and the ops of `torch.ops.fly` that have no leading underscore, are the
+public API. Everything else is private.
 """
 
+import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 from fly_torch._kernel import Kernel
 
 if TYPE_CHECKING:
+    from fly_torch._checkpoints import from_pretrained
     from fly_torch._explain import explain
+    from fly_torch._formats import register_format
+    from fly_torch._layers import PackedLinear, quantize_
+    from fly_torch._parallel import ColwiseParallel, RowwiseParallel
 
-__all__ = ["Kernel", "explain"]
+__all__ = [
+    "ColwiseParallel",
+    "Kernel",
+    "PackedLinear",
+    "RowwiseParallel",
+    "explain",
+    "from_pretrained",
+    "quantize_",
+    "register_format",
+]
 __version__ = "0.1.0"
+
+# These are slow to import, or need packages that the rest does not.
+_MODULES = {
+    "ColwiseParallel": "_parallel",
+    "PackedLinear": "_layers",
+    "RowwiseParallel": "_parallel",
+    "explain": "_explain",
+    "from_pretrained": "_checkpoints",
+    "quantize_": "_layers",
+    "register_format": "_formats",
+}
+
+# `Kernel` works where torch is not installed.
+if importlib.util.find_spec("torch"):
+    importlib.import_module("fly_torch._direct")
 
 
 def __getattr__(name: str) -> object:
-    # Only `explain` needs torch, which is slow to import.
-    if name == "explain":
-        from fly_torch._explain import explain
-
-        return explain
-    raise AttributeError(f"module 'fly_torch' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fly_torch' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fly_torch.{_MODULES[name]}"), name)

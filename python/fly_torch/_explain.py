@@ -1,6 +1,5 @@
 """What the backend does with a function."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +60,7 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
 
     order = sorted(range(len(call.tensors)), key=rank)
     region = call.region | {"inputs": [call.region["inputs"][position] for position in order]}
-    return Call(json.dumps(region), [call.tensors[position] for position in order], call.numbers)
+    return Call.of_region(region, [call.tensors[position] for position in order], call.numbers)
 
 
 def _compile(mlir: str, chip: str) -> KernelReport:

@@ -1,14 +1,14 @@
-"""The private ops through which a graph calls our kernels (csrc/TorchOps.cpp)."""
+"""The private ops through which a graph calls our kernels (csrc/RegionOps.cpp)."""
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fly_torch import _native
+from fly_torch import _direct, _native  # noqa: F401 (it defines the ops)
 from fly_torch._sizes import dense_strides, evaluate
 
 _MAX_FIXED_TENSORS = 8
@@ -29,6 +29,11 @@ class Call:
         if isinstance(args[-1], list | tuple):
             return Call(description, args[:-1], args[-1])
         return Call(description, args, [])
+
+    @staticmethod
+    def of_region(region: dict[str, Any], tensors: Sequence[Any], numbers: Sequence[Any]) -> "Call":
+        text = json.dumps(region, separators=(",", ":"))
+        return Call(_native.request("describe", region=text)["description"], tensors, numbers)
 
     @property
     def region_text(self) -> str:
@@ -60,6 +65,9 @@ class Call:
         return outputs
 
 
+RunKernel = Callable[[Call], list[torch.Tensor]]
+
+
 def is_kernel_call(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target.name().startswith("fly::_run")
 
@@ -69,7 +77,6 @@ def returns_list(target: object) -> bool:
 
 
 def _register() -> None:
-    _native.request("register_ops")
     torch.library.register_fake("fly::_run", lambda *args: Call.unpack(*args).allocate_outputs())
     for count in range(1, _MAX_FIXED_TENSORS + 1):
         for name in (f"fly::_run{count}", f"fly::_run{count}_sized"):

@@ -9,6 +9,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from fly_torch import _native, _nodes
+from fly_torch._direct import is_direct_op
 from fly_torch._graph_editor import call_before
 from fly_torch._long_reductions import split_if_long
 from fly_torch._ops import Call, is_kernel_call, returns_list
@@ -47,15 +48,20 @@ def _translate(graph: Graph, reasons: dict[Node, str]) -> dict[Node, Expr]:
     return exprs
 
 
-def _find_regions(graph: Graph, reasons: dict[Node, str]) -> list[tuple[Group, Region]]:
+def _find_regions(
+    graph: Graph, reasons: dict[Node, str], takes_all: bool
+) -> list[tuple[Group, Region]]:
+    def select(exprs: dict[Node, Expr]) -> dict[Node, Expr]:
+        return exprs if takes_all else select_nodes(graph, exprs)
+
     exprs = _translate(graph, reasons)
-    if sum(split_if_long(*taken) for taken in select_nodes(graph, exprs).items()):
+    if sum(split_if_long(*taken) for taken in select(exprs).items()):
         graph.eliminate_dead_code()
         exprs = _translate(graph, reasons)
     sources = find_symbols(graph)
     while True:
         regions = []
-        groups = Partition(graph, select_nodes(graph, exprs)).groups
+        groups = Partition(graph, select(exprs)).groups
         for group in groups:
             try:
                 regions.append((group, write_region(group, sources)))
@@ -115,18 +121,21 @@ def _replace(graph: Graph, regions: list[tuple[Group, Region]]) -> None:
         graph.eliminate_dead_code()
 
 
-def rewrite_graph(graph: Graph, strict: bool, tunes: bool = False) -> list[Fallback]:
-    """Gives the computing ops that are left. If `strict`, an integer op among them is an error."""
+def rewrite_graph(
+    graph: Graph, strict: bool, tunes: bool = False, takes_all: bool = False
+) -> list[Fallback]:
+    """Gives the computing ops that are left. If `strict`, an integer op among them is an error.
+    `takes_all` adds the float ops that Inductor would do as well."""
     reasons: dict[Node, str] = {}
     prepare_graph(graph)
     # Products go first, so that the rest sees only the decodes that something else needs.
     _replace(graph, _find_product_regions(graph, reasons, tunes))
-    _replace(graph, _find_regions(graph, reasons))
+    _replace(graph, _find_regions(graph, reasons, takes_all))
     graph.eliminate_dead_code()
 
     fallbacks = []
     for node in graph.nodes:
-        if not _nodes.computes(node) or is_kernel_call(node.target):
+        if not _nodes.computes(node) or is_kernel_call(node.target) or is_direct_op(node.target):
             continue
         reason = reasons.get(node, "it is floating-point work that no integer region needs")
         fallbacks.append(Fallback(str(node.target), reason, _nodes.source_line(node)))

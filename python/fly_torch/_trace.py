@@ -12,11 +12,11 @@ from torch.fx import GraphModule
 
 from fly_torch import _native
 from fly_torch._backend import compile_graph
-from fly_torch._ops import Call, is_kernel_call, returns_list
+from fly_torch._direct import is_direct_op
+from fly_torch._direct.planner import run_definition
+from fly_torch._ops import Call, RunKernel, is_kernel_call, returns_list
 from fly_torch._region import dtype_name
 from fly_torch._rewrite import Fallback
-
-RunKernel = Callable[[Call], list[torch.Tensor]]
 
 
 def run_natively(call: Call) -> list[torch.Tensor]:
@@ -57,11 +57,16 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
     def run_single(*args: Any) -> torch.Tensor:
         return run_list(*args)[0]
 
+    def definition_of(op: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: run_definition(op, run_kernel, *args, **kwargs)
+
     for each in module.modules():
         if isinstance(each, GraphModule):
             for node in each.graph.nodes:
                 if is_kernel_call(node.target):
                     node.target = run_list if returns_list(node.target) else run_single
+                elif is_direct_op(node.target):
+                    node.target = definition_of(node.target.overloadpacket.__name__)
             each.recompile()
 
 

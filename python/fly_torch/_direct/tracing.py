@@ -1,0 +1,65 @@
+"""Turns a plain-PyTorch function into a graph of nothing but our kernels and views."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fly_torch._direct.checks import Spec
+from fly_torch._products import PRODUCTS
+from fly_torch._rewrite import rewrite_graph
+
+_EXAMPLE_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Body:
+    """`function(*settings, *tensors)`. The first `batched` tensors share any number of rows."""
+
+    function: Callable[..., Sequence[Tensor]]
+    settings: tuple[Any, ...]
+    batched: int = 0
+
+    def graph(self, tensors: Sequence[Tensor]) -> GraphModule:
+        specs = [Spec.of(each) for each in tensors]
+        specs[: self.batched] = [Spec(dtype, shape[1:]) for dtype, shape in specs[: self.batched]]
+        with _disable_current_modes(), unset_fake_temporarily():
+            return _trace(self, tuple(specs))
+
+
+@functools.lru_cache(1024)
+def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
+    """On the CPU, which needs no device and cannot disturb a stream's capture."""
+    environment = ShapeEnv()
+    source = ConstantSource("rows")
+    symbol = environment.create_symbol(_EXAMPLE_ROWS, source, DimDynamic.DYNAMIC)
+    rows = environment.create_symintnode(symbol, hint=_EXAMPLE_ROWS, source=source)
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        results = body.function(*body.settings, *tensors)
+        return [each.clone(memory_format=torch.contiguous_format) for each in results]
+
+    table = {op: rule for op, rule in select_decomp_table().items() if op not in PRODUCTS}
+    with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), torch.no_grad():
+        examples = [
+            Spec(dtype, (rows, *shape) if position < body.batched else shape).empty("cpu")
+            for position, (dtype, shape) in enumerate(specs)
+        ]
+        functional = dispatch_functionalize(function, FunctionalTensorMode())
+        module: GraphModule = make_fx(functional, table)(*examples)
+        fallbacks = rewrite_graph(module.graph, strict=False, takes_all=True)
+    if fallbacks:
+        raise ValueError(f"the compiler cannot take {fallbacks[0].op}, as {fallbacks[0].reason}")
+    module.recompile()
+    return module
