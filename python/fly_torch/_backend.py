@@ -81,6 +81,26 @@ def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> 
     raise TensorifyScalarRestartAnalysis
 
 
+def _without_subclasses(compiled: Any, example_inputs: Sequence[Any]) -> Any:
+    """Dynamo has already traced a subclass's `__torch_function__`. Our ops must not meet it again."""
+    positions = [
+        position
+        for position, each in enumerate(example_inputs)
+        if isinstance(each, torch.Tensor)
+        and type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and type(each) not in (torch.Tensor, torch.nn.Parameter)
+    ]
+
+    def call(*args: Any) -> Any:
+        plain = list(args)
+        with torch._C.DisableTorchFunctionSubclass():
+            for position in positions:
+                plain[position] = plain[position].as_subclass(torch.Tensor)
+        return compiled(*plain)
+
+    return call if positions else compiled
+
+
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -94,7 +114,8 @@ def compile_graph(
     earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
     patches = patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, earlier, record)}
-    return compile_fx(module, example_inputs, config_patches=patches, **compile_options)
+    compiled = compile_fx(module, example_inputs, config_patches=patches, **compile_options)
+    return _without_subclasses(compiled, example_inputs)
 
 
 class _Backend:

@@ -125,11 +125,12 @@ def check(function, *args, target="cpu", **options):
     assert_same_bits(run(function, *args, target=target, **options), function(*place(args, target)))
 
 
-def launches_during(work):
-    """What `work` gives, and how often it called our ops."""
+def launches_during(work, op="_run"):
+    """What `work` gives, and how often it called those of our ops that have `op` in their names."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         result = work()
-    return result, sum(event.name.startswith("fly::_run") for event in profiler.events())
+    names = [event.name for event in profiler.events()]
+    return result, sum(name.startswith("fly::") and op in name for name in names)
 
 
 def random_bits(*shape, dtype=torch.uint8):

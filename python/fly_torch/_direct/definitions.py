@@ -101,8 +101,8 @@ def _moe_linear(
     format: str, shape: Shape, transposed: bool, count: int, x: Tensor, ids: Tensor, *others: Tensor
 ) -> list[Tensor]:
     weights = _formats.decode(format, others[:count], shape).to(x.dtype)[ids]
-    result = torch.bmm(x[:, None], weights if transposed else weights.mT)[:, 0]
-    return [result + others[count][ids] if others[count:] else result]
+    result = torch.bmm(x[:, None], weights if transposed else weights.mT)
+    return [result + others[count][ids][:, None] if others[count:] else result]
 
 
 def moe_linear(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
@@ -51,7 +52,8 @@ def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
     table = {op: rule for op, rule in select_decomp_table().items() if op not in PRODUCTS}
-    with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), torch.no_grad():
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    with mode, enable_python_dispatcher(), torch.no_grad():
         examples = [
             Spec(dtype, (rows, *shape) if position < body.batched else shape).empty("cpu")
             for position, (dtype, shape) in enumerate(specs)
@@ -61,5 +63,5 @@ def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
         fallbacks = rewrite_graph(module.graph, strict=False, takes_all=True)
     if fallbacks:
         raise ValueError(f"the compiler cannot take {fallbacks[0].op}, as {fallbacks[0].reason}")
-    module.recompile()
+    assert not environment.replacements, "the graph must serve any number of rows"
     return module

@@ -1,0 +1,110 @@
+"""A module that holds one packed weight, and what its state dict stores."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fly_torch._direct.checks import weight_shape
+
+# Stored layers must open in every later release: raise this with any change, and migrate.
+_VERSION = 1
+RECORD = "packing"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def read_record(record: Tensor, name: str) -> tuple[str, list[int], int]:
+    """The format, the weight's shape and the number of parts."""
+    try:
+        fields = json.loads(bytes(record.tolist()))
+        if fields["version"] == _VERSION:
+            return str(fields["format"]), list(fields["shape"]), int(fields["parts"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{name} is damaged: it does not name a format and a version") from error
+    raise ValueError(
+        f"{name} has version {fields['version']}, and this fly-torch reads {_VERSION}: upgrade it"
+    )
+
+
+class Packed(nn.Module):
+    """Its parts move between devices with the module, and keep their dtypes."""
+
+    def __init__(self, parts: Sequence[Tensor], format: str, shape: Sequence[int] | None) -> None:
+        super().__init__()
+        self.format = format
+        self._count = 0
+        # What the weight decodes to when it is asked for by itself.
+        self._dtype = torch.get_default_dtype()
+        self._hold(parts, shape)
+
+    def _hold(self, parts: Sequence[Tensor], shape: Sequence[int] | None) -> None:
+        self._shape = list(weight_shape(parts, self.format, shape))
+        for position in range(self._count):
+            delattr(self, f"part{position}")
+        self._count = len(parts)
+        for position, part in enumerate(parts):
+            self.register_buffer(f"part{position}", part.detach().contiguous())
+        fields = {"version": _VERSION, "format": self.format, "shape": self._shape}
+        text = json.dumps(fields | {"parts": len(parts)}).encode()
+        device = "cpu" if parts[0].is_meta else parts[0].device
+        self.register_buffer(RECORD, torch.tensor(list(text), dtype=torch.uint8, device=device))
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [getattr(self, f"part{position}") for position in range(self._count)]
+
+    @property
+    def weight(self) -> Tensor:
+        """Decoded anew each time, for code that reads a layer's weight itself."""
+        weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
+        return weight
+
+    def extra_repr(self) -> str:
+        return f"{self.format}, shape={self._shape}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Packed":
+        self._dtype = fn(self.parts[0].new_empty(0, dtype=self._dtype)).dtype
+        parts = self.parts
+
+        def keeping_bits(tensor: Tensor) -> Tensor:
+            if all(tensor is not part for part in parts):
+                return fn(tensor)
+            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            moved = fn(bits)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
+                tensor.dtype
+            )
+
+        super()._apply(keeping_bits, recurse)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        *_, errors = args
+        if any(key.startswith((prefix + "part", prefix + RECORD)) for key in state):
+            try:
+                self._make_room(state, prefix)
+            except ValueError as error:
+                errors.append(f"{prefix.rstrip('.') or 'the layer'}: {error}")
+                return
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _make_room(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Copying into parts of another dtype would change the weight."""
+
+        def stored(name: str) -> Tensor:
+            if prefix + name not in state:
+                raise ValueError(f"{prefix}{name} is missing")
+            return state[prefix + name]
+
+        format, shape, count = read_record(stored(RECORD), prefix + RECORD)
+        if (format, shape) != (self.format, self._shape):
+            raise ValueError(f"expected {self.format} {self._shape}, but got {format} {shape}")
+        parts = [stored(f"part{position}") for position in range(count)]
+        if [(each.dtype, each.shape) for each in parts] != [
+            (each.dtype, each.shape) for each in self.parts
+        ]:
+            self._hold(
+                [torch.empty_like(each, device=self.parts[0].device) for each in parts], shape
+            )

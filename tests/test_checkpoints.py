@@ -1,0 +1,206 @@
+"""`from_pretrained` on other libraries' checkpoints, against the same models decoded."""
+
+import functools
+import json
+
+import fly_torch
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import writers
+from support.formats import MODEL
+from support.kernels import run_python
+from support.targets import DEVICES, launches_during
+
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
+
+
+def small_llama(**changes):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | changes)).eval()
+
+
+def load(writer, twin, folder, **options):
+    return fly_torch.from_pretrained(writer(twin, folder) or folder, **options)
+
+
+@torch.no_grad()
+def assert_same_logits(model, twin, ids=None, tolerance=1e-4):
+    ids = torch.randint(96, (2, 7)) if ids is None else ids
+    actual, launches = launches_during(lambda: model(ids.to(model.device)).logits, "linear")
+    expected = twin(ids).logits
+    assert (actual.cpu() - expected).norm() < tolerance * expected.norm()
+    assert launches >= 2 * twin.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(
+    "writer", [writers.bitsandbytes, writers.compressed_tensors, writers.gguf_file]
+)
+def test_a_pretrained_model(writer, tmp_path):
+    twin = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = load(writer, twin, tmp_path)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    assert_same_logits(model, twin, prompt.input_ids)
+    assert sum(isinstance(each, fly_torch.PackedLinear) for each in model.modules()) >= 210
+    assert "Paris" in tokenizer.decode(
+        model.generate(**prompt, max_new_tokens=12, do_sample=False)[0]
+    )
+
+
+def _by(writer, *args, **kwargs):
+    return lambda model, folder: writer(model, folder, *args, **kwargs)
+
+
+SCHEMES = {
+    "gptq": _by(writers.from_definition, "gptq_int4", bits=4),
+    "gptq act-order": _by(
+        writers.from_definition, "gptq_v2_int3", bits=3, desc_act=True, checkpoint_format="gptq_v2"
+    ),
+    "awq": _by(writers.from_definition, "awq", bits=4, version="GEMM"),
+    **{
+        f"compressed-tensors {preset}": _by(writers.compressed_tensors, preset)
+        for preset in ("W4A16", "W8A16", "W8A8", "NVFP4A16", "MXFP4A16", "MXFP8A16")
+    },
+    **{
+        f"quark {scheme}": _by(writers.quark, scheme)
+        for scheme in ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "int4_wo_64", "uint4_wo_64")
+    },
+}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_scheme(scheme, tmp_path):
+    twin = small_llama()
+    model = load(SCHEMES[scheme], twin, tmp_path)
+    # That library decodes it in bfloat16.
+    assert_same_logits(model, twin, tolerance=1e-2 if "NVFP4" in scheme else 1e-4)
+    if scheme == "gptq":
+        assert len(model.model.layers[0].mlp.up_proj.parts) == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gpt_oss_runs_through_the_expert_path(device, tmp_path):
+    config = transformers.GptOssConfig(**SMALL, num_local_experts=6, num_experts_per_tok=2)
+    twin = transformers.GptOssForCausalLM(config).eval()
+    model = load(writers.gpt_oss, twin, tmp_path, device_map=device)
+    few, many = torch.randint(96, (1, 3)), torch.randint(96, (3, 20))
+    assert_same_logits(model, twin, few)
+    assert_same_logits(model, twin, many)
+    assert launches_during(lambda: model(few.to(device)), "moe_linear")[1] >= 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_loaded_model_compiles_and_is_saved_again(device, tmp_path):
+    twin = small_llama(tie_word_embeddings=True)
+    model = load(writers.gguf_file, twin, tmp_path, device_map=device)
+    assert model.lm_head.part0 is model.model.embed_tokens.part0
+    model.save_pretrained(tmp_path / "again")
+    again = fly_torch.from_pretrained(tmp_path / "again", device_map=device)
+    again.compile(backend="fly", fullgraph=True)
+    assert_same_logits(again, twin)
+
+
+def test_a_model_that_we_quantised_is_saved_and_loaded(tmp_path):
+    twin = fly_torch.quantize_(small_llama(attention_bias=True), "nvfp4")
+    twin.save_pretrained(tmp_path)
+    assert_same_logits(fly_torch.from_pretrained(tmp_path), twin)
+    halved = fly_torch.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert halved.dtype == torch.bfloat16
+    assert_same_logits(halved, twin, tolerance=3e-2)
+
+
+def test_a_gguf_files_frequency_factors_apply(tmp_path):
+    twin, factors = small_llama(initializer_range=0.2), torch.linspace(1, 8, 16)
+    twin.model.rotary_emb.inv_freq /= factors
+    writers.gguf_file(twin, tmp_path, extra={"rope_freqs.weight": factors})
+    assert_same_logits(fly_torch.from_pretrained(tmp_path, gguf_file="model.gguf"), twin)
+
+
+def test_loading_decodes_nothing_and_shows_progress(tmp_path):
+    SCHEMES["gptq"](small_llama(), tmp_path)
+    output = run_python(f"""
+        import fly_torch
+        from support.targets import launches_during
+        assert launches_during(lambda: fly_torch.from_pretrained("{tmp_path}"), "")[1] == 0
+    """)
+    assert "100%" in output
+
+
+def _edit_tensors(edit, folder):
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    edit(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
+def _without(name):
+    return functools.partial(_edit_tensors, lambda tensors: tensors.pop(name))
+
+
+def _with(name, tensor):
+    return functools.partial(_edit_tensors, lambda tensors: tensors.update({name: tensor}))
+
+
+def _configured(**changes):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"] |= changes
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return edit
+
+
+def _truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: _truncate(folder / "model.safetensors"), "model.safetensors is truncated"),
+        (
+            lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+            "pickled",
+        ),
+        (_without(f"{UP}.scales"), f"{UP}.scales is missing"),
+        (_without(f"{UP}.qweight"), f"{UP}.qweight is missing"),
+        (_without("model.norm.weight"), "lacks the tensors model.norm.weight"),
+        (_with(f"{UP}.scales", torch.ones(2, 8).half()), rf"{UP}: .*but got float16\[2, 8\]"),
+        (_with(f"{UP}.rotation", torch.ones(1)), f"{UP}.rotation belongs to a scheme"),
+        (_configured(quant_method="aqlm"), "method 'aqlm' is not supported"),
+        (_configured(checkpoint_format="marlin"), "format 'marlin' is not supported"),
+        (_configured(bits=5), "bit width 5 is not supported"),
+    ],
+)
+def test_a_bad_checkpoint_is_named(damage, message, tmp_path):
+    SCHEMES["gptq"](small_llama(), tmp_path)
+    damage(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        fly_torch.from_pretrained(tmp_path)
+
+
+def test_a_bad_gguf_file_is_named(tmp_path):
+    path = writers.gguf_file(small_llama(), tmp_path)
+    _truncate(path)
+    with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
+        fly_torch.from_pretrained(path)
+    model = small_llama()
+    del model.model.layers[1].mlp.up_proj
+    with pytest.raises(ValueError, match=r"blk\.1\.ffn_up\.weight is missing"):
+        fly_torch.from_pretrained(writers.gguf_file(model, tmp_path))
+    model = small_llama(hidden_size=256, intermediate_size=256, num_attention_heads=8)
+    with pytest.raises(ValueError, match="type TQ1_0, which is not supported"):
+        fly_torch.from_pretrained(
+            writers.gguf_file(model, tmp_path, writers.gguf.GGMLQuantizationType.TQ1_0)
+        )
