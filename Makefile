@@ -18,6 +18,8 @@ test: build
 bench: build
 	python benchmarks/decodes.py
 	python benchmarks/products.py
+	python benchmarks/loading.py
+	python benchmarks/models.py
 
 lint: build
 	scripts/install-system-packages lint

@@ -29,6 +29,15 @@ def tinygemm(n: int, k: int) -> Layer:
     return lambda x: torch._weight_int4pack_mm(x, packed, GROUP, scales)
 
 
+class TinygemmLinear(torch.nn.Module):
+    def __init__(self, n: int, k: int) -> None:
+        super().__init__()
+        self.layer = tinygemm(n, k)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x.flatten(0, -2)).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+
+
 def marlin(n: int, k: int) -> Layer:
     """It has only float16, so it reads the same bits as that."""
     library = importlib.import_module("marlin")

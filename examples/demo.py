@@ -1,20 +1,24 @@
-"""Packs a real model's weights as MXFP4 and GGUF Q4_0, and decodes them in plain PyTorch."""
+"""Packs a real model's weights as MXFP4 and GGUF Q4_0, and decodes them in plain PyTorch. Then
+generates text from the packed model."""
 
 import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import fly_torch
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
 LAYERS = 8
+QUESTION = "Why is the sky blue?"
+TOKENS = 48
 
 
 def nibbles(packed: Tensor) -> Tensor:
@@ -67,6 +71,24 @@ def show(weights: Tensor, name: str, decode: Callable[[Tensor], Tensor], device:
             print(f"  {label:<9}fails: {str(failure).splitlines()[0]}")
 
 
+def generate(label: str, model: Any) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt: Any = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    # The first run compiles the kernels.
+    for count in (2, TOKENS):
+        start = time.perf_counter()
+        with torch.inference_mode():
+            ids = model.generate(**prompt.to(model.device), max_new_tokens=count, do_sample=False)
+        answer = ids[0, prompt.input_ids.shape[1] :].tolist()
+    speed = len(answer) / (time.perf_counter() - start)
+    size = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    print(f"\n{label}: {speed:.1f} tokens a second, {size / 1e6:.0f} MB of weights")
+    print(f"  {tokenizer.decode(answer, skip_special_tokens=True)!r}")
+
+
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -84,6 +106,10 @@ def main() -> None:
     )
     show(weights, "MXFP4", decode_mxfp4, device)
     show(weights, "Q4_0", decode_q4_0, device)
+
+    print(f"\n{QUESTION}")
+    generate("bfloat16", model.to(device, torch.bfloat16))
+    generate("Q4_0", fly_torch.quantize_(model, "gguf_q4_0"))
 
 
 if __name__ == "__main__":

@@ -51,9 +51,8 @@ def test_a_pretrained_model(writer, tmp_path):
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     assert_same_logits(model, twin, prompt.input_ids)
     assert sum(isinstance(each, fly_torch.PackedLinear) for each in model.modules()) >= 210
-    assert "Paris" in tokenizer.decode(
-        model.generate(**prompt, max_new_tokens=12, do_sample=False)[0]
-    )
+    texts = [each.generate(**prompt, max_new_tokens=8, do_sample=False) for each in (model, twin)]
+    assert tokenizer.decode(texts[0][0]) == tokenizer.decode(texts[1][0])
 
 
 def _by(writer, *args, **kwargs):
@@ -81,8 +80,8 @@ SCHEMES = {
 def test_scheme(scheme, tmp_path):
     twin = small_llama()
     model = load(SCHEMES[scheme], twin, tmp_path)
-    # That library decodes it in bfloat16.
-    assert_same_logits(model, twin, tolerance=1e-2 if "NVFP4" in scheme else 1e-4)
+    # A product may skip a weight's rounding: to float16, or in that library's NVFP4 to bfloat16.
+    assert_same_logits(model, twin, tolerance=1e-2 if "NVFP4" in scheme else 1e-3)
     if scheme == "gptq":
         assert len(model.model.layers[0].mlp.up_proj.parts) == 3
 

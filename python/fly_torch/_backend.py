@@ -82,7 +82,7 @@ def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> 
 
 
 def _without_subclasses(compiled: Any, example_inputs: Sequence[Any]) -> Any:
-    """Dynamo has already traced a subclass's `__torch_function__`. Our ops must not meet it again."""
+    """Dynamo has traced a subclass's `__torch_function__`. Our ops must not meet it again."""
     positions = [
         position
         for position, each in enumerate(example_inputs)

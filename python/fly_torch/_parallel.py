@@ -25,9 +25,8 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
         if not ((actual == wanted) | actual.isnan() & wanted.isnan()).all():
             raise ValueError("the pieces of its parts decode to other values")
     except (ValueError, RuntimeError) as error:
-        raise ValueError(
-            f"cannot share the {('rows', 'columns')[dim]} of {layer} among {share.count} ranks: {error}"
-        ) from None
+        what = f"the {('rows', 'columns')[dim]} of {layer}"
+        raise ValueError(f"cannot share {what} among {share.count} ranks: {error}") from None
     layer._hold(parts, wanted.shape)
     layer.to(mesh.device_type)
 
@@ -44,7 +43,7 @@ def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> Pack
         spread = style._prepare_input_fn(style.input_layouts, (wanted_input,), layer, (x,), mesh)
         local = spread.to_local(grad_placements=[Partial()] if dim == 0 else None)
         product = layer._multiply(local, layer.bias if dim == 0 else None)
-        result = DTensor.from_local(product, mesh, [own_output], run_check=False)
+        result: Any = DTensor.from_local(product, mesh, [own_output], run_check=False)
         if dim == 1 and layer.bias is not None:
             # It is added once, after the ranks' products have been summed.
             whole = DTensor.from_local(layer.bias.to(x.dtype), mesh, [Replicate()], run_check=False)

@@ -44,7 +44,7 @@ def _map_tensors(path: Path) -> tuple[str, dict[str, Tensor], dict[str, str]]:
 
 def _halves_apart(rows: Tensor, heads: int) -> Tensor:
     """Llama's files keep the two rows that rotate together side by side."""
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def read(path: Path) -> Checkpoint:

@@ -32,7 +32,7 @@ def _map_tensors(source: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     names = (
         sorted(set(_read_json(index)["weight_map"].values())) if index else ["model.safetensors"]
     )
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in names:
         if not (path := _find(source, name, hub)):
             reason = "" if index else " (pickled checkpoints are never read)"

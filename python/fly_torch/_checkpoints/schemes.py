@@ -89,7 +89,7 @@ def _compressed_tensors(config: Config, layer: Layer) -> Found:
     _supported(
         "the sparse format", (config.get("sparsity_config") or {}).get("format", "dense"), "dense"
     )
-    is_packed = not layer.has(".weight") and any("pack" in kind for kind in kinds)
+    is_packed = not layer.has(".weight") and any("pack" in str(kind) for kind in kinds)
     weight = layer.take(".weight_packed" if is_packed else ".weight")
     scales = layer.take(".weight_scale")
     layer.take_present(".weight_shape")

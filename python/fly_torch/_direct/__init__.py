@@ -14,8 +14,7 @@ from fly_torch._direct.checks import CHECKS
 _reply = threading.local()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
-def _planner(call: bytes) -> int:
+def _plan(call: bytes) -> int:
     """No exception can pass through C."""
     reply: dict[str, Any]
     try:
@@ -26,6 +25,9 @@ def _planner(call: bytes) -> int:
         reply = {"error": str(error) or type(error).__name__}
     _reply.text = ctypes.create_string_buffer(json.dumps(reply).encode())
     return ctypes.addressof(_reply.text)
+
+
+_planner = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(_plan)
 
 
 def is_direct_op(target: object) -> bool:

@@ -45,7 +45,7 @@ def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
     environment = ShapeEnv()
     source = ConstantSource("rows")
     symbol = environment.create_symbol(_EXAMPLE_ROWS, source, DimDynamic.DYNAMIC)
-    rows = environment.create_symintnode(symbol, hint=_EXAMPLE_ROWS, source=source)
+    rows: Any = environment.create_symintnode(symbol, hint=_EXAMPLE_ROWS, source=source)
 
     def function(*tensors: Tensor) -> list[Tensor]:
         results = body.function(*body.settings, *tensors)

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fly_torch._formats.format import split_last
+
 _SIGNED = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _in_periods(values: Tensor, period: int) -> Tensor:
     if missing := -values.shape[-1] % period:
         values = F.pad(values, (0, missing))
-    return values.unflatten(-1, (values.shape[-1] // period, period))
+    return split_last(values, period)
 
 
 def _shifted(values: Tensor, left: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,8 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True)
+class Share:
     """One of `count` equal pieces of a weight's rows (`dim` 0) or columns (`dim` 1)."""
 
     weight_shape: Sequence[int]
@@ -61,7 +61,7 @@ def split_last(values: Tensor, size: int, what: str = "values") -> Tensor:
         raise ValueError(
             f"expected rows of a multiple of {size} {what}, but got {values.shape[-1]}"
         )
-    return values.unflatten(-1, (values.shape[-1] // size, size))
+    return torch.unflatten(values, -1, (values.shape[-1] // size, size))
 
 
 def look_up(table: Sequence[float], codes: Tensor) -> Tensor:

@@ -131,9 +131,19 @@ def _decode(decode_block: Callable[[Tensor], Tensor], size: int, blocks: Tensor)
 
 
 _BLOCK_BYTES = {
-    **{_q4_0: 18, _q4_1: 20, _q5_0: 22, _q5_1: 24, _q8_0: 34},
-    **{_q2_k: 84, _q3_k: 110, _q4_k: 144, _q5_k: 176, _q6_k: 210},
-    **{_iq4_nl: 18, _iq4_xs: 136, _mxfp4: 17},
+    _q4_0: 18,
+    _q4_1: 20,
+    _q5_0: 22,
+    _q5_1: 24,
+    _q8_0: 34,
+    _q2_k: 84,
+    _q3_k: 110,
+    _q4_k: 144,
+    _q5_k: 176,
+    _q6_k: 210,
+    _iq4_nl: 18,
+    _iq4_xs: 136,
+    _mxfp4: 17,
 }
 _ENCODES = {_q4_0: _encode_q4_0, _q8_0: _encode_q8_0}
 FORMATS = {

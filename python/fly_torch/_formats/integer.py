@@ -104,7 +104,7 @@ def _decode_gptq(
 def _decode_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
     def columns(words: Tensor) -> Tensor:
         """A word has its four even columns, and then its four odd ones."""
-        return unpack(words, 4).unflatten(-1, (words.shape[-1], 2, 4)).mT.flatten(-3).mT
+        return torch.unflatten(unpack(words, 4), -1, (words.shape[-1], 2, 4)).mT.flatten(-3).mT
 
     _expect_columns(qweight, qzeros, scales, 4, qweight.shape[-1] * 8)
     return _scale_groups(columns(qweight), columns(qzeros), scales.mT, None)

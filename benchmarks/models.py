@@ -1,0 +1,151 @@
+"""Whole models: tokens a second, peak memory and compile time, packed and not.
+
+A GPU runs Llama-3-8B's shapes with random weights, and a CPU a small pretrained model.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import fly_torch
+import peers
+import torch
+import transformers
+from report import Row, Tables, main, print_table
+from torch import Tensor, nn
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_3_8B: dict[str, Any] = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+VARIANTS = {"cuda": ["bf16", "tinygemm", "int4", "mxfp4"], "cpu": ["fp32", "bf16", "int4", "mxfp4"]}
+# The batch of each. Prefill takes one long prompt.
+PHASES = {"decode-1": 1, "decode-16": 16, "prefill": 1}
+PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
+PROMPT_TOKENS, STEPS, ROUNDS = 64, 20, 5
+OVER_BF16_ON_GPU = {"decode-1": 1.8, "decode-16": 1.5, "prefill": 1 / 1.25}
+
+
+def random_llama(variant: str, layers: int) -> Any:
+    """Packed layer by layer, so that the whole is never in memory unpacked."""
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config).bfloat16()
+    with torch.device("cuda"):
+        model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    for name in [name for name, each in model.named_modules() if hasattr(each, "weight")]:
+        layer: Any = model.get_submodule(name)
+        if variant == "tinygemm" and isinstance(layer, nn.Linear):
+            model.set_submodule(name, peers.TinygemmLinear(*layer.weight.shape))
+            continue
+        layer.to_empty(device="cuda").weight.data.normal_(mean=layer.weight.ndim == 1, std=0.02)
+        if variant != "bf16" and isinstance(layer, nn.Linear):
+            model.set_submodule(name, fly_torch.quantize_(nn.Sequential(layer), variant)[0])
+    return model.eval()
+
+
+def small_model(variant: str) -> Any:
+    dtype = torch.float32 if variant == "fp32" else torch.bfloat16
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=dtype)
+    return model if variant in ("fp32", "bf16") else fly_torch.quantize_(model, variant)
+
+
+def seconds(work: Callable[[], Tensor], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = work()
+    result.cpu()
+    return (time.perf_counter() - start) / calls
+
+
+@torch.no_grad()
+def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -> Row:
+    os.environ.update(FLY_TORCH_CACHE=f"{folder}/fly", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    model = small_model(variant) if device == "cpu" else random_llama(variant, options.layers)
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+
+    def next_token(ids: Tensor, cache: Any) -> Any:
+        return model(ids, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+
+    decodes = phase != "prefill"
+    mode = "reduce-overhead" if device == "cuda" and decodes else None
+    compiled = torch.compile(next_token, mode=mode, fullgraph=True, disable=options.eager)
+    length = PROMPT_TOKENS if decodes else PREFILL_TOKENS[device]
+    ids, cache = torch.randint(1000, (PHASES[phase], length), device=device), None
+    if decodes:
+        cache = transformers.StaticCache(model.config, max_cache_len=256)
+        ids = next_token(ids, cache)
+
+    def step() -> Tensor:
+        token: Tensor = compiled(ids, cache)
+        return ids.copy_(token) if decodes else token
+
+    first = seconds(step, 1)
+    # A CUDA graph is recorded in the calls after the first.
+    seconds(step, 3)
+    took = statistics.median(seconds(step, STEPS if decodes else 1) for _ in range(ROUNDS))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = resident if device == "cpu" else torch.cuda.max_memory_allocated()
+    return {"tokens/s": ids.numel() / took, "peak MB": peak / 1e6, "cold s": first}
+
+
+def in_new_process(*arguments: Any) -> Row:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run_case, *arguments).result()
+
+
+def missed(device: str, phase: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:
+    if variant not in ("int4", "mxfp4"):
+        return []
+    if device == "cpu":
+        factors = {"fp32": 1.0, "bf16": 1.0} if phase == "decode-1" else {}
+    else:
+        factors = {"bf16": OVER_BF16_ON_GPU[phase], "tinygemm": float(phase == "decode-1")}
+    return [
+        f"{factor:.2g} x {peer}"
+        for peer, factor in factors.items()
+        if row["tokens/s"] < factor * rows[peer]["tokens/s"]
+    ]
+
+
+def measure(device: str, options: Any) -> Tables:
+    model = (
+        SMALL_MODEL
+        if device == "cpu"
+        else f"Llama-3-8B's shapes, {options.layers} layers, random weights"
+    )
+    tables: Tables = {}
+    for phase in options.phases:
+        title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
+        rows = tables[title] = {}
+        for variant in VARIANTS[device]:
+            with tempfile.TemporaryDirectory() as folder:
+                case = (device, variant, phase, options, folder)
+                rows[variant] = in_new_process(*case)
+                rows[variant]["warm s"] = in_new_process(*case)["cold s"]
+        print_table(title, rows, functools.partial(missed, device, phase, rows))
+    return tables
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES))
+    parser.add_argument("--layers", type=int, default=32, help="of the GPU's model")
+    parser.add_argument("--eager", action="store_true", help="without torch.compile")
+    main(parser, "models", measure)
