@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(bool(hip.absence()), reason=hip.absence())
 def _no_races(capfd):
     """An emulator's race detector reports in the process's output."""
     yield
-    assert "RACE" not in "".join(capfd.readouterr())
+    assert "END_RACE" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

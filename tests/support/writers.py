@@ -142,6 +142,7 @@ def quark(model, folder, scheme):
     packed = quantizer.freeze(quantizer.quantize_model(packed))
     for name, layer in linears(model).items():
         layer.weight.data = packed.get_submodule(name).weight.data.clone()
+    packed.name_or_path = packed.config.name_or_path = ""
     library.export_safetensors(packed, folder)
 
 
