@@ -289,6 +289,30 @@ def test_parts_have_no_gradient():
         ops.linear(torch.ones(32), [packed, scales.requires_grad_()], "int8").sum().backward()
 
 
+def test_unpack_fuses_into_a_users_decode():
+    def decode(packed, scale):
+        return ops.unpack(packed, 5, signed=True) * scale
+
+    fly_torch.register_format("five", decode)
+    parts, x = [random_bits(64, 80), torch.rand(64, 1)], torch.randn(4, 128)
+    exact = x.double() @ decode(*parts).double().t()
+    assert_within_bound(run(lambda x, *parts: x @ decode(*parts).t(), x, *parts), exact)
+    counted = run(lambda codes, n: ops.unpack(codes, 3, count=n), parts[0], 50, dynamic=True)
+    assert torch.equal(counted, ops.unpack(parts[0], 3)[:, :50])
+    assert_within_bound(run(lambda x, *parts: ops.linear(x, parts, "five"), x, *parts), exact)
+
+
+def test_a_forked_child_plans_too():
+    run_python("""
+        import os, fly_torch, torch
+        packed = torch.tensor([0x21], dtype=torch.uint8)
+        assert torch.ops.fly.unpack(packed, 4).tolist() == [1, 2]
+        if not (child := os.fork()):
+            os._exit(torch.ops.fly.unpack(packed, 2).tolist() != [1, 0, 2, 0])
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_a_users_format():
     def decode(packed, book, shape):
         codes = torch.empty(shape, dtype=torch.int64, device=packed.device)

@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+from typing import Any
 
 import sympy
 import torch
+from torch._inductor.pattern_matcher import CallFunctionVarArgs
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from fly_torch._formats.bits import unpack_op
 from fly_torch._graph_editor import call_before
 from fly_torch._region import SymbolSource, find_symbols
 from fly_torch._sizes import UnsupportedError, evaluate, to_formula
@@ -41,7 +45,24 @@ def _take_size_from_arguments(size: Node, sources: dict[sympy.Symbol, SymbolSour
         )
 
 
+def _inline_unpacking(graph: Graph) -> None:
+    """As a decomposition it would turn Inductor's graph cache off."""
+    op = torch.ops.fly.unpack.default
+    for node in graph.find_nodes(op="call_function", target=op):
+        match: Any = CallFunctionVarArgs(op).match(node)
+        names = (argument.name for argument in op._schema.arguments)
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        nodes = {name: each for name, each in given.items() if isinstance(each, Node)}
+
+        def inlined(*values: Any, given: Any = given, nodes: Any = nodes) -> torch.Tensor:
+            return unpack_op(**given | dict(zip(nodes, values, strict=True)))
+
+        with V.set_fake_mode(value_of(node).fake_mode):
+            match.replace_by_example(inlined, list(nodes.values()))
+
+
 def prepare_graph(graph: Graph) -> None:
+    _inline_unpacking(graph)
     _write_arguments_last(graph)
     # Asking a decoded tensor for its size would have it stored.
     sources = find_symbols(graph)

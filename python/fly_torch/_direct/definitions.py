@@ -45,8 +45,7 @@ def _frozen(shape: Shape) -> Shape:
 def _unpack(
     bits: int, signed: bool, msb_first: bool, count: int | None, rows: Tensor
 ) -> list[Tensor]:
-    values = codes.unpack(rows, bits, msb_first)[..., :count]
-    return [(values << 8 - bits).view(torch.int8) >> 8 - bits if signed else values]
+    return [codes.unpack_op(rows, bits, signed, msb_first, count)]
 
 
 def unpack(

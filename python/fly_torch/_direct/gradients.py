@@ -31,6 +31,11 @@ def _gradient_of_x(ctx: Any, grad: Tensor) -> tuple[Tensor | None, list[None], N
     return result, [None] * len(parts), None
 
 
+def _for_given(ctx: Any, *gradients: object) -> tuple[object, ...]:
+    """Torch 2.11 wants none for the last arguments, if they had their defaults."""
+    return gradients[: len(ctx.needs_input_grad)]
+
+
 def _save_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
     x, parts, format, bias, shape = inputs
     _save(ctx, x, parts, format, None, shape)
@@ -39,7 +44,7 @@ def _save_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 def _linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     bias = grad.sum_to_size(grad.shape[-1]) if ctx.trains_bias else None
-    return *_gradient_of_x(ctx, grad), bias, None
+    return _for_given(ctx, *_gradient_of_x(ctx, grad), bias, None)
 
 
 def _save_moe_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -53,7 +58,7 @@ def _moe_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     if ctx.bias_shape is not None:
         sums = grad.new_zeros(ctx.bias_shape, dtype=torch.float32)
         bias = sums.index_put([ctx.saved_tensors[0]], grad.float(), accumulate=True).to(grad.dtype)
-    return *_gradient_of_x(ctx, grad), None, bias, None
+    return _for_given(ctx, *_gradient_of_x(ctx, grad), None, bias, None)
 
 
 def _transposed_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

@@ -1,7 +1,5 @@
 """Runs a direct op's definition: on real tensors, or to write its program (csrc/Program.h)."""
 
-import concurrent.futures
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from fly_torch._direct import definitions
 from fly_torch._direct.checks import CHECKS
+from fly_torch._direct.thread import on_own_thread
 from fly_torch._direct.tracing import Body
 from fly_torch._ops import Call, RunKernel, is_kernel_call, returns_list
-
-# Tracing patches torch for the whole process.
-_planning = threading.Lock()
 
 
 def _on_device(call: Call, device: torch.device) -> Call:
@@ -94,7 +90,7 @@ class _Recorder:
 
 def _write_program(op: str, described: list[Any]) -> dict[str, Any]:
     recorder = _Recorder()
-    with _planning, FakeTensorMode():
+    with FakeTensorMode():
         args = [_parse(each, recorder.argument) for each in described]
         results = run_definition(op, recorder.run_kernel, *args)
     return {
@@ -111,6 +107,4 @@ def _parse(text: Any, make: Callable[[dict[str, Any]], Any]) -> Any:
 
 
 def plan(call: dict[str, Any]) -> dict[str, Any]:
-    """In a thread of its own, which has none of the caller's modes, dispatch keys or hooks."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_write_program, call["op"], call["args"]).result()
+    return on_own_thread(lambda: _write_program(call["op"], call["args"]))

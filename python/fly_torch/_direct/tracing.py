@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fly_torch._direct import is_direct_op
 from fly_torch._direct.checks import Spec
 from fly_torch._products import PRODUCTS
 from fly_torch._rewrite import rewrite_graph
@@ -63,5 +64,8 @@ def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
         fallbacks = rewrite_graph(module.graph, strict=False, takes_all=True)
     if fallbacks:
         raise ValueError(f"the compiler cannot take {fallbacks[0].op}, as {fallbacks[0].reason}")
+    for node in module.graph.nodes:
+        if is_direct_op(node.target):
+            raise ValueError(f"a format may call fly.unpack, but not {node.target}")
     assert not environment.replacements, "the graph must serve any number of rows"
     return module

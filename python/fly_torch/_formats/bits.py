@@ -42,6 +42,19 @@ def unpack(words: Tensor, bits: int, msb_first: bool = False) -> Tensor:
     return codes.flatten(-2)[..., : words.shape[-1] * width // bits]
 
 
+def unpack_op(
+    packed: Tensor,
+    bits: int,
+    signed: bool = False,
+    msb_first: bool = False,
+    count: int | None = None,
+) -> Tensor:
+    """`torch.ops.fly.unpack`. Our graphs have this in its place, so that it fuses."""
+    values = unpack(packed, bits, msb_first)[..., :count]
+    values = (values << 8 - bits).view(torch.int8) >> 8 - bits if signed else values
+    return values.clone(memory_format=torch.contiguous_format)
+
+
 def pack(codes: Tensor, bits: int, msb_first: bool = False) -> Tensor:
     """Of uint8 codes that fit. The last byte is filled with zeros."""
     period = _in_periods(codes, math.lcm(bits, 8) // bits).unbind(-1)
