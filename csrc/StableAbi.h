@@ -56,7 +56,7 @@ constexpr uint64_t kVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
 struct Functions {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define FLY_DECLARE(name, Result, ...) Result (*name)(__VA_ARGS__) = nullptr;
-  FLY_STABLE_ABI(FLY_DECLARE)
+  FLY_STABLE_ABI(FLY_DECLARE) // NOLINT(bugprone-reserved-identifier): the names are torch's
 #undef FLY_DECLARE
 };
 

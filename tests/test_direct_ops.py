@@ -313,6 +313,16 @@ def test_a_forked_child_plans_too():
     """)
 
 
+def test_a_format_may_read_a_small_table_from_around_it():
+    small, large, codes = torch.randn(256), torch.randn(5000), random_bits(4, 16)
+    fly_torch.register_format("small_table", lambda codes: small[codes.long()] + torch.arange(16))
+    fly_torch.register_format("large_table", lambda codes: large[codes.long() * 9])
+    actual = ops.dequantize([codes], "small_table", torch.float32)
+    assert torch.equal(actual, small[codes.long()] + torch.arange(16))
+    with pytest.raises(RuntimeError, match="must be one of the parts"):
+        ops.dequantize([codes], "large_table", torch.float32)
+
+
 def test_a_users_format():
     def decode(packed, book, shape):
         codes = torch.empty(shape, dtype=torch.int64, device=packed.device)

@@ -83,7 +83,7 @@ private:
   /// started steps still read.
   int64_t registers() const {
     double weights = blocking.rowTiles * unit.rowsPerLine * blocking.terms;
-    double sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
+    int64_t sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
     double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
     return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 +
                        (blocking.grouped ? 0.225 * weights : 0) + 1.7 * staged);

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fly_torch import _formats
@@ -26,7 +26,7 @@ class Spec(NamedTuple):
         """A symbolic size becomes fixed."""
         return Spec(tensor.dtype, tuple(map(int, tensor.shape)))
 
-    def empty(self, device: torch.device | str = "meta") -> Tensor:
+    def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
@@ -41,8 +41,13 @@ def _require(condition: bool, expected: str, got: object) -> None:
 def _trying(format: str, specs: Sequence[Spec]) -> Iterator[list[Tensor]]:
     """Runs a format's function on tensors with no data, and says in an error what it was given."""
     _formats.find_format(format)
-    with _disable_current_modes(), unset_fake_temporarily():
-        tensors = [spec.empty() for spec in specs]
+    with (
+        _disable_current_modes(),
+        unset_fake_temporarily(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        torch.device("cpu"),
+    ):
+        tensors = [spec.empty("cpu") for spec in specs]
         try:
             yield tensors
         except (ValueError, RuntimeError, IndexError) as error:

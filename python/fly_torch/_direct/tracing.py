@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fly_torch._direct import is_direct_op
 from fly_torch._direct.checks import Spec
+from fly_torch._graph_editor import call_before
 from fly_torch._products import PRODUCTS
 from fly_torch._rewrite import rewrite_graph
 
@@ -38,6 +39,14 @@ class Body:
         specs[: self.batched] = [Spec(dtype, shape[1:]) for dtype, shape in specs[: self.batched]]
         with _disable_current_modes(), unset_fake_temporarily():
             return _trace(self, tuple(specs))
+
+
+def _build_in_tables(module: GraphModule) -> None:
+    """Makes constants of the tensors that a function reads from around it."""
+    lift = torch.ops.aten.lift_fresh_copy.default
+    for table in module.graph.find_nodes(op="get_attr"):
+        for user in [each for each in table.users if each.target is not lift]:
+            user.replace_input_with(table, call_before(user, lift, table))
 
 
 @functools.lru_cache(1024)
@@ -61,10 +70,13 @@ def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
         ]
         functional = dispatch_functionalize(function, FunctionalTensorMode())
         module: GraphModule = make_fx(functional, table)(*examples)
+        _build_in_tables(module)
         fallbacks = rewrite_graph(module.graph, strict=False, takes_all=True)
     if fallbacks:
         raise ValueError(f"the compiler cannot take {fallbacks[0].op}, as {fallbacks[0].reason}")
     for node in module.graph.nodes:
+        if node.op == "get_attr":
+            raise ValueError("a table of over 4,096 elements must be one of the parts")
         if is_direct_op(node.target):
             raise ValueError(f"a format may call fly.unpack, but not {node.target}")
     assert not environment.replacements, "the graph must serve any number of rows"
