@@ -50,9 +50,10 @@ class TestOnDevice:
     )
     def test_a_large_batch_goes_to_the_vendor(self, product, device):
         def function(x, *parts):
-            return product(x, decode(*parts))
+            return product(x, decode(*parts).to(x.dtype))
 
         parts, x = make(256, 256, device), activations(1200, 256, device).view(2, 600, 256)
+        x = x.float() if device == "cpu" else x
         actual = torch.compile(function, backend="fly")(x, *parts)
         assert_within_bound(actual, product(x.double(), decode(*parts).double()))
         report = fly_torch.explain(function, x, *parts)
@@ -113,6 +114,20 @@ class TestOnDevice:
         monkeypatch.setattr("fly_torch._tuning._fastest", None)
         with torch._inductor.config.patch(force_disable_caches=True):
             check(compiled(x, *parts), x, parts)
+
+
+def test_a_cpu_without_bfloat16_fuses_any_batch():
+    args = activations(600, 256, "cpu"), *make(64, 256, "cpu")
+    assert not fly_torch.explain(linear, *args, target="x86-64-v3").fallbacks
+
+
+def test_an_epilogue_follows_the_vendors_product():
+    def layer(x, bias, *parts):
+        return (F.linear(x, decode(*parts).float(), bias) * bias).half()
+
+    args = torch.randn(300, 256), torch.randn(64), *make(64, 256, "cpu")
+    assert len(fly_torch.explain(layer, *args).kernels) == 2
+    assert_within_bound(torch.compile(layer, backend="fly")(*args), layer(*args).double())
 
 
 def test_changing_depths_settle_on_the_vendor(tmp_path, monkeypatch):

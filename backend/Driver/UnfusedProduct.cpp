@@ -52,9 +52,14 @@ bool prefersUnfused(const RegionGraph &region, const Specialization &specializat
   const RegionNode *product = region.product();
   if (!product)
     return false;
-  bool usesMatrixUnit = machine.isGpu() && product->dtype->isHalf();
-  return specialization.general ||
-         specialization.batch > (usesMatrixUnit ? kLargestMatrixBatch : kLargestVectorBatch);
+  if (specialization.general)
+    return true;
+  if (!product->dtype->isHalf())
+    return specialization.batch > kLargestVectorBatch;
+  if (machine.isGpu())
+    return specialization.batch > kLargestMatrixBatch;
+  // Without bfloat16 instructions, torch's product takes over twice as long as ours.
+  return !machine.widensHalfProducts && specialization.batch > kLargestVectorBatch;
 }
 
 UnfusedProduct::UnfusedProduct(const RegionGraph &region) {

@@ -56,6 +56,8 @@ struct Machine {
   /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
   bool computesBFloatPairs = false;
   bool roundsToBFloat = true;
+  /// Whether torch has only `f32` instructions for its own product of 16-bit floats.
+  bool widensHalfProducts = false;
   /// What it converts to `f32` by itself, with the cheapest first.
   ArrayRef<CodeFormat> conversions = {};
   /// Whether its assembler moves reads down to their uses, unless a branch is in the way.

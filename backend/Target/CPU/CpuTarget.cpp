@@ -35,7 +35,8 @@ Chip hostChip() {
           present.lookup("avx512bf16")};
 }
 
-Machine cpuMachine(Permutes permutes) {
+Machine cpuMachine(const Chip &chip) {
+  Permutes permutes = chip.permutes;
   bool wide = permutes == Permutes::Avx512;
   return {.tileStoreBytes = 256,
           .tileLoadBytes = 128,
@@ -50,6 +51,7 @@ Machine cpuMachine(Permutes permutes) {
                                                              : 64U,
           .tableSetBytes = 32 << 10,
           .permutesOnlyBytes = !wide,
+          .widensHalfProducts = !chip.convertsToBFloat,
           .vectorFloats = wide ? 16U : 8U,
           .vectorRegisters = wide ? 32U : 16U};
 }
@@ -57,7 +59,7 @@ Machine cpuMachine(Permutes permutes) {
 class CpuTarget : public Target {
 public:
   explicit CpuTarget(const Chip &chip)
-      : Target(chip.name + " " + chip.features, cpuMachine(chip.permutes)), chip(chip) {}
+      : Target(chip.name + " " + chip.features, cpuMachine(chip)), chip(chip) {}
 
   std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
     using Results = std::optional<SmallVector<Value>>;

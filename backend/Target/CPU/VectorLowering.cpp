@@ -107,8 +107,7 @@ Value widenFields(Builder &b, UnpackOp unpack, unsigned bits, unsigned count) {
 }
 
 /// Each lane's field in its low bits, under whatever followed it.
-Value shuffleFields(Builder &b, UnpackOp unpack) {
-  ArrayRef<int64_t> positions = unpack.getPositions();
+Value shuffleFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions) {
   int64_t width = unpack.getWidth();
   auto shifts = llvm::map_to_vector(positions, [](int64_t position) { return position % 8; });
   uint64_t needed = *llvm::max_element(shifts) + width;
@@ -126,6 +125,25 @@ Value shuffleFields(Builder &b, UnpackOp unpack) {
   return b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
 }
 
+/// For 64 entries of 32 bits whose low halves are zero; null otherwise. With lanes i and i + 16 in
+/// one word, a shift and a mask widen them, where two more permutes would.
+Value lookUpTopHalves(Builder &b, Value table, UnpackOp unpack) {
+  ArrayRef<int64_t> positions = unpack.getPositions();
+  std::optional<APInt> low = splatValue(tablePlane(b, table, 0, 16));
+  if (!low || !low->isZero() || positions.size() % 32 != 0)
+    return {};
+  SmallVector<Value> parts;
+  for (size_t first = 0; first < positions.size(); first += 32) {
+    auto paired = llvm::map_to_vector(llvm::seq<size_t>(32), [&](size_t lane) {
+      return positions[first + lane / 2 + lane % 2 * 16];
+    });
+    Value codes = b.resize(shuffleFields(b, unpack, paired), 16);
+    Value words = b.regroup(kWords1024.emit(b, tablePlane(b, table, 16, 16), codes), 32);
+    parts.append({b.shiftLeft(words, 16), b.bitAnd(words, 0xFFFF0000)});
+  }
+  return b.concatenate(parts);
+}
+
 } // namespace
 
 Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
@@ -137,7 +155,7 @@ Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
   if (!lanes)
     lanes = widenFields(b, unpack, 8, 16);
   if (!lanes)
-    lanes = shuffleFields(b, unpack);
+    lanes = shuffleFields(b, unpack, unpack.getPositions());
   if (!lanes)
     return {};
   Value fields = b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
@@ -157,9 +175,12 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   auto unpack = codes.getDefiningOp<UnpackOp>();
   if (unpack && permute.bits > 8 && 1U << unpack.getWidth() == laneCount(table.getType()) &&
       (table.getDefiningOp<TableRowOp>() || length >= permute.entries || permute.bits == 32)) {
+    if (&permute == &kWords1024 && length == permute.entries && bits == 32)
+      if (Value entries = lookUpTopHalves(b, table, unpack))
+        return b.bitcast(entries, getElementTypeOrSelf(lookup.getType()));
     codes = widenFields(b, unpack, permute.bits, permute.lanes);
     if (!codes)
-      codes = shuffleFields(b, unpack);
+      codes = shuffleFields(b, unpack, unpack.getPositions());
     table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
                                               [&](int64_t entry) { return entry % length; }));
   }
