@@ -117,6 +117,13 @@ def test_a_model_that_we_quantised_is_saved_and_loaded(tmp_path):
     assert_same_logits(halved, twin, tolerance=3e-2)
 
 
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_other_gguf_architectures(kind, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, initializer_range=0.2)
+    twin = transformers.AutoModelForCausalLM.from_config(config)
+    assert_same_logits(load(writers.gguf_file, twin, tmp_path), twin)
+
+
 def test_a_gguf_files_frequency_factors_apply(tmp_path):
     twin, factors = small_llama(initializer_range=0.2), torch.linspace(1, 8, 16)
     twin.model.rotary_emb.inv_freq /= factors

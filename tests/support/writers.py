@@ -92,7 +92,7 @@ def compressed_tensors(model, folder, preset="W4A16_ASYM"):
 
 def gguf_file(model, folder, kind=gguf.GGMLQuantizationType.Q4_0, extra=None):
     config = model.config
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    writer = gguf.GGUFWriter(folder / "model.gguf", config.model_type)
     writer.add_name("model")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -101,19 +101,22 @@ def gguf_file(model, folder, kind=gguf.GGMLQuantizationType.Q4_0, extra=None):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
+    )
     for name, weight in model.named_parameters():
-        stored, values = names.get_name(name, (".weight",)), weight.detach().float().numpy()
+        stored, values = names.get_name(name, (".weight", ".bias")), weight.detach().float().numpy()
         if weight.ndim == 1:
             writer.add_tensor(stored, values)
             continue
         own = kind if "layers" in name else gguf.GGMLQuantizationType.Q8_0
         blocks = gguf.quantize(values, own)
         weight.data = torch.from_numpy(gguf.dequantize(blocks, own)).to(weight.dtype)
-        if "q_proj" in name or "k_proj" in name:
+        if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
             blocks = (
                 blocks.reshape(-1, 2, config.head_dim // 2, blocks.shape[1])
                 .swapaxes(1, 2)

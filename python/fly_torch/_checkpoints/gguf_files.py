@@ -19,8 +19,8 @@ _ARCHITECTURES = {
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def _map_tensors(path: Path) -> tuple[str, dict[str, Tensor], dict[str, str]]:
-    """The architecture, the tensors, and the formats of those that are packed."""
+def _map_tensors(path: Path) -> tuple[str, int | None, dict[str, Tensor], dict[str, str]]:
+    """The architecture, any size of a head, the tensors, and the formats of those that are packed."""
     try:
         reader = gguf.GGUFReader(path, "c")
         architecture = reader.fields["general.architecture"].contents()
@@ -31,6 +31,12 @@ def _map_tensors(path: Path) -> tuple[str, dict[str, Tensor], dict[str, str]]:
             f"the GGUF architecture {architecture!r} is not supported: expected one of "
             + ", ".join(_ARCHITECTURES)
         )
+    head, scaling = (
+        field.contents() if (field := reader.get_field(f"{architecture}.{name}")) else None
+        for name in ("attention.key_length", "rope.scaling.type")
+    )
+    if scaling not in (None, "none"):
+        raise ValueError(f"the GGUF position scaling {scaling!r} is not supported")
     tensors, formats = {}, {}
     for each in reader.tensors:
         kind, data = each.tensor_type.name, torch.from_numpy(each.data)
@@ -39,7 +45,7 @@ def _map_tensors(path: Path) -> tuple[str, dict[str, Tensor], dict[str, str]]:
             formats[each.name] = f"gguf_{kind.lower()}"
             if formats[each.name] not in FORMATS:
                 raise ValueError(f"{each.name} has the GGUF type {kind}, which is not supported")
-    return architecture, tensors, formats
+    return architecture, head, tensors, formats
 
 
 def _halves_apart(rows: Tensor, heads: int) -> Tensor:
@@ -48,8 +54,10 @@ def _halves_apart(rows: Tensor, heads: int) -> Tensor:
 
 
 def read(path: Path) -> Checkpoint:
-    architecture, stored, formats = _map_tensors(path)
+    architecture, head, stored, formats = _map_tensors(path)
     config = AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
+    if head:
+        config.head_dim = head
     if "output.weight" not in stored and "token_embd.weight" in formats:
         config.tie_word_embeddings = False
         stored["output.weight"] = stored["token_embd.weight"]
