@@ -20,7 +20,7 @@ _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def _map_tensors(path: Path) -> tuple[str, int | None, dict[str, Tensor], dict[str, str]]:
-    """The architecture, any size of a head, the tensors, and the formats of those that are packed."""
+    """The architecture, any size of a head, the tensors, and the packed ones' formats."""
     try:
         reader = gguf.GGUFReader(path, "c")
         architecture = reader.fields["general.architecture"].contents()
