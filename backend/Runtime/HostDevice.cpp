@@ -2,6 +2,7 @@
 #include "Runtime/Device.h"
 #include "Support/Error.h"
 
+#include "llvm/ExecutionEngine/Orc/EPCDynamicLibrarySearchGenerator.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/TargetParser/Host.h"
@@ -66,6 +67,11 @@ public:
     if (!jit) {
       llvm::InitializeNativeTarget();
       jit = orFail(llvm::orc::LLJITBuilder().create(), "starting the JIT");
+      // It converts float16 on chips that cannot, and Python does not load it for all to see.
+      jit->getProcessSymbolsJITDylib()->addGenerator(
+          orFail(llvm::orc::EPCDynamicLibrarySearchGenerator::Load(jit->getExecutionSession(),
+                                                                   "libgcc_s.so.1"),
+                 "opening the compiler's support library"));
     }
     llvm::Expected<llvm::orc::JITDylib &> library = jit->createJITDylib(std::to_string(loaded++));
     if (!library)
