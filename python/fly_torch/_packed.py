@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fly_torch._direct.checks import weight_shape
+from fly_torch._formats.bits import INTEGER_OF_BYTES
 
 # Stored layers must open in every later release: raise this with any change, and migrate.
 _VERSION = 1
 RECORD = "packing"
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def read_record(record: Tensor, name: str) -> tuple[str, list[int], int]:
@@ -71,7 +71,7 @@ class Packed(nn.Module):
         def keeping_bits(tensor: Tensor) -> Tensor:
             if all(tensor is not part for part in parts):
                 return fn(tensor)
-            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            bits = tensor.view(INTEGER_OF_BYTES[tensor.element_size()])
             moved = fn(bits)
             return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
                 tensor.dtype

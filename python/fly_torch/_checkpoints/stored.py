@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from fly_torch._formats import find_format
 from fly_torch._layers import PackedEmbedding, PackedLinear, weight_of_linear
 from fly_torch._packed import Packed
 
@@ -65,7 +66,7 @@ class Checkpoint:
         try:
             if not isinstance(module, nn.Embedding):
                 self.layers[name] = PackedLinear(parts, format, bias, shape)
-            elif format.startswith("gguf_"):
+            elif find_format(format).by_rows:
                 self.layers[name] = PackedEmbedding(parts, format, shape)
             else:
                 raise ValueError(f"an embedding in {format} is not supported")

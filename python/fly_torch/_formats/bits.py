@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fly_torch._formats.format import split_last
 
-_SIGNED = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_BYTES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _in_periods(values: Tensor, period: int) -> Tensor:
@@ -23,7 +23,7 @@ def _shifted(values: Tensor, left: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, msb_first: bool = False) -> Tensor:
     """Every whole code, as uint8."""
-    words, width = words.view(_SIGNED[words.element_size()]), words.element_size() * 8
+    words, width = words.view(INTEGER_OF_BYTES[words.element_size()]), words.element_size() * 8
     period = _in_periods(words, math.lcm(bits, width) // width).unbind(-1)
 
     def piece(start: int, word: int) -> Tensor:
