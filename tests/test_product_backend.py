@@ -139,7 +139,7 @@ def test_changing_depths_settle_on_the_vendor(tmp_path, monkeypatch):
     for k in range(20, 140, 4):
         x, parts = activations(3, k, "cpu"), WORKLOADS["ternary"].make(90, k, "cpu")
         assert_within_bound(compiled(x, *parts), ternary(x, *parts).double())
-    assert len(list(tmp_path.glob("*.kernel"))) <= 16 + 5
+    assert 0 < len(list(tmp_path.glob("*.kernel"))) <= 16 + 5
 
 
 def experts(x, ids, *parts):
