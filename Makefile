@@ -18,6 +18,7 @@ test: build
 bench: build
 	python benchmarks/decodes.py
 	python benchmarks/products.py
+	python benchmarks/formats.py
 	python benchmarks/loading.py
 	python benchmarks/models.py
 

@@ -1,8 +1,6 @@
 """Peak memory while `from_pretrained` loads a checkpoint and every weight is read once."""
 
 import argparse
-import concurrent.futures
-import multiprocessing
 import re
 import tempfile
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 import fly_torch
 import torch
 from models import small_model
+from processes import side_by_side
 from report import Row, Tables, main, print_table
 
 
@@ -40,14 +39,11 @@ def load(path: Path) -> Row:
 def measure(device: str, options: Any) -> Tables:
     if device != "cpu":
         return {}
-    context, rows = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as folder:
         paths = options.checkpoints or [Path(folder, "int4")]
         if not options.checkpoints:
             small_model("int4").save_pretrained(paths[0])
-        for path in paths:
-            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-                rows[path.name] = pool.submit(load, path).result()
+        rows = {path.name: side_by_side(load, [[path]])[0] for path in paths}
     print_table("cpu: loading", rows, lambda _, row: ["limit"] * (row["peak MB"] > row["limit MB"]))
     return {"cpu: loading": rows}
 

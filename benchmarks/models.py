@@ -4,9 +4,7 @@ A GPU runs Llama-3-8B's shapes with random weights, and a CPU a small pretrained
 """
 
 import argparse
-import concurrent.futures
 import functools
-import multiprocessing
 import os
 import resource
 import statistics
@@ -19,6 +17,7 @@ import fly_torch
 import peers
 import torch
 import transformers
+from processes import alone, side_by_side
 from report import Row, Tables, main, print_table
 from torch import Tensor, nn
 
@@ -99,15 +98,11 @@ def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -
     first = seconds(step, 1)
     # A CUDA graph is recorded in the calls after the first.
     seconds(step, 3)
-    took = statistics.median(seconds(step, STEPS if decodes else 1) for _ in range(ROUNDS))
+    with alone():
+        took = statistics.median(seconds(step, STEPS if decodes else 1) for _ in range(ROUNDS))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = resident if device == "cpu" else torch.cuda.max_memory_allocated()
     return {"tokens/s": ids.numel() / took, "peak MB": peak / 1e6, "cold s": first}
-
-
-def in_new_process(*arguments: Any) -> Row:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run_case, *arguments).result()
 
 
 def missed(device: str, phase: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:
@@ -134,11 +129,12 @@ def measure(device: str, options: Any) -> Tables:
     for phase in options.phases:
         title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
         rows = tables[title] = {}
-        for variant in VARIANTS[device]:
+        for variants in [VARIANTS[device]] if options.together else zip(VARIANTS[device]):
             with tempfile.TemporaryDirectory() as folder:
-                case = (device, variant, phase, options, folder)
-                rows[variant] = in_new_process(*case)
-                rows[variant]["warm s"] = in_new_process(*case)["cold s"]
+                cases = [(device, each, phase, options, f"{folder}/{each}") for each in variants]
+                cold, warm = side_by_side(run_case, cases), side_by_side(run_case, cases)
+            for variant, first, second in zip(variants, cold, warm, strict=True):
+                rows[variant] = first | {"warm s": second["cold s"]}
         print_table(title, rows, functools.partial(missed, device, phase, rows))
     return tables
 
@@ -148,4 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES))
     parser.add_argument("--layers", type=int, default=32, help="of the GPU's model")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
+    parser.add_argument(
+        "--together", action="store_true", help="compile a phase's variants at once, in 40 GB"
+    )
     main(parser, "models", measure)

@@ -35,7 +35,7 @@ class TinygemmLinear(torch.nn.Module):
         self.layer = tinygemm(n, k)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x.flatten(0, -2)).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+        return self.layer(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1)
 
 
 def marlin(n: int, k: int) -> Layer:

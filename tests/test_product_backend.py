@@ -162,6 +162,7 @@ def test_graphs_and_streams_on_a_gpu(m):
     inputs, streams = [activations(m, 1024, "cuda") for _ in range(4)], []
     results = []
     compiled(inputs[0], *parts)
+    assert launches_during(lambda: compiled(inputs[0], *parts))[1] == 1
     torch.cuda.synchronize()
     for x in inputs:
         streams.append(torch.cuda.Stream())
@@ -184,6 +185,7 @@ def test_experts_need_no_synchronisation_on_a_gpu():
     x, ids = activations(3, 256, "cuda"), torch.tensor([1, 4, 7], device="cuda")
     compiled = torch.compile(experts, backend="fly")
     compiled(x, ids, *parts)
+    assert launches_during(lambda: compiled(x, ids, *parts))[1] == 1
     # Capture fails at any synchronisation.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,0 +1,129 @@
+"""`torch.ops.fly.linear` for the built-in formats, beside a dense weight."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import fly_torch  # noqa: F401
+import gguf
+import torch
+import torch.nn.functional as F
+from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
+from fly_torch._formats import FORMATS
+from fly_torch._timing import gpu_time, host_times, rotation
+from report import Row, Tables, main, print_table
+from torch import Tensor
+
+ops = torch.ops.fly
+GROUP = 128
+BATCHES = {"cuda": [1, 16, 64, 256, 2048], "cpu": [1, 16]}
+
+
+class Case(NamedTuple):
+    format: str
+    # Takes N and K, and gives parts on the default device.
+    make: Callable[[int, int], list[Tensor]]
+    dtype: torch.dtype = torch.bfloat16
+
+
+def _bytes(*shape: int) -> Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def _words(rows: int, columns: int) -> Tensor:
+    return _bytes(rows, columns * 4).view(torch.int32)
+
+
+def _scales(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    return (torch.rand(shape) * 0.02 + 0.005).to(dtype)
+
+
+def _quantized(format: str, n: int, k: int) -> list[Tensor]:
+    parts: list[Tensor] = ops.quantize(torch.randn(n, k, dtype=torch.bfloat16), format)
+    return parts
+
+
+def _gptq(bits: int, n: int, k: int) -> list[Tensor]:
+    return [_words(k * bits // 32, n), _words(k // GROUP, n * bits // 32), _scales(k // GROUP, n)]
+
+
+def _act_order(n: int, k: int) -> list[Tensor]:
+    return [*_gptq(4, n, k), (torch.randperm(k) // GROUP).int()]
+
+
+def _awq(n: int, k: int) -> list[Tensor]:
+    return [_words(k, n // 8), *_gptq(4, n, k)[1:]]
+
+
+def _nested_nf4(n: int, k: int) -> list[Tensor]:
+    codes, absmax, book = _quantized("nf4", n, k)
+    nested = [torch.rand(len(absmax) // 256), torch.linspace(-1, 1, 256), torch.tensor(1.0)]
+    return [codes, _bytes(len(absmax)), book, *nested]
+
+
+def _gguf(format: str, n: int, k: int) -> list[Tensor]:
+    """Clearing a high bit of every byte leaves every scale finite."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format[5:].upper()]]
+    return [_bytes(n, k // weights * size) & 0xBB]
+
+
+CASES = {
+    **{
+        name: Case(name, functools.partial(_quantized, name))
+        for name in ("int4", "int8", "mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "nvfp4", "nf4")
+    },
+    "nf4_nested": Case("nf4", _nested_nf4),
+    **{
+        f"gptq_int{bits}": Case(f"gptq_int{bits}", functools.partial(_gptq, bits), torch.float16)
+        for bits in (2, 3, 4, 8)
+    },
+    "gptq_act_order": Case("gptq_int4", _act_order, torch.float16),
+    "awq": Case("awq", _awq, torch.float16),
+    "bitnet": Case("bitnet", lambda n, k: [_bytes(n // 4, k), _scales(1, dtype=torch.bfloat16)]),
+    **{name: Case(name, functools.partial(_gguf, name)) for name in FORMATS if "gguf" in name},
+}
+
+
+def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor]]]:
+    """One call for each copy of the weight, after a check of the first one's values."""
+    n, k = GPU_SHAPE if device == "cuda" else CPU_SHAPE
+    format, make, dtype = CASES.get(name, Case("", lambda n, k: [torch.randn(n, k).bfloat16()]))
+    with torch.device(device):
+        first = make(n, k)
+        copies = rotation(lambda: make(n, k), total_bytes(first)) if device == "cuda" else [first]
+        inputs = [torch.randn(m, k, dtype=dtype) for m in BATCHES[device]]
+
+    def linear(x: Tensor, parts: list[Tensor]) -> Any:
+        return ops.linear(x, parts, format, shape=(n, k)) if format else F.linear(x, *parts)
+
+    weight = ops.dequantize(first, format, dtype, (n, k)) if format else first[0]
+    for x in inputs:
+        exact = x[:16].double() @ weight.double().t()
+        if not (linear(x, first)[:16] - exact).norm() < 2**-7 * exact.norm():
+            raise SystemExit(f"{name} is outside its error bound at a batch of {len(x)}")
+    return {len(x): [functools.partial(linear, x, parts) for parts in copies] for x in inputs}
+
+
+def time_calls(calls: list[Callable[[], Tensor]], device: str) -> float:
+    return gpu_time(calls, 9) if device == "cuda" else host_times({"": calls[0]}, 7, 3)[""]
+
+
+@torch.inference_mode()
+def measure(device: str, options: Any) -> Tables:
+    calls = {name: calls_by_batch(name, device) for name in ["dense", *options.cases]}
+    rows: dict[str, Row] = {name: {} for name in calls}
+    # Small batches come first: a large one heats a card, and slows what follows it.
+    for m in BATCHES[device]:
+        for name, row in rows.items():
+            row[str(m)] = time_calls(calls[name][m], device)
+    n, k = GPU_SHAPE if device == "cuda" else CPU_SHAPE
+    title = f"{device}: {n} x {k}, microseconds by format and batch"
+    print_table(title, rows, lambda _, row: ["dense"] * (row["1"] > rows["dense"]["1"]))
+    return {title: rows}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    main(parser, "formats", measure)
