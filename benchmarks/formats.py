@@ -1,15 +1,16 @@
-"""`torch.ops.fly.linear` for the built-in formats, beside a dense weight."""
+"""A packed layer in each built-in format, beside a dense one."""
 
 import argparse
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import fly_torch  # noqa: F401
+import fly_torch
 import gguf
 import torch
-import torch.nn.functional as F
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
+from fly_torch._checkpoints.repacking import repack_all
 from fly_torch._formats import FORMATS
 from fly_torch._timing import gpu_time, host_times, rotation
 from report import Row, Tables, main, print_table
@@ -25,6 +26,8 @@ class Case(NamedTuple):
     # Takes N and K, and gives parts on the default device.
     make: Callable[[int, int], list[Tensor]]
     dtype: torch.dtype = torch.bfloat16
+    # As `from_pretrained` does.
+    repack: bool = False
 
 
 def _bytes(*shape: int) -> Tensor:
@@ -63,9 +66,9 @@ def _nested_nf4(n: int, k: int) -> list[Tensor]:
 
 
 def _gguf(format: str, n: int, k: int) -> list[Tensor]:
-    """Clearing a high bit of every byte leaves every scale finite."""
+    """Wherever a scale lies, these bits keep it finite and not subnormal."""
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format[5:].upper()]]
-    return [_bytes(n, k // weights * size) & 0xBB]
+    return [_bytes(n, k // weights * size) & 0x7B | 0x20]
 
 
 CASES = {
@@ -83,26 +86,38 @@ CASES = {
     "bitnet": Case("bitnet", lambda n, k: [_bytes(n // 4, k), _scales(1, dtype=torch.bfloat16)]),
     **{name: Case(name, functools.partial(_gguf, name)) for name in FORMATS if "gguf" in name},
 }
+CASES |= {
+    f"{name}+repack": CASES[name]._replace(repack=True)
+    for name in ("gptq_int4", "gptq_act_order", "awq")
+}
+
+
+def make_layer(name: str, n: int, k: int) -> Any:
+    if name == "dense":
+        return torch.nn.Linear(k, n, bias=False, dtype=torch.bfloat16)
+    case = CASES[name]
+    layers: dict[str, Any] = {
+        name: fly_torch.PackedLinear(case.make(n, k), case.format, None, (n, k))
+    }
+    if case.repack:
+        repack_all(layers)
+    return layers[name].to(case.dtype)
 
 
 def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor]]]:
-    """One call for each copy of the weight, after a check of the first one's values."""
+    """One call for each copy of the layer, after a check of its values."""
     n, k = GPU_SHAPE if device == "cuda" else CPU_SHAPE
-    format, make, dtype = CASES.get(name, Case("", lambda n, k: [torch.randn(n, k).bfloat16()]))
     with torch.device(device):
-        first = make(n, k)
-        copies = rotation(lambda: make(n, k), total_bytes(first)) if device == "cuda" else [first]
-        inputs = [torch.randn(m, k, dtype=dtype) for m in BATCHES[device]]
-
-    def linear(x: Tensor, parts: list[Tensor]) -> Any:
-        return ops.linear(x, parts, format, shape=(n, k)) if format else F.linear(x, *parts)
-
-    weight = ops.dequantize(first, format, dtype, (n, k)) if format else first[0]
+        layer = make_layer(name, n, k)
+    weight, copies = layer.weight, [layer]
+    if device == "cuda":
+        copies = rotation(lambda: copy.deepcopy(layer), total_bytes(layer.state_dict().values()))
+    inputs = [weight.new_empty(m, k).normal_() for m in BATCHES[device]]
     for x in inputs:
         exact = x[:16].double() @ weight.double().t()
-        if not (linear(x, first)[:16] - exact).norm() < 2**-7 * exact.norm():
+        if not (layer(x)[:16] - exact).norm() < 2**-7 * exact.norm():
             raise SystemExit(f"{name} is outside its error bound at a batch of {len(x)}")
-    return {len(x): [functools.partial(linear, x, parts) for parts in copies] for x in inputs}
+    return {len(x): [functools.partial(each, x) for each in copies] for x in inputs}
 
 
 def time_calls(calls: list[Callable[[], Tensor]], device: str) -> float:

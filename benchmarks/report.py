@@ -20,11 +20,12 @@ def print_table(
     title: str, rows: Mapping[str, Row], missed: Callable[[str, Row], list[str]]
 ) -> None:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    print(f"\n{title}\n{'':<14}" + "".join(f"{column:>12}" for column in columns))
+    width = max(map(len, rows)) + 2
+    print(f"\n{title}\n{'':<{width}}" + "".join(f"{column:>12}" for column in columns))
     for name, row in rows.items():
         cells = "".join(f"{row[each]:>12.2f}" if each in row else " " * 12 for each in columns)
         misses = ", ".join(missed(name, row))
-        print(f"{name:<14}{cells}" + (f"  MISSED: {misses}" if misses else ""), flush=True)
+        print(f"{name:<{width}}{cells}" + (f"  MISSED: {misses}" if misses else ""), flush=True)
 
 
 def _describe(devices: list[str]) -> dict[str, str]:

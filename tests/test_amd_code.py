@@ -90,7 +90,8 @@ def expected_conversion(name, chip):
     if name in ("mxfp4", "nf4") or (name == "mxfp6" and chip.startswith("gfx9")):
         return "ds_bpermute_b32"
     if name == "mxfp6":
-        return "v_"
+        # Its table is longer than the wave, so its bits are moved, across words too.
+        return "v_alignbit_b32"
     return "v_cvt_pk_f32_fp8" if chip in ("gfx942", "gfx950", "gfx1201") else "v_cvt_f32_ubyte"
 
 

@@ -8,8 +8,9 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from fly_torch._checkpoints.repacking import repack_all
 from support import writers
-from support.formats import MODEL
+from support.formats import MODEL, random_parts
 from support.kernels import run_python
 from support.targets import DEVICES, launches_during
 
@@ -82,8 +83,52 @@ def test_scheme(scheme, tmp_path):
     model = load(SCHEMES[scheme], twin, tmp_path)
     # A product may skip a weight's rounding: to float16, or in that library's NVFP4 to bfloat16.
     assert_same_logits(model, twin, tolerance=1e-2 if "NVFP4" in scheme else 1e-3)
-    if scheme == "gptq":
-        assert len(model.model.layers[0].mlp.up_proj.parts) == 3
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "format"),
+    [
+        ("awq", {"bits": 4}, "int4"),
+        ("gptq_int4", {"bits": 4}, "int4"),
+        ("gptq_int4", {"bits": 4, "desc_act": True}, "int4"),
+        ("gptq_v2_int8", {"bits": 8, "desc_act": True, "checkpoint_format": "gptq_v2"}, "int8"),
+        ("gptq_int3", {"bits": 3, "desc_act": True}, "gptq_int3"),
+        ("gptq_int2", {"bits": 2}, "gptq_int2"),
+    ],
+)
+def test_repacking_changes_no_weight_and_no_file(stored, settings, format, tmp_path):
+    twin, is_sorted = small_llama(), "desc_act" in settings
+    writers.from_definition(twin, tmp_path, stored, **settings)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    model, plain = (fly_torch.from_pretrained(tmp_path, repack=each) for each in (True, False))
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+    model.save_pretrained(tmp_path / "again")
+    again = fly_torch.from_pretrained(tmp_path / "again")
+    for name, dense in writers.linears(twin).items():
+        layers = [each.get_submodule(name) for each in (model, again, plain)]
+        assert all(torch.equal(each.weight, dense.weight) for each in layers)
+        assert [(each.format, len(each.parts), each.order is not None) for each in layers] == [
+            *[(format, 3, is_sorted)] * 2,
+            (stored, 3 + is_sorted, False),
+        ]
+    for each in (again, plain):
+        assert_same_logits(each, twin, tolerance=3e-3)
+
+
+@pytest.mark.parametrize("format", ["gptq_int4", "gptq_int3", "int4"])
+@pytest.mark.parametrize("groups", ["equal", "unequal", "symmetric"])
+def test_repacking_sorts_only_equal_groups(format, groups):
+    parts, g_idx = random_parts(format, 32, 256, tame=True), torch.randperm(256).int() // 64
+    if groups == "unequal":
+        g_idx[g_idx.argmax()] = 0
+    if groups == "symmetric" and format != "gptq_int3":
+        parts = parts[:2] if format == "int4" else [parts[0], parts[1] * 0 + 0x77777777, parts[2]]
+    layers = {"": fly_torch.PackedLinear([*parts, g_idx], format)}
+    weight = layers[""].weight
+    repack_all(layers)
+    assert torch.equal(layers[""].weight, weight)
+    assert (layers[""].order is None) == (groups == "unequal")
+    assert (len(layers[""].parts) == 2) == (groups == "symmetric" and format != "gptq_int3")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -136,7 +181,9 @@ def test_loading_decodes_nothing_and_shows_progress(tmp_path):
     output = run_python(f"""
         import fly_torch
         from support.targets import launches_during
-        assert launches_during(lambda: fly_torch.from_pretrained("{tmp_path}"), "")[1] == 0
+        load = lambda **options: fly_torch.from_pretrained("{tmp_path}", **options)
+        assert launches_during(load, "dequantize")[1] == 0
+        assert launches_during(lambda: load(repack=False), "")[1] == 0
     """)
     assert "100%" in output
 

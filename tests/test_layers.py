@@ -72,6 +72,10 @@ def test_a_layer_of_version_1_still_opens():
     layer = fly_torch.PackedLinear(random_parts("mxfp4", 1, 32), "mxfp4", torch.zeros(1))
     layer.load_state_dict(stored)
     assert layer(torch.eye(32)[:4]).flatten().tolist() == [11, 12, 11, 12]
+    record = b'{"version": 1, "format": "mxfp4", "shape": [1, 32], "parts": 2, "order": true}'
+    stored |= {"packing": torch.tensor(list(record)).byte(), "order": torch.arange(32).roll(1)}
+    layer.load_state_dict(stored)
+    assert layer(torch.eye(32)[:4]).flatten().tolist() == [12, 11, 12, 11]
 
 
 VERSION_1 = """
@@ -95,6 +99,30 @@ def test_another_format_or_version_is_refused():
     ]:
         with pytest.raises(RuntimeError, match=message):
             target.load_state_dict(stored, strict=False)
+
+
+def test_a_layer_with_an_order():
+    parts, order, x = (
+        random_parts("mxfp4", 8, 64, tame=True),
+        torch.randperm(64),
+        torch.randn(3, 64),
+    )
+    weight = torch.empty(8, 64).index_copy_(1, order, oracle("mxfp4", parts, None))
+    layer, plain = (fly_torch.PackedLinear(parts, "mxfp4", order=each) for each in (order, None))
+    assert torch.equal(layer.weight, weight)
+    assert_within_bound(layer(x), x.double() @ weight.double().t())
+    with pytest.raises(RuntimeError, match=r"64 columns, but got float32\[65\]"):
+        layer(torch.ones(65))
+    with pytest.raises(ValueError, match="each of the 64 columns once"):
+        fly_torch.PackedLinear(parts, "mxfp4", order=order // 2)
+
+    with_order, without = copy.deepcopy([each.state_dict() for each in (layer, plain)])
+    plain.load_state_dict(with_order)
+    layer.load_state_dict(without)
+    assert torch.equal(plain.weight, weight) and layer.order is None
+    del with_order["order"]
+    with pytest.raises(RuntimeError, match="order is missing"):
+        layer.load_state_dict(with_order, strict=False)
 
 
 def test_a_cast_leaves_the_parts_alone():
@@ -130,12 +158,13 @@ RANK = """
 
     def layer(format, n, k, *more):
         parts = [*random_parts(format, n, k, tame=True), *more]
-        return fly_torch.PackedLinear(parts, format, torch.randn(n), (n, k))
+        order = torch.randperm(k).int() if format == "int8" else None
+        return fly_torch.PackedLinear(parts, format, torch.randn(n), (n, k), order)
 
     def size(model):
         return sum(each.untyped_storage().nbytes() for each in model.buffers())
 
-    for format in ["mxfp4", "gguf_q4_0", "nf4", "bitnet", "gptq_int4"]:
+    for format in ["mxfp4", "gguf_q4_0", "nf4", "bitnet", "gptq_int4", "int8"]:
         g_idx = [torch.randperm(256).int() // 64] * (format == "gptq_int4")
         layers = layer(format, 256, 128), torch.nn.ReLU(), layer(format, 64, 256, *g_idx)
         whole = torch.nn.Sequential(*layers, torch.nn.Linear(64, 8))

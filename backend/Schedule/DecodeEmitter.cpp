@@ -1,8 +1,23 @@
 #include "Schedule/DecodeEmitter.h"
 
+#include "Schedule/ByteLanes.h"
 #include "Schedule/Reduction.h"
+#include "Transforms/Transforms.h"
 
 namespace fly {
+namespace {
+
+bool isWholeChunks(Value buffer) {
+  auto type = cast<BufferType>(buffer.getType());
+  AffineExpr span = getAffineConstantExpr(1, type.getContext());
+  unsigned symbols = cast<KernelOp>(buffer.getParentBlock()->getParentOp()).getSizeSymbols().size();
+  for (auto [size, stride] : llvm::zip_equal(type.getSizes(), type.getStrides()))
+    span = span + size * stride - stride;
+  return type.getAlignment() % kChunkBytes == 0 &&
+         simplifyAffineExpr(span, 0, symbols).isMultipleOf(kChunkBytes / elementBytes(buffer));
+}
+
+} // namespace
 
 DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
                              ArrayRef<LaneIndex> arguments, DecodeEmitter *parent)
@@ -54,8 +69,10 @@ Value DecodeEmitter::compute(Value value) {
     return emitIndex(*info.index, type);
   if (isa<BlockArgument>(value))
     return kernel.argument(value);
-  if (std::optional<FieldLayout> layout = analysis.fieldsOf(value))
-    return emitFields(*layout, type);
+  if (std::optional<FieldLayout> layout = analysis.fieldsOf(value)) {
+    ByteLanes bytes(*this, value);
+    return bytes ? bytes.emit() : emitFields(*layout, type);
+  }
   if (auto [acrossRuns, lane] = shared;
       acrossRuns && info.uniform && type.isF32() &&
       isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(value.getDefiningOp()))
@@ -63,6 +80,8 @@ Value DecodeEmitter::compute(Value value) {
   if (std::optional<TablePlan> plan =
           tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)
     return emitTable(*plan, value);
+  if (ByteLanes bytes(*this, value); bytes)
+    return bytes.emit();
 
   return llvm::TypeSwitch<Operation *, Value>(value.getDefiningOp())
       .Case([&](LoadOp load) { return emitGather(load); })
@@ -97,9 +116,12 @@ Value DecodeEmitter::emitIndex(const LaneIndex &index, Type type) {
 Value DecodeEmitter::emitBits(int origin, ArrayRef<int64_t> positions, unsigned width,
                               Type container) {
   auto [buffer, offset] = kernel.context.origins[origin];
-  return ReadFieldsOp::create(b, Builder::withLanes(container, positions.size()),
-                              kernel.argument(buffer), emit(offset), positions, width,
-                              ScheduledKernel::alignmentOf(buffer, offset));
+  auto read = ReadFieldsOp::create(b, Builder::withLanes(container, positions.size()),
+                                   kernel.argument(buffer), emit(offset), positions, width,
+                                   ScheduledKernel::alignmentOf(buffer, offset));
+  if (read.getAlignment() < kernel.machine.accessAlignment && isWholeChunks(buffer))
+    read->setAttr(kChunksAttribute, b.getUnitAttr());
+  return read;
 }
 
 Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {

@@ -184,9 +184,11 @@ std::optional<TablePlan> Tabulator::plan(Value value) {
   unsigned length = result->length;
   bool inRegisters = length <= machine.registerTableEntries;
   unsigned cost = kMemoryLookupCost;
-  if (inRegisters)
-    cost = std::min<unsigned>(cost, valueBytes * llvm::divideCeil(length, machine.permuteEntries) *
-                                        (machine.isGpu() ? 2 : 1));
+  if (inRegisters) {
+    // Each permute after the first needs a choice too, and on a GPU the first needs its selector.
+    unsigned steps = 2 * llvm::divideCeil(length, machine.permuteEntries);
+    cost = std::min(cost, valueBytes * (machine.isGpu() ? steps : steps - 1));
+  }
   if (inRegisters && machine.permutesOnlyBytes && valueBytes >= 4) {
     // That pays only for a table that never changes, in place of more than a conversion.
     if (!llvm::all_of(cone->shared, llvm::IsaPred<BlockArgument>) || cone->cost < kMemoryLookupCost)

@@ -1,6 +1,7 @@
 #include "Schedule/WeightEmitter.h"
 
 #include "Analysis/Evaluate.h"
+#include "Schedule/ByteLanes.h"
 
 namespace fly {
 namespace {
@@ -40,10 +41,15 @@ WeightEmitter::WeightEmitter(DecodeEmitter &emitter, Value weight)
 
 SmallVector<int64_t> WeightEmitter::cheapestOrder() {
   Value code = emitter.tables().codeOf(weight);
-  std::optional<Field> field = code ? soleField(code) : std::nullopt;
-  if (!field || format.isF32() || (scaled && !pairs))
+  if (!code || format.isF32() || (scaled && !pairs))
     return {0};
-  const PerLane<int64_t> &positions = field->positions;
+  PerLane<int64_t> positions;
+  if (std::optional<Field> field = soleField(code))
+    positions = field->positions;
+  else if (ByteLanes bytes(emitter, code); bytes)
+    positions = PerLane<int64_t>(bytes.positions());
+  else
+    return {0};
   // A byte permute gives neighbouring nibbles in the order in which they are stored.
   if (!pairs && std::abs(positions[1] - positions[0]) == 4)
     return positions[1] < positions[0] ? SmallVector<int64_t>{1, 0} : SmallVector<int64_t>{0};
@@ -256,9 +262,19 @@ SmallVector<WeightEmitter::Codes> WeightEmitter::emitCodes(const CodeTable &tabl
   std::optional<Field> field = soleField(table.code);
   if (field && (!table.first.isZero() || field->width != codeBits(table)))
     field.reset();
+  ByteLanes bytes(emitter, table.code);
+  Value packed = bytes && table.first.isZero() ? bytes.emitWords() : Value();
+  SmallVector<int64_t> places = packed ? bytes.positions() : SmallVector<int64_t>();
   SmallVector<Codes> words;
   for (unsigned lane = 0; lane < analysis.lanes; lane += perWord) {
     unsigned last = lane + perWord - 1, distance = (perWord - 1) * kHalfBits;
+    if (packed && places[last] - places[lane] == distance && places[lane] % 32 + distance < 32) {
+      unsigned bit = places[lane] % 32, offset = bit;
+      while (offset > maxOffset)
+        offset -= 8;
+      words.push_back({b.shiftRight(b.lane(packed, places[lane] / 32), bit - offset), offset});
+      continue;
+    }
     if (field && field->positions[last] - field->positions[lane] == distance) {
       // Bytes before the lowest field may not belong to the tensor.
       int64_t lowest = llvm::divideFloorSigned(*llvm::min_element(field->positions.all()), 8) * 8;

@@ -1,4 +1,4 @@
-#include "Dialect/Builder.h"
+#include "Transforms/ChunkedReads.h"
 #include "Transforms/Transforms.h"
 
 #include <set>
@@ -24,26 +24,60 @@ std::set<int64_t> bytesOf(ArrayRef<ReadFieldsOp> reads) {
   return bytes;
 }
 
-/// Covers the bytes with wide reads. A read may take bytes between needed ones, but none before the
-/// first or after the last: only those are sure to belong to the tensor.
-Pieces readPieces(ReadFieldsOp first, const std::set<int64_t> &needed, const Machine &machine) {
-  Builder b(first);
-  Pieces pieces;
+/// Covers the bytes with wide reads: their sizes, by first byte. A read may take bytes between
+/// needed ones, but none before the first or after the last: only those surely are the tensor's.
+std::map<int64_t, int64_t> planReads(const std::set<int64_t> &needed, int64_t alignment,
+                                     const Machine &machine) {
+  std::map<int64_t, int64_t> reads;
   for (auto next = needed.begin(); next != needed.end();) {
-    int64_t start = *next, alignment = std::gcd<int64_t>(first.getAlignment(), start);
+    int64_t start = *next;
     auto isWorthwhile = [&](int64_t bytes) {
-      return alignment >= std::min<int64_t>(bytes, machine.accessAlignment) &&
+      return std::gcd(alignment, start) >= std::min<int64_t>(bytes, machine.accessAlignment) &&
              start + bytes - 1 <= *needed.rbegin() &&
              *needed.lower_bound(start + bytes / 2) < start + bytes;
     };
     int64_t bytes = machine.widestAccess;
     while (bytes > 1 && !isWorthwhile(bytes))
       bytes /= 2;
+    reads[start] = bytes;
+    next = needed.lower_bound(start + bytes);
+  }
+  return reads;
+}
+
+/// Takes the stretches that are better read by chunks out of `needed`.
+Pieces readChunks(ReadFieldsOp first, std::set<int64_t> &needed, const Machine &machine) {
+  int64_t kLeastSaved = getenv("SAVED") ? atoi(getenv("SAVED")) : 4;
+  int64_t alignment = first.getAlignment();
+  // Elsewhere neighbouring lanes read neighbouring bytes, which touches few lines.
+  if (!first->hasAttr(kChunksAttribute) || !first->getParentOp()->hasAttr(kPrefetchAttribute) ||
+      alignment >= machine.accessAlignment)
+    return {};
+  Builder b(first);
+  Pieces pieces;
+  for (auto begin = needed.begin(), end = begin; begin != needed.end(); begin = end) {
+    end = std::adjacent_find(begin, needed.end(),
+                             [](int64_t byte, int64_t next) { return next - byte > kChunkBytes; });
+    end = end == needed.end() ? end : std::next(end);
+    int64_t start = *begin & -alignment, bytes = *std::prev(end) + 1 - start;
+    if (std::ssize(planReads({begin, end}, alignment, machine)) <
+        chunksFor(bytes, alignment) + kLeastSaved)
+      continue;
+    Value words = readByChunks(b, first, start, bytes);
+    pieces[start] = {totalBits(words.getType()) / 8, words};
+    needed.erase(begin, end);
+  }
+  return pieces;
+}
+
+Pieces readPieces(ReadFieldsOp first, std::set<int64_t> needed, const Machine &machine) {
+  Pieces pieces = readChunks(first, needed, machine);
+  Builder b(first);
+  for (auto [start, bytes] : planReads(needed, first.getAlignment(), machine)) {
     Type type =
         bytes < 4 ? b.getIntegerType(bytes * 8) : Builder::withLanes(b.getI32Type(), bytes / 4);
-    pieces[start] = {
-        bytes, ReadOp::create(b, type, first.getPointer(), first.getOffset(), start, alignment)};
-    next = needed.lower_bound(start + bytes);
+    pieces[start] = {bytes, ReadOp::create(b, type, first.getPointer(), first.getOffset(), start,
+                                           std::gcd<int64_t>(first.getAlignment(), start))};
   }
   return pieces;
 }

@@ -22,6 +22,30 @@ private:
   DenseMap<Value, bool> known;
 };
 
+/// `source >> shift`, cut to `width` bits. A null shift is 0.
+struct Slice {
+  Value source, shift;
+  unsigned width;
+  /// Whether nothing of the source is left above it.
+  bool reachesTop;
+};
+
+Slice sliceOf(Value value) {
+  unsigned bits = elementBits(value.getType());
+  Slice slice = {value, Value(), bits, true};
+  APInt number;
+  if (auto masked = value.getDefiningOp<arith::AndIOp>();
+      masked && matchPattern(masked.getRhs(), m_ConstantInt(&number)) && number.isMask())
+    slice = {masked.getLhs(), Value(), number.countr_one(), false};
+  if (auto shifted = slice.source.getDefiningOp<arith::ShRUIOp>()) {
+    slice.source = shifted.getLhs();
+    slice.shift = shifted.getRhs();
+    if (slice.reachesTop && matchPattern(slice.shift, m_ConstantInt(&number)) && number.ult(bits))
+      slice.width -= number.getZExtValue();
+  }
+  return slice;
+}
+
 class Merger {
 public:
   Merger(arith::SelectOp select, DataDependence &data)
@@ -43,12 +67,32 @@ public:
     return isArithmetic(first);
   }
 
+  /// Null unless both are slices of one integer, and one mask serves both.
+  Value mergeSlices(Value onTrue, Value onFalse) {
+    if (!onTrue.getType().isInteger() || !data.of(onTrue))
+      return {};
+    Slice first = sliceOf(onTrue), second = sliceOf(onFalse);
+    unsigned width = std::max(first.width, second.width);
+    auto suits = [&](const Slice &slice) {
+      return (slice.width == width || slice.reachesTop) && !(slice.shift && data.of(slice.shift));
+    };
+    if (first.source != second.source || !suits(first) || !suits(second))
+      return {};
+    Value zero = b.integer(onTrue.getType(), 0);
+    Value shift = b.select(condition, first.shift ? first.shift : zero,
+                           second.shift ? second.shift : zero);
+    Value mask = b.constant(zero.getType(), APInt::getLowBitsSet(elementBits(zero.getType()), width));
+    return b.bitAnd(b.shiftRight(first.source, shift), mask);
+  }
+
   Value merge(Value onTrue, Value onFalse) {
     if (onTrue == onFalse)
       return onTrue;
     if (Value known = merged.lookup({onTrue, onFalse}))
       return known;
-    Value result;
+    Value result = mergeSlices(onTrue, onFalse);
+    if (result)
+      return merged[{onTrue, onFalse}] = result;
     if (budget-- > 0 && areAlike(onTrue, onFalse)) {
       SmallVector<Value> operands;
       for (auto [first, second] : llvm::zip_equal(onTrue.getDefiningOp()->getOperands(),
@@ -109,8 +153,11 @@ void mergeSelects(KernelOp kernel) {
   kernel.walk([&](arith::SelectOp select) {
     Value onTrue = select.getTrueValue(), onFalse = select.getFalseValue();
     Merger merger(select, data);
-    if (!data.of(select.getCondition()) && onTrue.hasOneUse() && onFalse.hasOneUse() &&
-        merger.areAlike(onTrue, onFalse))
+    if (data.of(select.getCondition()))
+      return;
+    if (Value slice = merger.mergeSlices(onTrue, onFalse))
+      select.replaceAllUsesWith(slice);
+    else if (onTrue.hasOneUse() && onFalse.hasOneUse() && merger.areAlike(onTrue, onFalse))
       select.replaceAllUsesWith(merger.merge(onTrue, onFalse));
   });
   cleanUp(kernel);

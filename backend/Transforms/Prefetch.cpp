@@ -67,13 +67,14 @@ private:
     }
   }
 
-  /// What comes before the barrier is shared with other blocks. Narrow reads, and an odd number of
-  /// wide ones, share their cache lines with later reads.
+  /// What comes before the barrier is shared with other blocks. Narrow reads, chunks and an odd
+  /// number of wide reads share their cache lines with later reads.
   bool isReadOnce(ReadOp read) {
     auto alike = llvm::filter_to_vector(reads, [&](Operation *other) {
       return cast<ReadOp>(other).getPointer() == read.getPointer();
     });
-    return barrier->isBeforeInBlock(read) && llvm::isPowerOf2_64(alike.size()) &&
+    return barrier->isBeforeInBlock(read) && !read->hasAttr(kChunksAttribute) &&
+           llvm::isPowerOf2_64(alike.size()) &&
            llvm::all_of(alike,
                         [](Operation *op) { return totalBits(op->getResult(0).getType()) == 128; });
   }

@@ -10,10 +10,15 @@ LogicalResult checkAlgorithm(KernelOp kernel);
 
 /// Rewrites `select(c, f(a), f(b))` as `f(select(c, a, b))` where `c` depends on the position. A
 /// decode that treats its planes one by one then has a single code that everything depends on.
+/// A choice between fields of one integer becomes a shift.
 void mergeSelects(KernelOp kernel);
 
 /// Removes the checks, guards and signed corrections that known bits and ranges make needless.
 void simplifyByFacts(KernelOp kernel);
+
+/// Marks a read from a tensor that begins and ends at multiples of `kChunkBytes`.
+constexpr StringLiteral kChunksAttribute = "fly.whole_chunks";
+constexpr int64_t kChunkBytes = 16;
 
 /// Replaces each `fly.read_fields` with the widest reads that cover it, and a `fly.unpack`.
 void mergeLoads(KernelOp kernel, const Machine &machine);

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fly_torch._direct.checks import CHECKS
+from fly_torch._formats.format import describe
 from fly_torch._packed import Packed
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class PackedLinear(Packed):
-    """`nn.Linear` with a packed weight. The arguments are those of `torch.ops.fly.linear`."""
+    """`nn.Linear` with a packed weight. The arguments are those of `torch.ops.fly.linear`. With an
+    `order`, column j of the parts is column `order[j]` of the weight."""
 
     def __init__(
         self,
@@ -23,8 +25,9 @@ class PackedLinear(Packed):
         format: str,
         bias: Tensor | None = None,
         shape: Sequence[int] | None = None,
+        order: Tensor | None = None,
     ) -> None:
-        super().__init__(parts, format, shape)
+        super().__init__(parts, format, shape, order)
         if bias is not None and list(bias.shape) != self._shape[:-1]:
             raise ValueError(f"expected a bias of {self._shape[:-1]}, but got {list(bias.shape)}")
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
@@ -38,7 +41,14 @@ class PackedLinear(Packed):
         return self._shape[-2]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x, self.bias)
+        return self._multiply(self._in_order(x, self.in_features), self.bias)
+
+    def _in_order(self, x: Tensor, depth: int) -> Tensor:
+        if self.order is None:
+            return x
+        if x.shape[-1:] != (depth,):
+            raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
+        return x.index_select(-1, self.order)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):

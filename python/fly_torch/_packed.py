@@ -1,26 +1,35 @@
 """A module that holds one packed weight, and what its state dict stores."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fly_torch._direct.checks import weight_shape
 from fly_torch._formats.bits import INTEGER_OF_BYTES
+from fly_torch._formats.format import expect
 
 # Stored layers must open in every later release: raise this with any change, and migrate.
 _VERSION = 1
 RECORD = "packing"
 
 
-def read_record(record: Tensor, name: str) -> tuple[str, list[int], int]:
-    """The format, the weight's shape and the number of parts."""
+class Record(NamedTuple):
+    format: str
+    shape: list[int]
+    parts: int
+    has_order: bool
+
+
+def read_record(record: Tensor, name: str) -> Record:
     try:
         fields = json.loads(bytes(record.tolist()))
         if fields["version"] == _VERSION:
-            return str(fields["format"]), list(fields["shape"]), int(fields["parts"])
+            format, shape = str(fields["format"]), list(fields["shape"])
+            return Record(format, shape, int(fields["parts"]), bool(fields.get("order")))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{name} is damaged: it does not name a format and a version") from error
     raise ValueError(
@@ -28,26 +37,50 @@ def read_record(record: Tensor, name: str) -> tuple[str, list[int], int]:
     )
 
 
+def _check_order(order: Tensor, depth: int) -> None:
+    expect("order", order, torch.int32, torch.int64, shape=[depth])
+    if not order.is_meta and order.sort().values.tolist() != list(range(depth)):
+        raise ValueError(f"expected order to name each of the {depth} columns once")
+
+
+def _layout(*tensors: Tensor | None) -> list[object]:
+    return [each if each is None else (each.dtype, each.shape) for each in tensors]
+
+
 class Packed(nn.Module):
     """Its parts move between devices with the module, and keep their dtypes."""
 
-    def __init__(self, parts: Sequence[Tensor], format: str, shape: Sequence[int] | None) -> None:
+    order: Tensor | None
+
+    def __init__(
+        self,
+        parts: Sequence[Tensor],
+        format: str,
+        shape: Sequence[int] | None,
+        order: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.format = format
         self._count = 0
         # What the weight decodes to when it is asked for by itself.
         self._dtype = torch.get_default_dtype()
-        self._hold(parts, shape)
+        self._hold(parts, shape, order)
+        if order is not None:
+            _check_order(order, self._shape[-1])
 
-    def _hold(self, parts: Sequence[Tensor], shape: Sequence[int] | None) -> None:
+    def _hold(
+        self, parts: Sequence[Tensor], shape: Sequence[int] | None, order: Tensor | None
+    ) -> None:
         self._shape = list(weight_shape(parts, self.format, shape))
+        self.register_buffer("order", order if order is None else order.contiguous())
         for position in range(self._count):
             delattr(self, f"part{position}")
         self._count = len(parts)
         for position, part in enumerate(parts):
             self.register_buffer(f"part{position}", part.detach().contiguous())
         fields = {"version": _VERSION, "format": self.format, "shape": self._shape}
-        text = json.dumps(fields | {"parts": len(parts)}).encode()
+        fields |= {"parts": len(parts)} | ({} if order is None else {"order": True})
+        text = json.dumps(fields).encode()
         device = "cpu" if parts[0].is_meta else parts[0].device
         self.register_buffer(RECORD, torch.tensor(list(text), dtype=torch.uint8, device=device))
 
@@ -59,7 +92,7 @@ class Packed(nn.Module):
     def weight(self) -> Tensor:
         """Decoded anew each time, for code that reads a layer's weight itself."""
         weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
-        return weight
+        return weight if self.order is None else weight[..., self.order.argsort()]
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={self._shape}"
@@ -82,7 +115,9 @@ class Packed(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         *_, errors = args
-        if any(key.startswith((prefix + "part", prefix + RECORD)) for key in state):
+        if any(
+            key.startswith((prefix + "part", prefix + RECORD, prefix + "order")) for key in state
+        ):
             try:
                 self._make_room(state, prefix)
             except ValueError as error:
@@ -98,13 +133,11 @@ class Packed(nn.Module):
                 raise ValueError(f"{prefix}{name} is missing")
             return state[prefix + name]
 
-        format, shape, count = read_record(stored(RECORD), prefix + RECORD)
+        format, shape, count, has_order = read_record(stored(RECORD), prefix + RECORD)
         if (format, shape) != (self.format, self._shape):
             raise ValueError(f"expected {self.format} {self._shape}, but got {format} {shape}")
         parts = [stored(f"part{position}") for position in range(count)]
-        if [(each.dtype, each.shape) for each in parts] != [
-            (each.dtype, each.shape) for each in self.parts
-        ]:
-            self._hold(
-                [torch.empty_like(each, device=self.parts[0].device) for each in parts], shape
-            )
+        order = stored("order") if has_order else None
+        if _layout(*parts, order) != _layout(*self.parts, self.order):
+            room = functools.partial(torch.empty_like, device=self.parts[0].device)
+            self._hold([*map(room, parts)], shape, order if order is None else room(order))

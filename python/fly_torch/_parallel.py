@@ -19,7 +19,8 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
         if layer._shape[dim] % share.count:
             raise ValueError("the size is no multiple of theirs")
         parts = [part.clone() for part in find_format(layer.format).shard(layer.parts, share)]
-        wanted = layer.weight.chunk(share.count, dim)[share.index]
+        whole = torch.ops.fly.dequantize(layer.parts, layer.format, layer._dtype, layer._shape)
+        wanted = whole.chunk(share.count, dim)[share.index]
         # A user's format does not say how its parts lie, so the decode is the judge.
         actual = torch.ops.fly.dequantize(parts, layer.format, wanted.dtype, wanted.shape)
         if not ((actual == wanted) | actual.isnan() & wanted.isnan()).all():
@@ -27,22 +28,27 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
     except (ValueError, RuntimeError) as error:
         what = f"the {('rows', 'columns')[dim]} of {layer}"
         raise ValueError(f"cannot share {what} among {share.count} ranks: {error}") from None
-    layer._hold(parts, wanted.shape)
+    order = layer.order if layer.order is None or dim == 0 else share.of(layer.order, 0).clone()
+    layer._hold(parts, wanted.shape, order)
     layer.to(mesh.device_type)
 
 
 def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> PackedLinear:
+    depth = layer.in_features
     _keep_share(layer, dim, mesh)
     bias = layer.bias
     if bias is not None and dim == 0:
         piece = bias.detach().chunk(mesh.size())[mesh.get_local_rank()]
         layer.bias = nn.Parameter(piece.clone(), bias.requires_grad)
-    wanted_input, own_output = (Replicate(), Shard(-1)) if dim == 0 else (Shard(-1), Partial())
+    # A rank's share of reordered columns may be any of the inputs.
+    needs_all = dim == 0 or layer.order is not None
+    wanted_input = Replicate() if needs_all else Shard(-1)
+    own_output = Shard(-1) if dim == 0 else Partial()
 
     def forward(x: Tensor) -> Tensor:
         spread = style._prepare_input_fn(style.input_layouts, (wanted_input,), layer, (x,), mesh)
-        local = spread.to_local(grad_placements=[Partial()] if dim == 0 else None)
-        product = layer._multiply(local, layer.bias if dim == 0 else None)
+        local = spread.to_local(grad_placements=[Partial()] if needs_all else None)
+        product = layer._multiply(layer._in_order(local, depth), layer.bias if dim == 0 else None)
         result: Any = DTensor.from_local(product, mesh, [own_output], run_check=False)
         if dim == 1 and layer.bias is not None:
             # It is added once, after the ranks' products have been summed.

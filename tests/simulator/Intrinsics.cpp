@@ -129,6 +129,13 @@ void amdConvertBytes(const uint32_t *in, uint32_t *out) {
     out[each] = llvm::bit_cast<uint32_t>(floatAt<Semantics>(in, (in[1] & 1) * 2 + each));
 }
 
+template <const llvm::fltSemantics &(*Semantics)()>
+void nvidiaConvertBytes(const uint32_t *in, uint32_t *out) {
+  uint32_t highFirst[] = {llvm::bit_cast<uint32_t>(floatAt<Semantics>(in, 1)),
+                          llvm::bit_cast<uint32_t>(floatAt<Semantics>(in, 0))};
+  roundPair<llvm::APFloat::IEEEhalf>(highFirst, out);
+}
+
 void amdConvertNibbles(const uint32_t *in, uint32_t *out) {
   for (uint32_t each : {0, 1})
     out[each] = scaled(floatAt<llvm::APFloat::Float4E2M1FN>(in, in[2] * 2 + each), in[1]);
@@ -184,6 +191,8 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},
+      {"llvm.nvvm.e4m3x2.to.f16x2.rn", nvidiaConvertBytes<llvm::APFloat::Float8E4M3FN>},
+      {"llvm.nvvm.e5m2x2.to.f16x2.rn", nvidiaConvertBytes<llvm::APFloat::Float8E5M2>},
       {"llvm.nvvm.fma.rn.bf16x2", fmaPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.fma.rn.f16x2", fmaPair<llvm::APFloat::IEEEhalf>},
       {"lop3.b32 $0, $1, $2, $3, 0x6A;", nvidiaLogic<0x6A>},

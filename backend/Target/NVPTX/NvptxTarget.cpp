@@ -27,7 +27,7 @@ struct Chip {
 constexpr Chip kChips[] = {
     {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163},
     {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99},
-    {.name = "sm_89", .capability = 89, .ptxVersion = 78, .processors = 128, .sharedKiB = 99},
+    {.name = "sm_89", .capability = 89, .ptxVersion = 81, .processors = 128, .sharedKiB = 99},
     {.name = "sm_90",
      .capability = 90,
      .ptxVersion = 80,
@@ -101,6 +101,9 @@ public:
     auto round = dyn_cast<arith::TruncFOp>(op);
     if (round && elementBits(round.getType()) == 16 && laneCount(round.getType()) % 2 == 0)
       return SmallVector<Value>{roundInPairs(b, round)};
+    auto lookup = dyn_cast<LookupOp>(op);
+    if (Value entries = lookup && chip.capability >= 89 ? convertFloat8(b, lookup) : Value())
+      return SmallVector<Value>{entries};
     if (auto fma = dyn_cast<FmaPairOp>(op))
       return SmallVector<Value>{fmaPair(b, fma)};
     if (auto wait = dyn_cast<MatrixWaitOp>(op))
@@ -214,6 +217,25 @@ private:
     Value pair = b.intrinsic(half.isBF16() ? "llvm.nvvm.fma.rn.bf16x2" : "llvm.nvvm.fma.rn.f16x2",
                              operands.front().getType(), operands);
     return LLVM::BitcastOp::create(b, b.getI32Type(), pair);
+  }
+
+  /// Null unless the table has the values of an 8-bit float, and its codes are stored bytes.
+  static Value convertFloat8(Builder &b, LookupOp lookup) {
+    std::optional<Conversion> conversion =
+        findFloatConversion({CodeFormat::E4M3, CodeFormat::E5M2}, floatEntries(lookup.getTable()));
+    auto unpack = lookup.getCodes().getDefiningOp<UnpackOp>();
+    if (!conversion || conversion->scale != 1 || !unpack || unpack.getWidth() != 8)
+      return {};
+    StringRef name = conversion->format == CodeFormat::E4M3 ? "llvm.nvvm.e4m3x2.to.f16x2.rn"
+                                                            : "llvm.nvvm.e5m2x2.to.f16x2.rn";
+    Value values = b.fromLanes(llvm::map_to_vector(unpack.getPositions(), [&](int64_t bit) {
+      unsigned half = bit / 8 % 2;
+      Value codes = b.resize(extractBits(b, unpack, bit - 8 * int64_t(half), 16), 16);
+      Value pair = b.intrinsic(name, Builder::withLanes(b.getF16Type(), 2), codes);
+      return arith::ExtFOp::create(b, b.getF32Type(), b.lane(pair, half)).getResult();
+    }));
+    Value bits = elementBits(lookup.getType()) == 16 ? b.topHalves(values) : b.asBits(values);
+    return b.bitcast(bits, getElementTypeOrSelf(lookup.getType()));
   }
 
   static Value roundInPairs(Builder &b, arith::TruncFOp round) {

@@ -1,4 +1,4 @@
-"""`from_pretrained`: a transformers model whose weights stay as its checkpoint packed them."""
+"""`from_pretrained`: a transformers model whose weights stay packed."""
 
 import contextlib
 import os
@@ -9,16 +9,22 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], *, gguf_file: str | None = None, **options: Any
+    name_or_path: str | os.PathLike[str],
+    *,
+    gguf_file: str | None = None,
+    repack: bool = True,
+    **options: Any,
 ) -> Any:
     """Loads a GPTQ, AWQ, compressed-tensors, bitsandbytes, Quark, gpt-oss or GGUF checkpoint, or a
-    packed model that `save_pretrained` wrote. The options are transformers' own."""
+    packed model that `save_pretrained` wrote. `repack` rearranges the layouts that are slow to
+    read. The options are transformers' own."""
     try:
         from transformers import GenerationConfig
         from transformers.utils.hub import cached_file
 
         from fly_torch._checkpoints import gguf_files, safetensors_files
         from fly_torch._checkpoints.quantizer import FlyConfig
+        from fly_torch._checkpoints.repacking import repack_all
     except ModuleNotFoundError as error:
         raise ImportError(
             f"from_pretrained needs {error.name}: install fly-torch[models]"
@@ -32,6 +38,8 @@ def from_pretrained(
     else:
         checkpoint = safetensors_files.read(source, hub)
 
+    if repack:
+        repack_all(checkpoint.layers)
     state = checkpoint.tensors
     for name, layer in checkpoint.layers.items():
         state |= layer.state_dict(prefix=f"{name}.")

@@ -12,7 +12,8 @@ from torch import Tensor
 from fly_torch._packed import RECORD, read_record
 
 Config = dict[str, Any]
-Found = tuple[str, list[Tensor]]
+# The format, the parts, and any order of their columns.
+Found = tuple[str, list[Tensor]] | tuple[str, list[Tensor], Tensor]
 
 
 @dataclass
@@ -172,8 +173,9 @@ def _gpt_oss(_config: Config, layer: Layer) -> Found:
 
 
 def _ours(_config: Config, layer: Layer) -> Found:
-    format, _, count = read_record(layer.take(f".{RECORD}"), f"{layer.name}.{RECORD}")
-    return format, [layer.take(f".part{position}") for position in range(count)]
+    format, _, count, has_order = read_record(layer.take(f".{RECORD}"), f"{layer.name}.{RECORD}")
+    parts = [layer.take(f".part{position}") for position in range(count)]
+    return (format, parts, layer.take(".order")) if has_order else (format, parts)
 
 
 class Scheme(NamedTuple):

@@ -53,7 +53,9 @@ class Checkpoint:
             f"{stored_name} is packed, but is no linear layer of {type(self.skeleton).__name__}"
         )
 
-    def add(self, stored_name: str, format: str, parts: Sequence[Tensor]) -> None:
+    def add(
+        self, stored_name: str, format: str, parts: Sequence[Tensor], order: Tensor | None = None
+    ) -> None:
         name, shape = self.find(stored_name)
         module = self._modules.get(name)
         bias = self.tensors.pop(f"{stored_name}.bias", None)
@@ -65,7 +67,7 @@ class Checkpoint:
             bias = None
         try:
             if not isinstance(module, nn.Embedding):
-                self.layers[name] = PackedLinear(parts, format, bias, shape)
+                self.layers[name] = PackedLinear(parts, format, bias, shape, order)
             elif find_format(format).by_rows:
                 self.layers[name] = PackedEmbedding(parts, format, shape)
             else:

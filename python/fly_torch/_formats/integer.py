@@ -87,6 +87,11 @@ def _expect_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, bits: int, 
     expect("qzeros", qzeros, torch.int32, shape=(*groups, -(-n * bits // 32)))
 
 
+def gptq_zeros(stored: Tensor, bits: int, version: int) -> Tensor:
+    """Version 1 stores one less than a zero point, modulo 2^bits."""
+    return stored + (version == 1) & (1 << bits) - 1
+
+
 def _decode_gptq(
     bits: int,
     version: int,
@@ -95,19 +100,20 @@ def _decode_gptq(
     scales: Tensor,
     g_idx: Tensor | None = None,
 ) -> Tensor:
-    """Version 1 stores one less than a zero point, modulo 2^bits."""
     _expect_columns(qweight, qzeros, scales, bits, qweight.shape[-1])
-    zeros = unpack(qzeros, bits)[..., : qweight.shape[-1]] + (version == 1) & (1 << bits) - 1
+    zeros = gptq_zeros(unpack(qzeros, bits)[..., : qweight.shape[-1]], bits, version)
     return _scale_groups(unpack(qweight.mT, bits), zeros.mT, scales.mT, g_idx)
 
 
-def _decode_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
-    def columns(words: Tensor) -> Tensor:
-        """A word has its four even columns, and then its four odd ones."""
-        return torch.unflatten(unpack(words, 4), -1, (words.shape[-1], 2, 4)).mT.flatten(-3).mT
+def awq_columns(codes: Tensor) -> Tensor:
+    """A word has its four even columns, and then its four odd ones."""
+    return torch.unflatten(codes, -1, (codes.shape[-1] // 8, 2, 4)).mT.flatten(-3)
 
+
+def _decode_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
     _expect_columns(qweight, qzeros, scales, 4, qweight.shape[-1] * 8)
-    return _scale_groups(columns(qweight), columns(qzeros), scales.mT, None)
+    codes, zeros = (awq_columns(unpack(words, 4)).mT for words in (qweight, qzeros))
+    return _scale_groups(codes, zeros, scales.mT, None)
 
 
 def _ternary_codes(weight: Tensor) -> Tensor:

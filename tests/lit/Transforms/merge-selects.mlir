@@ -3,9 +3,11 @@
 !bytes = !fly.memref<ui8, (32):(1), align 16>
 !reals = !fly.memref<f32, (64):(1), align 16>
 
-// Two strided writes that fill a tensor become one conversion of a selected nibble.
+// Two strided writes that fill a tensor become one conversion of a shifted nibble.
 // CHECK-LABEL: @planes
-// CHECK:       %[[CODE:.*]] = arith.select {{.*}} : i8
+// CHECK:       %[[SHIFT:.*]] = arith.select {{.*}}, %c4_i8, %c0_i8
+// CHECK-NEXT:  %[[BITS:.*]] = arith.shrui {{.*}}, %[[SHIFT]]
+// CHECK-NEXT:  %[[CODE:.*]] = arith.andi %[[BITS]], %c15_i8
 // CHECK-NEXT:  %[[REAL:.*]] = arith.uitofp %[[CODE]]
 // CHECK-NEXT:  fly.store %[[REAL]]
 fly.kernel @planes(%in: !bytes, %out: !reals) {

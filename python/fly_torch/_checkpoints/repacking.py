@@ -1,0 +1,72 @@
+"""Rearranges the integer layouts that are slow to read. No weight changes, and no part grows."""
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from fly_torch._formats.integer import awq_columns, gptq_zeros
+from fly_torch._layers import PackedLinear
+from fly_torch._packed import Packed
+
+ops = torch.ops.fly
+_BITS = {"awq": 4, "int4": 4, "int8": 8} | {
+    f"{name}_int{bits}": bits for name in ("gptq", "gptq_v2") for bits in (2, 3, 4, 8)
+}
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    packed: Tensor = ops.pack(codes, bits)
+    return packed.view(torch.int32)
+
+
+def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
+    """A mapped page that is written to becomes the process's own, so memory does not double."""
+    return old.view(new.shape).copy_(new.contiguous())
+
+
+def _sorting(g_idx: Tensor, groups: int) -> Tensor | None:
+    """None unless all groups are equally large."""
+    found, order = g_idx.long().sort(stable=True)
+    size = len(g_idx) // groups
+    return order.int() if torch.equal(found, torch.arange(groups).repeat_interleave(size)) else None
+
+
+def _repacked(layer: PackedLinear) -> PackedLinear:
+    """The layer with its codes along its rows, and each group's columns together. It takes over the
+    old one's memory."""
+    format, (words, *others), shape = layer.format, layer.parts, layer._shape
+    is_gptq, bits = format.startswith("gptq_"), _BITS[format]
+    if words.dtype != torch.int32 or len(shape) != 2 or any(size * bits % 32 for size in shape):
+        return layer
+
+    rows = words.mT if is_gptq else words
+    if format == "awq":
+        rows = _words(awq_columns(ops.unpack(words, bits)).mT, bits)
+    g_idx = [others.pop()] if len(others) > 1 and others[-1].ndim == 1 else []
+    # There is no format of 2 or 3 bits with codes along the rows.
+    if (is_gptq or format == "awq") and bits in (4, 8):
+        zeros = ops.unpack(others[0], bits)
+        zeros = gptq_zeros(zeros, bits, 1 + ("v2" in format)) if is_gptq else awq_columns(zeros)
+        others = [_in_place_of(others[1], others[1].mT)]
+        if (zeros != 1 << bits - 1).any():
+            others.append(_words(zeros, bits).mT)
+        format, is_gptq = f"int{bits}", False
+
+    groups = len(others[1]) if is_gptq else others[0].numel() // shape[0]
+    order = _sorting(g_idx[0], groups) if g_idx and groups else None
+    if order is not None:
+        rows, g_idx = _words(ops.unpack(rows, bits).index_select(1, order), bits), []
+    elif format == layer.format:
+        return layer
+    words = _in_place_of(words, rows.mT if is_gptq else rows)
+    return PackedLinear([words, *others, *g_idx], format, layer.bias, shape, order)
+
+
+def repack_all(layers: dict[str, Packed]) -> None:
+    chosen = {
+        name: layer
+        for name, layer in layers.items()
+        if isinstance(layer, PackedLinear) and layer.format in _BITS and layer.order is None
+    }
+    for name in tqdm(chosen, desc="Repacking", delay=1):
+        layers[name] = _repacked(chosen[name])
