@@ -19,6 +19,7 @@ bench: build
 	python benchmarks/decodes.py
 	python benchmarks/products.py
 	python benchmarks/formats.py
+	python benchmarks/experts.py
 	python benchmarks/loading.py
 	python benchmarks/models.py
 

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from fly_torch._checkpoints.experts import PackedExperts
 from fly_torch._checkpoints.repacking import repack_all
 from support import writers
 from support.formats import MODEL, random_parts
@@ -136,10 +137,27 @@ def test_gpt_oss_runs_through_the_expert_path(device, tmp_path):
     config = transformers.GptOssConfig(**SMALL, num_local_experts=6, num_experts_per_tok=2)
     twin = transformers.GptOssForCausalLM(config).eval()
     model = load(writers.gpt_oss, twin, tmp_path, device_map=device)
-    few, many = torch.randint(96, (1, 3)), torch.randint(96, (3, 20))
-    assert_same_logits(model, twin, few)
-    assert_same_logits(model, twin, many)
-    assert launches_during(lambda: model(few.to(device)), "moe_linear")[1] >= 4
+    for length in (3, 13, 50, 200):
+        ids = torch.randint(96, (1, length))
+        assert_same_logits(model, twin, ids)
+        assert launches_during(functools.partial(model, ids.to(device)), "moe_linear")[1] >= 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_experts_group_their_rows_inside_one_graph(device):
+    layer = PackedExperts(1.7, 7).to(device)
+    for name, rows in (("gate_up_proj", 128), ("down_proj", 64)):
+        parts = torch.ops.fly.quantize(torch.randn(5, rows, 64, device=device) / 8, "mxfp4")
+        layer.add_module(name, fly_torch.PackedLinear(parts, "mxfp4"))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    x, shares = torch.randn(47, 64, device=device), torch.rand(47, 2, device=device)
+    # Spread evenly; all on one expert; and with much padding.
+    worst = torch.tensor([1, 17, 17, 33, 26])
+    for ids in (torch.arange(94) % 5, torch.full([94], 4), torch.repeat_interleave(worst)):
+        ids = ids.view(47, 2).to(device)
+        singly = [layer(*(each[row, None] for each in (x, ids, shares))) for row in range(47)]
+        torch.testing.assert_close(compiled(x, ids, shares), torch.cat(singly))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -99,6 +99,20 @@ class TestOnDevice:
             actual = ops.moe_linear(*place((x, parts, format, ids, bias), device))
             assert_within_bound(actual, exact)
 
+    @pytest.mark.parametrize("tiles", [(), (3,), (2, 2)])
+    def test_rows_may_share_an_expert(self, tiles, device):
+        (parts, weights), ids = experts(), torch.randint(5, tiles)
+        ours = [torch.randn(*tiles, 19, 128, device=device), torch.randn(5, 64, device=device)]
+        x, bias = exact = [each.cpu().double() for each in ours]
+        for each in ours + exact:
+            each.requires_grad_()
+        actual = ops.moe_linear(ours[0], place(parts, device), "mxfp4", ids.to(device), ours[1])
+        expected = x @ weights[ids].mT + bias[ids][..., None, :]
+        assert_within_bound(actual, expected)
+        (actual.square().sum().cpu() + expected.square().sum()).backward()
+        for got, wanted in zip(ours, exact, strict=True):
+            assert_within_bound(got.grad, wanted.grad)
+
     @pytest.mark.parametrize("op", ["linear", "moe_linear"])
     def test_gradients(self, op, device):
         parts, weights = experts()
@@ -159,6 +173,10 @@ def test_experts_are_read_in_place():
     parts, x, ids = experts()[0], torch.randn(3, 128), torch.tensor([4, 0, 1])
     call = lambda x, ids, *parts: ops.moe_linear(x, parts, "mxfp4", ids)  # noqa: E731
     assert_within_bound(run(call, x, ids, *parts, target="gfx942"), call(x, ids, *parts).double())
+    tiles = torch.randn(3, 16, 128).bfloat16()
+    for target in ("gfx942", "sm_90"):
+        actual = run(call, tiles, ids, *parts, target=target)
+        assert_within_bound(actual, call(tiles.float(), ids, *parts).double())
     with pytest.raises(IndexError, match="expert id"):
         call(x, ids + 1, *parts)
 
@@ -341,3 +359,5 @@ def test_a_users_format():
         ops.dequantize([random_bits(4, 4)], "sine", torch.float32)
     with pytest.raises(ValueError, match="already exists"):
         fly_torch.register_format("mxfp4", decode)
+    with pytest.raises(ValueError, match="later releases"):
+        fly_torch.register_format("fly.int5", decode)

@@ -47,7 +47,7 @@ std::map<int64_t, int64_t> planReads(const std::set<int64_t> &needed, int64_t al
 
 /// Takes the stretches that are better read by chunks out of `needed`.
 Pieces readChunks(ReadFieldsOp first, std::set<int64_t> &needed, const Machine &machine) {
-  int64_t kLeastSaved = getenv("SAVED") ? atoi(getenv("SAVED")) : 4;
+  constexpr int64_t kLeastSaved = 4;
   int64_t alignment = first.getAlignment();
   // Elsewhere neighbouring lanes read neighbouring bytes, which touches few lines.
   if (!first->hasAttr(kChunksAttribute) || !first->getParentOp()->hasAttr(kPrefetchAttribute) ||

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fly_torch._layers import PackedLinear
 
-# With more rows than this for each expert, it pays to read each expert once.
-_ROWS_FOR_GROUPING = 4
+# The rows that share one reading of an expert. Every product is still fused at the largest.
+_TILE_ROWS = (64, 16, 4)
 
 
 class PackedExperts(nn.Module):
@@ -22,38 +22,41 @@ class PackedExperts(nn.Module):
         up = both[..., 1::2].clamp(-self.limit, self.limit)
         return (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
 
+    def _apply_experts(self, x: Tensor, ids: Tensor) -> Tensor:
+        return _gathered(self.down_proj, self._gate(_gathered(self.gate_up_proj, x, ids)), ids)
+
     def forward(self, x: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
-        may_wait = not torch.compiler.is_compiling() and not (
-            x.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        if may_wait and router_indices.numel() > _ROWS_FOR_GROUPING * self.down_proj._shape[0]:
-            results = self._by_expert(x, router_indices)
+        experts = self.down_proj._shape[0]
+        for height in _TILE_ROWS:
+            if router_indices.numel() >= height * experts:
+                tokens, ids, places = _tiles(router_indices, experts, height)
+                results = self._apply_experts(x[tokens], ids).flatten(0, 1)[places]
+                break
         else:
-            hidden = self._gate(_gathered(self.gate_up_proj, x, router_indices))
-            results = _gathered(self.down_proj, hidden, router_indices)
+            results = self._apply_experts(x, router_indices)
         return (results * routing_weights[..., None]).sum(-2).to(x.dtype)
 
-    def _by_expert(self, x: Tensor, ids: Tensor) -> Tensor:
-        """Waits once for the device, to learn how many rows each expert has."""
-        order = ids.flatten().argsort(stable=True)
-        groups = x[order // ids.shape[-1]].split(torch.bincount(ids.flatten()).tolist())
-        results = [
-            _of_expert(self.down_proj, self._gate(_of_expert(self.gate_up_proj, rows, each)), each)
-            for each, rows in enumerate(groups)
-            if len(rows)
-        ]
-        return torch.cat(results)[order.argsort()].view(*ids.shape, -1)
+
+def _tiles(chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Lays the tokens out in tiles of one expert each: the tokens, each tile's expert, and where
+    each choice went. No size depends on the data, so nothing waits for the device."""
+    count, device = chosen.numel(), chosen.device
+    ids, order = chosen.flatten().sort(stable=True)
+    starts = torch.searchsorted(ids, torch.arange(experts + 1, device=device))
+    tiles = (starts.diff() + height - 1) // height
+    padding = (tiles.cumsum(0) - tiles) * height - starts[:-1]
+    places = torch.arange(count, device=device) + padding[ids]
+    # Rows that no choice fills compute on the first token, and are never read.
+    most = (count + experts * (height - 1)) // height
+    tokens = order.new_zeros(most * height).scatter(0, places, order // chosen.shape[-1])
+    return (
+        tokens.view(most, height),
+        ids.new_zeros(most).scatter(0, places // height, ids),
+        torch.empty_like(order).scatter(0, order, places).view(chosen.shape),
+    )
 
 
 def _gathered(layer: PackedLinear, x: Tensor, ids: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.to(x.dtype)
     result: Tensor = torch.ops.fly.moe_linear(x, layer.parts, layer.format, ids, bias)
-    return result
-
-
-def _of_expert(layer: PackedLinear, x: Tensor, expert: int) -> Tensor:
-    bias = None if layer.bias is None else layer.bias[expert].to(x.dtype)
-    result: Tensor = torch.ops.fly.linear(
-        x, [each[expert] for each in layer.parts], layer.format, bias
-    )
     return result

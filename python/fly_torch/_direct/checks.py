@@ -147,10 +147,11 @@ def _product(
     if expert_ids is None:
         return x.new_empty((*x.shape[:-1], sizes[-2]))
     expect("expert_ids", expert_ids, torch.int64, torch.int32)
-    if x.shape[:-1] != expert_ids.shape[: x.ndim - 1] or expert_ids.ndim > x.ndim:
-        wanted = f"expert_ids of shape {list(x.shape[:-1])}, perhaps with one more dimension"
+    rows, chosen = x.shape[:-1], expert_ids.shape
+    if abs(len(rows) - len(chosen)) > 1 or rows[: len(chosen)] != chosen[: len(rows)]:
+        wanted = f"expert_ids of shape {list(rows)}, perhaps with one dimension more or less"
         _require(False, wanted, expert_ids)
-    return x.new_empty((*expert_ids.shape, sizes[-2]))
+    return x.new_empty((*max(rows, chosen, key=len), sizes[-2]))
 
 
 def linear(

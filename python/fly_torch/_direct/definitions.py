@@ -100,7 +100,7 @@ def _moe_linear(
     format: str, shape: Shape, transposed: bool, count: int, x: Tensor, ids: Tensor, *others: Tensor
 ) -> list[Tensor]:
     weights = _formats.decode(format, others[:count], shape).to(x.dtype)[ids]
-    result = torch.bmm(x[:, None], weights if transposed else weights.mT)
+    result = torch.bmm(x if x.ndim == 3 else x[:, None], weights if transposed else weights.mT)
     return [result + others[count][ids][:, None] if others[count:] else result]
 
 
@@ -118,9 +118,11 @@ def moe_linear(
     others = [*parts] if bias is None else [*parts, bias]
     if ids is None:
         return run(Body(_linear, settings, batched=1), [_rows(run, x), *others])
+    shares_experts = ids.ndim == x.ndim - 2
     if ids.ndim == x.ndim:
         x = _rows(run, x)[:, None].expand(-1, ids.shape[-1], -1)
-    batched = [_rows(run, x), _view(run, ids, ids.numel())]
+    x = _view(run, x, ids.numel(), *x.shape[-2:]) if shares_experts else _rows(run, x)
+    batched = [x, _view(run, ids, ids.numel())]
     return run(Body(_moe_linear, settings, batched=2), [*batched, *others])
 
 

@@ -56,8 +56,11 @@ def _save_moe_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
 def _moe_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     bias = None
     if ctx.bias_shape is not None:
-        sums = grad.new_zeros(ctx.bias_shape, dtype=torch.float32)
-        bias = sums.index_put([ctx.saved_tensors[0]], grad.float(), accumulate=True).to(grad.dtype)
+        ids, terms = ctx.saved_tensors[0], grad.float()
+        terms = terms.sum(-2) if ids.ndim == grad.ndim - 2 else terms
+        bias = (
+            terms.new_zeros(ctx.bias_shape).index_put([ids], terms, accumulate=True).to(grad.dtype)
+        )
     return _for_given(ctx, *_gradient_of_x(ctx, grad), None, bias, None)
 
 

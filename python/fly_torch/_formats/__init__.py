@@ -28,6 +28,8 @@ def register_format(
     # Compiled calls and stored layers know a format by its name alone.
     if name in FORMATS:
         raise ValueError(f"the format {name!r} already exists: choose another name")
+    if name.startswith("fly."):
+        raise ValueError(f"names such as {name!r} are kept for the formats of later releases")
     FORMATS[name] = Format(decode, quantize)
 
 
