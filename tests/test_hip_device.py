@@ -15,6 +15,7 @@ from support.oracle import Oracle
 from support.products import assert_within_bound, check_linear
 from support.targets import SENTINEL, check, random_bits, run
 from test_amd_code import CONVERSIONS
+from test_planes import check_random_planes
 from test_products import experts
 
 pytestmark = pytest.mark.skipif(bool(hip.absence()), reason=hip.absence())
@@ -44,6 +45,11 @@ def test_product(name, m, n):
 def test_layout(name):
     make, decode = LAYOUTS[name]
     check_linear(decode, make(40, 640, "cpu"), 7, "hip")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_planes(seed):
+    check_random_planes(seed, "hip")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -1,5 +1,6 @@
 """Codes that are put together from planes of bits, in blocks that lie at any address."""
 
+import os
 import random
 import re
 
@@ -47,14 +48,18 @@ def assert_each_weight(decode, blocks, dtype, target):
     assert torch.equal(actual.cpu(), (x.double() @ weight.double().t()).to(dtype))
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
-@pytest.mark.parametrize("seed", range(16))
-def test_random_planes(seed, target):
+def check_random_planes(seed, target):
     decode, weights, size = random_planes(seed)
     blocks = random_bits(16, 768 // weights, size)
     dtype = [torch.bfloat16, torch.float16, torch.float32][seed % 3]
     check(decode, blocks, dtype, target=target)
     assert_each_weight(decode, blocks, dtype, target)
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FLY_TORCH_LAYOUTS", "16"))))
+def test_random_planes(seed, target):
+    check_random_planes(seed, target)
 
 
 def after_a_head(blocks, dtype):

@@ -79,9 +79,10 @@ public:
     if (first.source != second.source || !suits(first) || !suits(second))
       return {};
     Value zero = b.integer(onTrue.getType(), 0);
-    Value shift = b.select(condition, first.shift ? first.shift : zero,
-                           second.shift ? second.shift : zero);
-    Value mask = b.constant(zero.getType(), APInt::getLowBitsSet(elementBits(zero.getType()), width));
+    Value shift =
+        b.select(condition, first.shift ? first.shift : zero, second.shift ? second.shift : zero);
+    Value mask =
+        b.constant(zero.getType(), APInt::getLowBitsSet(elementBits(zero.getType()), width));
     return b.bitAnd(b.shiftRight(first.source, shift), mask);
   }
 

@@ -74,9 +74,9 @@ private:
       return cast<ReadOp>(other).getPointer() == read.getPointer();
     });
     return barrier->isBeforeInBlock(read) && !read->hasAttr(kChunksAttribute) &&
-           llvm::isPowerOf2_64(alike.size()) &&
-           llvm::all_of(alike,
-                        [](Operation *op) { return totalBits(op->getResult(0).getType()) == 128; });
+           llvm::isPowerOf2_64(alike.size()) && llvm::all_of(alike, [](Operation *op) {
+             return totalBits(op->getResult(0).getType()) == 128;
+           });
   }
 
   SmallVector<Value> fetch(Value turn) {

@@ -1,0 +1,50 @@
+"""What programs and stored files of earlier releases rely on. Only add to these lists."""
+
+import inspect
+
+import fly_torch
+import pytest
+import torch
+from support.formats import BUILT_IN
+
+# A later schema may have more arguments after these, if they have defaults.
+SCHEMAS = [
+    "unpack(Tensor packed, int bits, bool signed=False, bool msb_first=False, SymInt? count=None)"
+    " -> Tensor",
+    "pack(Tensor values, int bits, bool signed=False, bool msb_first=False) -> Tensor",
+    "dequantize(Tensor[] parts, str format, ScalarType dtype, int[]? shape=None) -> Tensor",
+    "quantize(Tensor weight, str format) -> Tensor[]",
+    "linear(Tensor x, Tensor[] parts, str format, Tensor? bias=None, int[]? shape=None) -> Tensor",
+    "moe_linear(Tensor x, Tensor[] parts, str format, Tensor expert_ids, Tensor? bias=None,"
+    " int[]? shape=None) -> Tensor",
+]
+PARAMETERS = {
+    "Kernel": "mlir_text",
+    "PackedLinear": "parts format bias shape order",
+    "explain": "fn args target",
+    "from_pretrained": "name_or_path gguf_file repack",
+    "quantize_": "model format skip",
+    "register_format": "name decode quantize",
+}
+FIRST_FORMATS = """
+    mxfp4 mxfp6_e2m3 mxfp6_e3m2 mxfp8_e4m3 mxfp8_e5m2 nvfp4 nvfp4_ct int4 int8 nf4 fp4 awq bitnet
+    gptq_int2 gptq_int3 gptq_int4 gptq_int8 gptq_v2_int2 gptq_v2_int3 gptq_v2_int4 gptq_v2_int8
+    gguf_q4_0 gguf_q4_1 gguf_q5_0 gguf_q5_1 gguf_q8_0 gguf_iq4_nl gguf_iq4_xs gguf_mxfp4
+    gguf_q2_k gguf_q3_k gguf_q4_k gguf_q5_k gguf_q6_k
+"""
+
+
+@pytest.mark.parametrize("text", SCHEMAS)
+def test_a_schema_takes_what_it_took(text):
+    now = getattr(torch.ops.fly, text.partition("(")[0]).default._schema
+    assert now.is_backward_compatible_with(torch._C.parse_schema(f"fly::{text}"))
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_function_keeps_its_parameters(name):
+    wanted = PARAMETERS[name].split()
+    assert list(inspect.signature(getattr(fly_torch, name)).parameters)[: len(wanted)] == wanted
+
+
+def test_no_format_goes_and_none_takes_a_name_that_a_user_may_have():
+    assert {name for name in BUILT_IN if not name.startswith("fly.")} == set(FIRST_FORMATS.split())
