@@ -34,6 +34,9 @@ constexpr DirectOp kOps[] = {
      "(Tensor x, Tensor[] parts, str format, Tensor expert_ids, Tensor? bias=None,"
      " int[]? shape=None) -> Tensor",
      "TPFTts"},
+    // `linear` with no gradient: registering one puts Python in the way of every call.
+    {"_forward_linear",
+     "(Tensor x, Tensor[] parts, str format, Tensor? bias, int[]? shape) -> Tensor", "TPFts"},
     {"_transposed_linear",
      "(Tensor x, Tensor[] parts, str format, Tensor? expert_ids, int[]? shape) -> Tensor", "TPFts"},
 };

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import sys
 
 import fly_torch
 import gguf
@@ -42,6 +43,24 @@ def test_a_model_gives_its_decoded_twins_logits(device, tmp_path, monkeypatch):
     torch.testing.assert_close(model(ids).logits, twin(ids).logits)
     # Its three blocks have the same four shapes of layer.
     assert len(list(tmp_path.glob("*.kernel"))) - before == 4
+
+
+def test_without_gradients_a_layer_skips_autograd_but_exports_the_public_op():
+    layer, x = fly_torch.quantize_(two_layers(), "int4")[0], torch.randn(3, 128)
+    wanted, files = layer(x).detach(), []
+    with torch.no_grad():
+        layer(x)
+        sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
+        try:
+            actual = layer(x)
+        finally:
+            sys.setprofile(None)
+        assert_same_bits(actual, wanted)
+        assert_same_bits(torch.compile(layer, fullgraph=True)(x), wanted)
+        programs = [torch.export.export(layer, (x,), strict=each) for each in (False, True)]
+    assert files and not any(name.endswith("_library/autograd.py") for name in files)
+    for program in programs:
+        assert program.graph.find_nodes(op="call_function", target=torch.ops.fly.linear.default)
 
 
 def test_skipped_shared_and_unfit_layers():

@@ -1,6 +1,7 @@
 """Codes that are put together from planes of bits, in blocks that lie at any address."""
 
 import os
+import platform
 import random
 import re
 
@@ -107,3 +108,13 @@ def test_nvidia_converts_float8_itself(stored, dtype, target):
     for chip, converts in [("sm_80", False), ("sm_89", True)]:
         (kernel,) = fly_torch.explain(lambda codes: codes.to(dtype), codes, target=chip).kernels
         assert ("cvt.rn.f16x2.e" in kernel.asm) == converts
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 code")
+def test_avx2_looks_weights_up_with_no_move_between_halves_and_no_branch_for_a_scale():
+    parts = torch.ops.fly.quantize(torch.randn(64, 1024), "mxfp4")
+    (kernel,) = fly_torch.explain(
+        lambda x: torch.ops.fly.linear(x, parts, "mxfp4"), torch.ones(1, 1024), target="x86-64-v3"
+    ).kernels
+    (loop,) = [block for block in re.split(r"\tj\w+\t", kernel.asm) if "vfmadd" in block]
+    assert "vpshufb" in loop and not re.search(r"vperm[qd]", loop)

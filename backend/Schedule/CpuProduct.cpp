@@ -33,16 +33,43 @@ SmallVector<int64_t> orderByShift(DecodeEmitter &terms, Value weight) {
   return {0};
 }
 
+bool looksUpFloats(DecodeEmitter &terms, Value value) {
+  if (!value.getType().isF32() || !value.getDefiningOp() || terms.analysis.of(value).uniform)
+    return false;
+  if (terms.tables().plan(value))
+    return true;
+  if (Value alias = terms.analysis.of(value).alias)
+    return looksUpFloats(terms, alias);
+  auto multiply = value.getDefiningOp<arith::MulFOp>();
+  return multiply &&
+         (terms.analysis.of(multiply.getRhs()).uniform ? looksUpFloats(terms, multiply.getLhs())
+                                                       : looksUpFloats(terms, multiply.getRhs()));
+}
+
+/// Floats that are looked up in planes of bytes come out with the two halves of the codes taking
+/// turns, four at a time. In that order they need no move between the halves of a register.
+SmallVector<int64_t> withHalvesInTurn(ArrayRef<int64_t> order) {
+  if (order.size() != 32)
+    return llvm::to_vector(order);
+  return llvm::map_to_vector(
+      llvm::seq(32), [&](int lane) { return order[lane / 4 % 2 * 16 + lane / 8 * 4 + lane % 4]; });
+}
+
 class CpuProduct {
 public:
   CpuProduct(Product &product, TermPlan terms)
       : product(product), kernel(product.kernel), b(kernel.b), weight(unrounded(product.weight)),
         plan(std::move(terms)), width(std::min(kernel.machine.vectorFloats, plan.lanes())) {
     TermEmitter probe = product.probe(plan);
+    bool inPlanes = kernel.machine.permutesOnlyBytes && looksUpFloats(probe.terms, weight);
     plan.order = orderByShift(probe.terms, weight);
+    if (inPlanes)
+      plan.order = withHalvesInTurn(plan.order);
     int64_t registers = kernel.machine.vectorRegisters;
     columns = std::min<int64_t>(llvm::PowerOf2Ceil(*product.op.getBatch()), registers / 4);
-    rows = std::clamp<int64_t>(registers * 3 / 4 / (columns + 1), 1, kMaxRows);
+    // Planes and their tables take registers that the sums of more rows would need.
+    rows = std::clamp<int64_t>(registers * 3 / 4 / (columns + 1), 1,
+                               inPlanes ? kMaxRows / 2 : kMaxRows);
     sumsAt = columns * plan.tiles() * plan.tileSize() * 4;
   }
 

@@ -17,6 +17,12 @@ bool isWholeChunks(Value buffer) {
          simplifyAffineExpr(span, 0, symbols).isMultipleOf(kChunkBytes / elementBytes(buffer));
 }
 
+/// Where whole floats can be permuted, a scale that is made from bits mostly picks a table instead.
+bool isWorthSharing(Operation *op, const Machine &machine) {
+  return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(op) ||
+         (machine.permutesOnlyBytes && isa<arith::SelectOp, arith::BitcastOp>(op));
+}
+
 } // namespace
 
 DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
@@ -73,9 +79,8 @@ Value DecodeEmitter::compute(Value value) {
     ByteLanes bytes(*this, value);
     return bytes ? bytes.emit() : emitFields(*layout, type);
   }
-  if (auto [acrossRuns, lane] = shared;
-      acrossRuns && info.uniform && type.isF32() &&
-      isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(value.getDefiningOp()))
+  if (auto [acrossRuns, lane] = shared; acrossRuns && info.uniform && type.isF32() &&
+                                        isWorthSharing(value.getDefiningOp(), kernel.machine))
     return b.lane(acrossRuns->emit(value), lane);
   if (std::optional<TablePlan> plan =
           tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)

@@ -54,7 +54,10 @@ class PackedLinear(Packed):
         if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
-        result: Tensor = torch.ops.fly.linear.default(x, self.parts, self.format, bias, self._shape)
+        # An exported program outlives the mode that it was traced in.
+        differentiable = torch.is_grad_enabled() or torch.compiler.is_exporting()
+        op = torch.ops.fly.linear if differentiable else torch.ops.fly._forward_linear
+        result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
         return result
 
 

@@ -88,8 +88,8 @@ Value bytesOf(Builder &b, UnpackOp unpack) {
 
 /// As `shuffleFields`, in lanes of `bits`, if each `count` lanes are at one place in neighbouring
 /// bytes. The fields of one byte then share its load and its widening. Null otherwise.
-Value widenFields(Builder &b, UnpackOp unpack, unsigned bits, unsigned count) {
-  ArrayRef<int64_t> positions = unpack.getPositions();
+Value widenFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsigned bits,
+                  unsigned count) {
   for (auto [lane, position] : llvm::enumerate(positions))
     if (position != positions[lane - lane % count] + 8 * int64_t(lane % count) ||
         position % 8 + unpack.getWidth() > 8 || positions.size() % count != 0)
@@ -104,6 +104,19 @@ Value widenFields(Builder &b, UnpackOp unpack, unsigned bits, unsigned count) {
     parts.push_back(b.shiftRight(wide, positions[lane] % 8));
   }
   return b.concatenate(parts);
+}
+
+/// 32 codes as `interleaveInHalves` needs them, with no shuffle if that is how they are stored.
+Value inOrderOfHalves(Builder &b, Value codes) {
+  constexpr int64_t kQuads[] = {0, 2, 4, 6, 1, 3, 5, 7};
+  if (auto unpack = codes.getDefiningOp<UnpackOp>()) {
+    auto positions = llvm::map_to_vector(llvm::seq(32), [&](int lane) {
+      return unpack.getPositions()[kQuads[lane / 4] * 4 + lane % 4];
+    });
+    if (Value fields = widenFields(b, unpack, positions, 8, 16))
+      return b.bitAnd(fields, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
+  }
+  return b.regroup(b.pick(b.regroup(codes, 32), kQuads), 8);
 }
 
 /// Each lane's field in its low bits, under whatever followed it.
@@ -151,11 +164,13 @@ Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
     return isa<arith::ExtUIOp, arith::UIToFPOp>(user) &&
            elementBits(user->getResult(0).getType()) == 32;
   });
-  Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, 32, vectorFloats) : Value();
+  ArrayRef<int64_t> positions = unpack.getPositions();
+  Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, positions, 32, vectorFloats)
+                                               : Value();
   if (!lanes)
-    lanes = widenFields(b, unpack, 8, 16);
+    lanes = widenFields(b, unpack, positions, 8, 16);
   if (!lanes)
-    lanes = shuffleFields(b, unpack, unpack.getPositions());
+    lanes = shuffleFields(b, unpack, positions);
   if (!lanes)
     return {};
   Value fields = b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
@@ -178,7 +193,7 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
     if (&permute == &kWords1024 && length == permute.entries && bits == 32)
       if (Value entries = lookUpTopHalves(b, table, unpack))
         return b.bitcast(entries, getElementTypeOrSelf(lookup.getType()));
-    codes = widenFields(b, unpack, permute.bits, permute.lanes);
+    codes = widenFields(b, unpack, unpack.getPositions(), permute.bits, permute.lanes);
     if (!codes)
       codes = shuffleFields(b, unpack, unpack.getPositions());
     table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
@@ -187,7 +202,7 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   codes = b.resize(codes, permute.bits);
   bool staysInHalves = permute.bits == 8 && bits == 32 && lanes == permute.lanes;
   if (staysInHalves)
-    codes = b.regroup(b.pick(b.regroup(codes, 32), {0, 2, 4, 6, 1, 3, 5, 7}), 8);
+    codes = inOrderOfHalves(b, codes);
   SmallVector<Value> planes;
   for (unsigned first = 0; first < bits; first += permute.bits) {
     Value plane = tablePlane(b, table, first, permute.bits), fetched;

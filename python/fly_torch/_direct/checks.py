@@ -202,3 +202,4 @@ CHECKS = {
         "_transposed_linear",
     )
 }
+CHECKS["_forward_linear"] = CHECKS["linear"]

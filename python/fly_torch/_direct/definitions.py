@@ -137,6 +137,9 @@ def linear(
     return moe_linear(run, x, parts, format, None, bias, shape)
 
 
+forward_linear = linear
+
+
 def transposed_linear(
     run: Run, x: Tensor, parts: Sequence[Tensor], format: str, ids: Tensor | None, shape: Shape
 ) -> Sequence[Tensor]:
