@@ -8,6 +8,7 @@ from support.formats import (
     BF16,
     BUILT_IN,
     E4M3,
+    bitsandbytes_decode,
     compressed_tensors_scheme,
     gguf_type,
     oracle,
@@ -111,14 +112,14 @@ def test_real_nvfp4_weights():
 @pytest.mark.parametrize(("kind", "nested"), [("nf4", False), ("nf4", True), ("fp4", True)])
 @pytest.mark.parametrize("shape", [(192, 1536), (7, 333)])
 def test_real_weights_from_bitsandbytes(kind, nested, shape):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.functional import quantize_4bit
 
     weight = real_weight()[: shape[0], : shape[1]].contiguous()
     packed, state = quantize_4bit(weight, quant_type=kind, compress_statistics=nested)
     parts = [packed, state.absmax, state.code]
     if nested:
         parts += [state.state2.absmax, state.state2.code, state.offset]
-    assert_decodes_to(dequantize_4bit(packed, state), parts, kind)
+    assert_decodes_to(bitsandbytes_decode(packed, state), parts, kind)
     if not nested and weight.numel() % 64 == 0:
         assert_same_bits(ops.quantize(weight, kind), parts)
 

@@ -148,11 +148,21 @@ def _bitnet(weight, scale):
     return unpack_weights(weight, scale.dtype) * scale
 
 
+def bitsandbytes_decode(weight, state):
+    from bitsandbytes.functional import dequantize_4bit
+
+    if state.quant_type == "fp4":
+        # Its stored map has 0 for codes 0 and 8, but without AVX-512 its kernel gives -0 for 8.
+        high, low = (torch.where(codes == 8, 0, codes) for codes in (weight >> 4, weight & 15))
+        weight = high << 4 | low
+    return dequantize_4bit(weight, state)
+
+
 def _bitsandbytes(kind, shape, weight, absmax, quant_map):
-    from bitsandbytes.functional import QuantState, dequantize_4bit
+    from bitsandbytes.functional import QuantState
 
     state = QuantState(absmax, shape, quant_map, 64, kind, torch.float32)
-    return dequantize_4bit(weight, state)
+    return bitsandbytes_decode(weight, state)
 
 
 _ORACLES = {
