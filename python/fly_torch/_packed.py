@@ -91,8 +91,13 @@ class Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Decoded anew each time, for code that reads a layer's weight itself."""
-        weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
+        weight = self._decode_parts()
         return weight if self.order is None else weight[..., self.order.argsort()]
+
+    def _decode_parts(self) -> Tensor:
+        """With the columns in the order in which they are stored."""
+        weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
+        return weight
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={self._shape}"

@@ -19,8 +19,7 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
         if layer._shape[dim] % share.count:
             raise ValueError("the size is no multiple of theirs")
         parts = [part.clone() for part in find_format(layer.format).shard(layer.parts, share)]
-        whole = torch.ops.fly.dequantize(layer.parts, layer.format, layer._dtype, layer._shape)
-        wanted = whole.chunk(share.count, dim)[share.index]
+        wanted = layer._decode_parts().chunk(share.count, dim)[share.index]
         # A user's format does not say how its parts lie, so the decode is the judge.
         actual = torch.ops.fly.dequantize(parts, layer.format, wanted.dtype, wanted.shape)
         if not ((actual == wanted) | actual.isnan() & wanted.isnan()).all():
