@@ -158,6 +158,7 @@ def test_experts_group_their_rows_inside_one_graph(device):
         ids = ids.view(47, 2).to(device)
         singly = [layer(*(each[row, None] for each in (x, ids, shares))) for row in range(47)]
         torch.testing.assert_close(compiled(x, ids, shares), torch.cat(singly))
+        assert launches_during(functools.partial(compiled, x, ids, shares), "moe_linear")[1] == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
