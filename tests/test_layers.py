@@ -139,6 +139,10 @@ def test_a_layer_with_an_order():
     plain.load_state_dict(with_order)
     layer.load_state_dict(without)
     assert torch.equal(plain.weight, weight) and layer.order is None
+    for damaged in (order // 2, order + 1, order - 1, order[1:], order.float()):
+        with pytest.raises(RuntimeError, match="expected order to"):
+            plain.load_state_dict(with_order | {"order": damaged})
+    assert torch.equal(plain.weight, weight)
     del with_order["order"]
     with pytest.raises(RuntimeError, match="order is missing"):
         layer.load_state_dict(with_order, strict=False)
@@ -191,6 +195,9 @@ RANK = """
         plan["3"] = fly_torch.ColwiseParallel(output_layouts=dist.tensor.Replicate())
         shared = parallelize_module(copy.deepcopy(whole), mesh, plan)
         assert size(shared) < 0.55 * size(whole)
+        stored = copy.deepcopy(shared.state_dict())
+        shared[2].part0.zero_()
+        shared.load_state_dict(stored)
         x, results = torch.randn(3, 128, requires_grad=True), []
         for model in (whole, shared):
             y = model(x)

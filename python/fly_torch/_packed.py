@@ -37,12 +37,6 @@ def read_record(record: Tensor, name: str) -> Record:
     )
 
 
-def _check_order(order: Tensor, depth: int) -> None:
-    expect("order", order, torch.int32, torch.int64, shape=[depth])
-    if not order.is_meta and order.sort().values.tolist() != list(range(depth)):
-        raise ValueError(f"expected order to name each of the {depth} columns once")
-
-
 def _layout(*tensors: Tensor | None) -> list[object]:
     return [each if each is None else (each.dtype, each.shape) for each in tensors]
 
@@ -65,8 +59,17 @@ class Packed(nn.Module):
         # What the weight decodes to when it is asked for by itself.
         self._dtype = torch.get_default_dtype()
         self._hold(parts, shape, order)
-        if order is not None:
-            _check_order(order, self._shape[-1])
+        # A rank that keeps a share of the columns still names them by the whole weight's.
+        self._all_columns = self._shape[-1]
+        self._check_order(order)
+
+    def _check_order(self, order: Tensor | None) -> None:
+        if order is None:
+            return
+        expect("order", order, torch.int32, torch.int64, shape=self._shape[-1:])
+        columns = self._all_columns
+        if not order.is_meta and len(set(order.tolist()) & set(range(columns))) != len(order):
+            raise ValueError(f"expected order to name each of the {columns} columns once")
 
     def _hold(
         self, parts: Sequence[Tensor], shape: Sequence[int] | None, order: Tensor | None
@@ -143,6 +146,7 @@ class Packed(nn.Module):
             raise ValueError(f"expected {self.format} {self._shape}, but got {format} {shape}")
         parts = [stored(f"part{position}") for position in range(count)]
         order = stored("order") if has_order else None
+        self._check_order(order)
         if _layout(*parts, order) != _layout(*self.parts, self.order):
             room = functools.partial(torch.empty_like, device=self.parts[0].device)
             self._hold([*map(room, parts)], shape, order if order is None else room(order))
