@@ -56,7 +56,8 @@ class PackedLinear(Packed):
         bias = None if bias is None else bias.to(x.dtype)
         # An exported program outlives the mode that it was traced in.
         differentiable = torch.is_grad_enabled() or torch.compiler.is_exporting()
-        op = torch.ops.fly.linear if differentiable else torch.ops.fly._forward_linear
+        lean = x.is_cpu and not differentiable
+        op = torch.ops.fly._forward_linear if lean else torch.ops.fly.linear
         result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
         return result
 
