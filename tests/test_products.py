@@ -1,6 +1,8 @@
 """Fused products against float64: formats, shapes, types and schedules."""
 
 import os
+import platform
+import re
 
 import fly_torch
 import pytest
@@ -185,3 +187,19 @@ def test_experts_are_gathered_in_the_kernel(target):
     bias = scales(48)
     actual = run(experts, x, ids, blocks, exponents, bias, target=target)
     assert_within_bound(actual, experts(x.double(), ids, blocks, exponents, bias.double()))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 code")
+def test_a_cpu_prefetches_short_rows_and_leaves_long_ones_to_the_chip():
+    def prefetched(k, stride):
+        (kernel,) = fly_torch.explain(
+            lambda x, codes: x @ codes.float().t(),
+            torch.ones(1, k),
+            random_bits(64, stride)[:, :k],
+            target="x86-64-v4",
+        ).kernels
+        return sorted(map(int, re.findall(r"prefetcht0\t(\d+)\(", kernel.asm)))
+
+    # Each of four tiles asks for a quarter of the four rows that lie two groups ahead.
+    assert prefetched(1024, 1024) == list(range(8 * 1024, 9 * 1024, 64))
+    assert prefetched(4096, 4096) == prefetched(256, 1024) == []

@@ -232,6 +232,15 @@ def Fly_ReadOp : Fly_Op<"read"> {
   }];
 }
 
+def Fly_PrefetchOp : Fly_Op<"prefetch"> {
+  let summary = "asks a CPU for the cache line that fly.read would start in, which need not exist";
+  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement);
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` `+` $displacement attr-dict
+    `:` qualified(type($pointer)) `,` type($offset)
+  }];
+}
+
 def Fly_AwaitOp : Fly_Op<"await"> {
   let summary = "waits until a read has arrived";
   let arguments = (ins Fly_Bits:$value);

@@ -2,6 +2,7 @@
 // copies its columns, as float32 and in the order of the lanes, and then walks over its rows.
 #include "Schedule/Product.h"
 #include "Schedule/Reduction.h"
+#include "Schedule/RowPrefetch.h"
 #include "Schedule/Schedule.h"
 
 namespace fly {
@@ -183,7 +184,9 @@ private:
 
   SmallVector<Value> sumTiles(const IndexExpr &batch, ArrayRef<IndexExpr> at) {
     SmallVector<Value> zeros(rows * columns, b.real(Builder::withLanes(b.getF32Type(), width), 0));
+    RowPrefetch nextRows(product, plan, {batch, at.front(), 0}, rows);
     return forEach(plan.tiles(), zeros, [&](const IndexExpr &tile, ValueRange sums) {
+      nextRows.emitShare(tile);
       return addTile(batch, at, tile, sums);
     });
   }

@@ -151,7 +151,7 @@ std::optional<TermPlan> Product::planTerms(int64_t elements) {
   return plan;
 }
 
-bool Product::isPackedAcrossRows() {
+SmallVector<RowLoad> Product::findRowLoads() {
   Place place = anyPlace();
   int64_t row = kernel.context.newVariable();
   place.row = IndexExpr::counter(row, rows);
@@ -159,10 +159,17 @@ bool Product::isPackedAcrossRows() {
   int64_t term = kernel.context.newVariable();
   Accesses accesses =
       findAccesses(kernel, op, IndexExpr::counter(term, kernel.extentsOf(op).front()), &output);
-  return llvm::any_of(accesses.loads, [&](const Access &load) {
-    return weightOps.contains(load.op) && load.offset.dependsOn(row) &&
-           std::abs(load.offset.coefficientOf(term)) > 1;
-  });
+  SmallVector<RowLoad> loads;
+  for (const Access &load : accesses.loads)
+    if (weightOps.contains(load.op) && load.offset.dependsOn(row))
+      loads.push_back(
+          {cast<LoadOp>(load.op), load.offset.coefficientOf(row), load.offset.coefficientOf(term)});
+  return loads;
+}
+
+bool Product::isPackedAcrossRows() {
+  return llvm::any_of(findRowLoads(),
+                      [](const RowLoad &load) { return std::abs(load.termStride) > 1; });
 }
 
 Indices Product::rowsOfGroup(const IndexExpr &group, int64_t count) {

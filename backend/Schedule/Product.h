@@ -39,6 +39,13 @@ struct TermPlan {
   LaneIndex termsAt(const IndexExpr &tile, const IndexExpr &element, unsigned count) const;
 };
 
+/// A load of the weights that moves with the row, and how many elements a step moves it.
+struct RowLoad {
+  LoadOp op;
+  /// Zero if the steps differ.
+  int64_t rowStride, termStride;
+};
+
 class Product {
 public:
   /// None unless the kernel is one product of known depth, with arithmetic after it.
@@ -46,6 +53,7 @@ public:
 
   /// Tiles of about `elements` terms, in runs that share all the scales they can.
   std::optional<TermPlan> planTerms(int64_t elements);
+  SmallVector<RowLoad> findRowLoads();
   /// Whether the rows' codes share words, while their terms lie apart.
   bool isPackedAcrossRows();
 

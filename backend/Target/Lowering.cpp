@@ -117,6 +117,10 @@ private:
           load.setInvariant(!read.getPointer().getType().getShared() && !read.getEarly());
           return Results({load});
         })
+        .Case([&](PrefetchOp prefetch) {
+          LLVM::Prefetch::create(b, addressOf(prefetch), /*rw=*/0, /*hint=*/3, /*cache=*/1);
+          return Results(std::in_place);
+        })
         .Case([&](WriteOp write) {
           LLVM::StoreOp::create(b, write.getValue(), addressOf(write), write.getAlignment());
           return Results(std::in_place);
