@@ -4,6 +4,7 @@ A GPU runs Llama-3-8B's shapes with random weights, and a CPU a small pretrained
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import resource
@@ -34,7 +35,8 @@ VARIANTS = {"cuda": ["bf16", "tinygemm", "int4", "mxfp4"], "cpu": ["fp32", "bf16
 # The batch of each. Prefill takes one long prompt.
 PHASES = {"decode-1": 1, "decode-16": 16, "prefill": 1}
 PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
-PROMPT_TOKENS, STEPS, ROUNDS = 64, 20, 5
+# All of a decode fits the cache.
+CACHE_TOKENS, PROMPT_TOKENS, STEPS, ROUNDS = 256, 64, 20, 9
 OVER_BF16_ON_GPU = {"decode-1": 1.8, "decode-16": 1.5, "prefill": 1 / 1.25}
 
 
@@ -88,18 +90,22 @@ def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -
     length = PROMPT_TOKENS if decodes else PREFILL_TOKENS[device]
     ids, cache = torch.randint(1000, (PHASES[phase], length), device=device), None
     if decodes:
-        cache = transformers.StaticCache(model.config, max_cache_len=256)
+        cache = transformers.StaticCache(model.config, max_cache_len=CACHE_TOKENS)
         ids = next_token(ids, cache)
 
     def step() -> Tensor:
         token: Tensor = compiled(ids, cache)
         return ids.copy_(token) if decodes else token
 
-    first = seconds(step, 1)
-    # A CUDA graph is recorded in the calls after the first.
-    seconds(step, 3)
-    with alone():
-        took = statistics.median(seconds(step, STEPS if decodes else 1) for _ in range(ROUNDS))
+    def turn() -> float:
+        with alone():
+            return seconds(step, STEPS if decodes else 1)
+
+    with contextlib.nullcontext() if options.together else alone():
+        first = seconds(step, 1)
+        # A CUDA graph is recorded in the calls after the first.
+        seconds(step, 3)
+    took = statistics.median(turn() for _ in range(ROUNDS))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = resident if device == "cpu" else torch.cuda.max_memory_allocated()
     return {"tokens/s": ids.numel() / took, "peak MB": peak / 1e6, "cold s": first}
@@ -125,11 +131,13 @@ def measure(device: str, options: Any) -> Tables:
         if device == "cpu"
         else f"Llama-3-8B's shapes, {options.layers} layers, random weights"
     )
+    # A shared CPU's speed drifts by more than the variants differ, so they must take turns.
+    take_turns = options.together or device == "cpu"
     tables: Tables = {}
     for phase in options.phases:
         title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
         rows = tables[title] = {}
-        for variants in [VARIANTS[device]] if options.together else zip(VARIANTS[device]):
+        for variants in [VARIANTS[device]] if take_turns else zip(VARIANTS[device]):
             with tempfile.TemporaryDirectory() as folder:
                 cases = [(device, each, phase, options, f"{folder}/{each}") for each in variants]
                 cold, warm = side_by_side(run_case, cases), side_by_side(run_case, cases)
