@@ -1,10 +1,11 @@
 set(generated)
+file(GLOB definitions CONFIGURE_DEPENDS Dialect/*.td)
 function(tablegen output generator)
   set(path "${CMAKE_CURRENT_BINARY_DIR}/Dialect/${output}")
   add_custom_command(OUTPUT "${path}"
-    COMMAND "${MLIR_TBLGEN}" ${generator} -I "${LLVM_PREFIX}/include"
+    COMMAND "${MLIR_TBLGEN}" ${generator} -I "${LLVM_PREFIX}/include" -I "${CMAKE_CURRENT_SOURCE_DIR}"
       "${CMAKE_CURRENT_SOURCE_DIR}/Dialect/Fly.td" -o "${path}" --write-if-changed
-    DEPENDS Dialect/Fly.td)
+    DEPENDS ${definitions})
   set(generated ${generated} "${path}" PARENT_SCOPE)
 endfunction()
 file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/Dialect")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fly_torch import _backend, _trace
-from fly_torch._ops import Call
-from fly_torch._timing import gpu_bytes_per_us, gpu_time, host_times, rotation
-from fly_torch._workloads import WORKLOADS, Workload
+from fly_torch._frontend import backend, trace
+from fly_torch._frontend.calls import Call
+from fly_torch._tools.timing import gpu_bytes_per_us, gpu_time, host_times, rotation
+from fly_torch._tools.workloads import WORKLOADS, Workload
 from report import Row, Tables, main, print_table
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
@@ -92,16 +92,16 @@ def overheads(workload: Workload, device: str) -> Row:
 
     def run_kernel(call: Call) -> Any:
         calls.append(call)
-        return timed(_trace.run_natively, call)
+        return timed(trace.run_natively, call)
 
     # A shape that nothing else here uses, so that no cache has its kernel.
-    rewrite = _backend.rewrite_graph
-    _backend.rewrite_graph = functools.partial(timed, rewrite)
-    _trace.trace(workload.decode, workload.make(96, 4096, device), run_kernel)
-    _backend.rewrite_graph, cold_seconds = rewrite, seconds
+    rewrite = backend.rewrite_graph
+    backend.rewrite_graph = functools.partial(timed, rewrite)
+    trace.trace(workload.decode, workload.make(96, 4096, device), run_kernel)
+    backend.rewrite_graph, cold_seconds = rewrite, seconds
 
     parts = workload.make(1, 256, device)
-    output, _ = _trace.trace(workload.decode, parts, run_kernel)
+    output, _ = trace.trace(workload.decode, parts, run_kernel)
     op, args = calls[-1].pack()
     neg = functools.partial(torch.ops.aten.neg.default, output.float())
     times = host_times({"op": functools.partial(op, *args), "neg": neg}, rounds=21, calls=300)

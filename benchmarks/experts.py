@@ -6,8 +6,8 @@ from typing import Any
 
 import fly_torch
 import torch
-from fly_torch._checkpoints.experts import PackedExperts
-from fly_torch._timing import gpu_time
+from fly_torch._nn.experts import PackedExperts
+from fly_torch._tools.timing import gpu_time
 from report import Row, Tables, main, print_table
 from torch import Tensor
 

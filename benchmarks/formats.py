@@ -12,7 +12,7 @@ import torch
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
 from fly_torch._checkpoints.repacking import repack_all
 from fly_torch._formats import FORMATS
-from fly_torch._timing import gpu_time, host_times, rotation
+from fly_torch._tools.timing import gpu_time, host_times, rotation
 from report import Row, Tables, main, print_table
 from torch import Tensor
 

@@ -12,14 +12,14 @@ import peers
 import torch
 import torch.nn.functional as F
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
-from fly_torch._timing import (
+from fly_torch._tools.timing import (
     gpu_bytes_per_us,
     gpu_operations_per_us,
     gpu_time,
     host_times,
     rotation,
 )
-from fly_torch._workloads import BATCHES, WORKLOADS
+from fly_torch._tools.workloads import BATCHES, WORKLOADS
 from plot import plot_against_batch
 from report import Row, Tables, main, print_table
 from torch import Tensor

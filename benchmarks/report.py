@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from fly_torch import _native
-from fly_torch._timing import gpu_bytes_per_us, keep_freed_memory
+from fly_torch._tools.timing import gpu_bytes_per_us, keep_freed_memory
 
 Row = dict[str, float]
 Tables = dict[str, dict[str, Row]]

@@ -1,5 +1,5 @@
 // What one call of a direct op comes to, once its format and layouts are known: a few kernels, and
-// views between them. python/fly_torch/_direct/planner.py writes it.
+// views between them. python/fly_torch/_ops/planner.py writes it.
 #pragma once
 
 #include "Running.h"

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from fly_torch._translate.expr import RULES
+from fly_torch._frontend.translate.expr import RULES
 from support.kernels import run_python
 from support.paths import ROOT
 from support.targets import check, random_bits

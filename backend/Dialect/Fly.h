@@ -21,6 +21,9 @@ unsigned elementBits(Type type);
 /// The bits of a whole scalar or vector.
 inline unsigned totalBits(Type type) { return laneCount(type) * elementBits(type); }
 
+/// What each index argument of a map's, reduction's or product's region stays below.
+SmallVector<Value> extentsOf(Region &region);
+
 } // namespace fly
 
 #include "Dialect/FlyDialect.h.inc"

@@ -43,8 +43,8 @@ struct RegionOutput {
   SmallVector<int64_t> order;
 };
 
-/// A piece of a PyTorch graph that becomes one kernel, as `fly_torch/_region.py` writes it.
-/// Operands come before their users, and the outputs have one shape.
+/// A piece of a PyTorch graph that becomes one kernel, as `fly_torch/_frontend/region.py` writes
+/// it. Operands come before their users, and the outputs have one shape.
 struct RegionGraph {
   /// Whether the tensors are on a GPU, where eager rounds some scalars differently.
   bool onGpu = false;

@@ -4,10 +4,10 @@
 // In one turn each lane takes one tile of terms from each of its rows. The lanes of a line, and
 // then the waves along the terms, take neighbouring tiles, so a block reads a long stretch of each
 // row. At the end the waves' sums meet in shared memory and are added in a fixed order.
+#include "Decode/WeightEmitter.h"
 #include "Schedule/Blocking.h"
 #include "Schedule/Product.h"
 #include "Schedule/Schedule.h"
-#include "Schedule/WeightEmitter.h"
 #include "Support/Log.h"
 #include "Transforms/Transforms.h"
 

@@ -1,4 +1,4 @@
-#include "Schedule/DecodeEmitter.h"
+#include "Decode/DecodeEmitter.h"
 #include "Schedule/Schedule.h"
 #include "Schedule/StagedStore.h"
 #include "Schedule/Tiling.h"

@@ -6,7 +6,7 @@
 // to decode, and the activations are permuted to match. That stands in for repacking the weights.
 #pragma once
 
-#include "Schedule/DecodeEmitter.h"
+#include "Decode/DecodeEmitter.h"
 #include "Schedule/Tiling.h"
 
 namespace fly {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "Schedule/DecodeEmitter.h"
+#include "Decode/DecodeEmitter.h"
 #include "Schedule/Tiling.h"
 
 namespace fly {

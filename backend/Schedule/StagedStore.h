@@ -3,7 +3,7 @@
 // block trades 16-byte pieces through shared memory, and neighbouring threads store neighbours.
 #pragma once
 
-#include "Schedule/DecodeEmitter.h"
+#include "Decode/DecodeEmitter.h"
 
 namespace fly {
 

@@ -12,10 +12,10 @@ from fly_torch._kernel import Kernel
 
 if TYPE_CHECKING:
     from fly_torch._checkpoints import from_pretrained
-    from fly_torch._explain import explain
     from fly_torch._formats import register_format
-    from fly_torch._layers import PackedLinear, quantize_
-    from fly_torch._parallel import ColwiseParallel, RowwiseParallel
+    from fly_torch._nn.layers import PackedLinear, quantize_
+    from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
+    from fly_torch._tools.explain import explain
 
 __all__ = [
     "ColwiseParallel",
@@ -31,18 +31,18 @@ __version__ = "0.1.0"
 
 # These are slow to import, or need packages that the rest does not.
 _MODULES = {
-    "ColwiseParallel": "_parallel",
-    "PackedLinear": "_layers",
-    "RowwiseParallel": "_parallel",
-    "explain": "_explain",
+    "ColwiseParallel": "_nn.parallel",
+    "PackedLinear": "_nn.layers",
+    "RowwiseParallel": "_nn.parallel",
+    "explain": "_tools.explain",
     "from_pretrained": "_checkpoints",
-    "quantize_": "_layers",
+    "quantize_": "_nn.layers",
     "register_format": "_formats",
 }
 
 # `Kernel` works where torch is not installed.
 if importlib.util.find_spec("torch"):
-    importlib.import_module("fly_torch._direct")
+    importlib.import_module("fly_torch._ops")
 
 
 def __getattr__(name: str) -> object:

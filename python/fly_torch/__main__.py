@@ -38,7 +38,7 @@ def _info() -> str:
 
 
 def _check(device: str, path: Path) -> int:
-    from fly_torch._check import check
+    from fly_torch._tools.check import check
 
     with path.open("w") as report:
 

@@ -5,8 +5,8 @@ import dataclasses
 import functools
 
 import torch
-from fly_torch._rewrite import rewrite_graph
-from fly_torch._trace import divert_kernels, import_kernel
+from fly_torch._frontend.rewrite import rewrite_graph
+from fly_torch._frontend.trace import divert_kernels, import_kernel
 from functorch.compile import aot_function, make_boxed_func
 from support.oracle import Oracle
 from support.paths import BUILD

@@ -3,7 +3,7 @@
 import random
 
 import torch
-from fly_torch._workloads import E2M1, Workload
+from fly_torch._tools.workloads import E2M1, Workload
 
 from support.targets import random_bits
 

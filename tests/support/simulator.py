@@ -3,7 +3,8 @@
 import ctypes
 import functools
 
-from fly_torch import _native, _sizes
+from fly_torch import _native
+from fly_torch._frontend import sizes
 
 from support.paths import BUILD
 
@@ -47,7 +48,7 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
         (ctypes.c_int64 * len(arguments))(*arguments),
         (ctypes.c_int64 * (3 * len(spans)))(*(field for span in spans for field in span)),
         len(spans),
-        _sizes.evaluate(built["work"], numbers),
+        sizes.evaluate(built["work"], numbers),
         built["threads"],
         64 if "+wavefrontsize64" in built["llvm"] else 32,
         built["shared"],

@@ -3,7 +3,7 @@
 import fly_torch
 import pytest
 import torch
-from fly_torch._trace import import_kernel, run_natively, trace
+from fly_torch._frontend.trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support import hip

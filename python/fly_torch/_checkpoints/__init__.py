@@ -23,8 +23,8 @@ def from_pretrained(
         from transformers.utils.hub import cached_file
 
         from fly_torch._checkpoints import gguf_files, safetensors_files
-        from fly_torch._checkpoints.quantizer import FlyConfig
         from fly_torch._checkpoints.repacking import repack_all
+        from fly_torch._integrations.transformers import FlyConfig
     except ModuleNotFoundError as error:
         raise ImportError(
             f"from_pretrained needs {error.name}: install fly-torch[models]"

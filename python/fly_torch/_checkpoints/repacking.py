@@ -5,8 +5,8 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from fly_torch._formats.integer import awq_columns, gptq_zeros
-from fly_torch._layers import PackedLinear
-from fly_torch._packed import Packed
+from fly_torch._nn.layers import PackedLinear
+from fly_torch._nn.packed import Packed
 
 ops = torch.ops.fly
 _BITS = {"awq": 4, "int4": 4, "int8": 8} | {

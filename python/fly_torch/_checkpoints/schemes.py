@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fly_torch._packed import RECORD, read_record
+from fly_torch._nn.packed import RECORD, read_record
 
 Config = dict[str, Any]
 # The format, the parts, and any order of their columns.

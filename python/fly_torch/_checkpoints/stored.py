@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 
 from fly_torch._formats import find_format
-from fly_torch._layers import PackedEmbedding, PackedLinear, weight_of_linear
-from fly_torch._packed import Packed
+from fly_torch._nn.layers import PackedEmbedding, PackedLinear, weight_of_linear
+from fly_torch._nn.packed import Packed
 
 
 def model_class(config: Any) -> Any:

@@ -1,0 +1,271 @@
+#include "Decode/DecodeEmitter.h"
+
+#include "Decode/ByteLanes.h"
+#include "Schedule/Reduction.h"
+#include "Transforms/Transforms.h"
+
+namespace fly {
+namespace {
+
+bool isWholeChunks(Value buffer) {
+  auto type = cast<BufferType>(buffer.getType());
+  AffineExpr span = getAffineConstantExpr(1, type.getContext());
+  unsigned symbols = cast<KernelOp>(buffer.getParentBlock()->getParentOp()).getSizeSymbols().size();
+  for (auto [size, stride] : llvm::zip_equal(type.getSizes(), type.getStrides()))
+    span = span + size * stride - stride;
+  return type.getAlignment() % kChunkBytes == 0 &&
+         simplifyAffineExpr(span, 0, symbols).isMultipleOf(kChunkBytes / elementBytes(buffer));
+}
+
+/// Where whole floats can be permuted, a scale that is made from bits mostly picks a table instead.
+bool isWorthSharing(Operation *op, const Machine &machine) {
+  return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(op) ||
+         (machine.permutesOnlyBytes && isa<arith::SelectOp, arith::BitcastOp>(op));
+}
+
+} // namespace
+
+DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
+                             ArrayRef<LaneIndex> arguments, DecodeEmitter *parent)
+    : kernel(kernel),
+      analysis(kernel.context, lanes, parent ? &parent->analysis : nullptr, op, arguments),
+      b(kernel.b), parent(parent), tabulator(std::in_place, analysis, kernel.machine) {}
+
+DecodeEmitter::DecodeEmitter(DecodeEmitter &parent, const TablePlan &plan)
+    : kernel(parent.kernel),
+      analysis(kernel.context, plan.length, &parent.analysis,
+               [&parent](Value value) { return parent.analysis.of(value).uniform; }),
+      b(kernel.b), parent(&parent) {
+  analysis.bindConstant(plan.code, plan.entries);
+}
+
+Value DecodeEmitter::emit(Value value) {
+  if (analysis.isInherited(value))
+    return parent->emit(value);
+  if (Value known = values.lookup(value))
+    return known;
+  Value result = compute(value);
+  if (analysis.of(value).uniform)
+    result = b.lane(result, 0);
+  return values[value] = result;
+}
+
+Value DecodeEmitter::emit(const IndexExpr &expr) {
+  return kernel.indices.emit(expr, [&](int64_t variable) { return resolve(variable); });
+}
+
+Value DecodeEmitter::resolve(int64_t variable) {
+  Value value = analysis.opaqueValue(variable);
+  if (!value)
+    return parent->resolve(variable);
+  return b.resize(emit(value), elementBits(kernel.indices.getType()), /*isSigned=*/true);
+}
+
+Value DecodeEmitter::compute(Value value) {
+  const LaneInfo &info = analysis.of(value);
+  Type type = kernel.carrierOf(value.getType());
+  if (info.constant) {
+    auto lanes = llvm::map_to_vector(
+        info.constant->all(), [&](const APInt &bits) { return bits.trunc(elementBits(type)); });
+    return b.constant(Builder::withLanes(type, lanes.size()), lanes);
+  }
+  if (info.alias)
+    return emit(info.alias);
+  if (info.hasStructure() && value.getType().isIndex())
+    return emitIndex(*info.index, type);
+  if (isa<BlockArgument>(value))
+    return kernel.argument(value);
+  if (std::optional<FieldLayout> layout = analysis.fieldsOf(value)) {
+    ByteLanes bytes(*this, value);
+    return bytes ? bytes.emit() : emitFields(*layout, type);
+  }
+  if (auto [acrossRuns, lane] = shared; acrossRuns && info.uniform && type.isF32() &&
+                                        isWorthSharing(value.getDefiningOp(), kernel.machine))
+    return b.lane(acrossRuns->emit(value), lane);
+  if (std::optional<TablePlan> plan =
+          tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)
+    return emitTable(*plan, value);
+  if (ByteLanes bytes(*this, value); bytes)
+    return bytes.emit();
+
+  return llvm::TypeSwitch<Operation *, Value>(value.getDefiningOp())
+      .Case([&](LoadOp load) { return emitGather(load); })
+      .Case([&](ReduceOp reduce) { return emitSerialReduction(*this, reduce); })
+      .Case([&](LookupOp lookup) -> Value {
+        SmallVector<APInt> entries = *constantBits(lookup.getTable());
+        Value table = b.constant(VectorType::get({std::ssize(entries)}, type), entries);
+        Value codes = emit(lookup.getCodes());
+        return LookupOp::create(b, Builder::shapedLike(type, codes), table, codes);
+      })
+      .Case([&](CheckIndexOp check) {
+        Value position = emit(check.getValue());
+        Value inside =
+            b.compare(Builder::Predicate::ult, position, b.resize(emit(check.getSize()), 64));
+        return emitCheck(inside, Fault::IndexOutOfRange, b.resize(position, elementBits(type)), 0);
+      })
+      .Case([&](CheckDivisorOp check) {
+        Value divisor = emit(check.getValue());
+        return emitCheck(b.compare(Builder::Predicate::ne, divisor, 0), Fault::DivisionByZero,
+                         divisor, 1);
+      })
+      .Default([&](Operation *op) { return emitArithmetic(op); });
+}
+
+Value DecodeEmitter::emitIndex(const LaneIndex &index, Type type) {
+  if (index.offsets.isUniform())
+    return emit(index[0]);
+  Value base = emit(index.base);
+  return b.add(base, b.integers(type, index.offsets.all()));
+}
+
+Value DecodeEmitter::emitBits(int origin, ArrayRef<int64_t> positions, unsigned width,
+                              Type container) {
+  auto [buffer, offset] = kernel.context.origins[origin];
+  auto read = ReadFieldsOp::create(b, Builder::withLanes(container, positions.size()),
+                                   kernel.argument(buffer), emit(offset), positions, width,
+                                   ScheduledKernel::alignmentOf(buffer, offset));
+  if (read.getAlignment() < kernel.machine.accessAlignment && isWholeChunks(buffer))
+    read->setAttr(kChunksAttribute, b.getUnitAttr());
+  return read;
+}
+
+Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
+  unsigned bits = std::max<unsigned>(8, llvm::PowerOf2Ceil(layout.usedBits()));
+  Type container = b.getIntegerType(bits);
+  auto constants = llvm::map_to_vector(layout.constantBits.all(),
+                                       [&](const APInt &lane) { return lane.trunc(bits); });
+  Value result = b.constant(Builder::withLanes(container, constants.size()), constants);
+  for (const Field &field : layout.fields) {
+    Value read = emitBits(field.origin, field.positions.all(), field.width, container);
+    result = b.bitOr(b.shiftLeft(read, field.firstBit), result);
+  }
+  return b.bitcast(b.resize(result, elementBits(type)), type);
+}
+
+Value DecodeEmitter::emitTable(const TablePlan &plan, Value value) {
+  Value table = plan.rowCode ? emitTableRow(plan, value) : DecodeEmitter(*this, plan).emit(value);
+  if (!isa<VectorType>(table.getType()))
+    return table;
+  Value code = emit(plan.code);
+  Value position = b.resize(b.sub(code, b.constant(plan.code.getType(), plan.first)), 8);
+  return LookupOp::create(b, Builder::shapedLike(getElementTypeOrSelf(table), position), table,
+                          position);
+}
+
+Value DecodeEmitter::emitAcrossWave(Value value) {
+  Value entries = emitTable(*tabulator->planAcrossWave(value), value);
+  if (auto lookup = entries.getDefiningOp<LookupOp>())
+    lookup.setAcrossWave(true);
+  return b.broadcast(entries, analysis.lanes);
+}
+
+Value DecodeEmitter::emitTableRow(const TablePlan &plan, Value value) {
+  SmallVector<APInt> rows = tabulateRows(analysis, plan, value);
+  Type entry = b.getIntegerType(elementBits(value.getType()));
+  auto matrix = RankedTensorType::get({std::ssize(rows) / plan.length, plan.length}, entry);
+  Value row = TableRowOp::create(b, Builder::withLanes(entry, plan.length),
+                                 DenseIntElementsAttr::get(matrix, rows), emit(plan.rowCode));
+  return b.bitcast(row, kernel.carrierOf(value.getType()));
+}
+
+/// A load whose lanes have no known relation, or a load of bools.
+Value DecodeEmitter::emitGather(LoadOp load) {
+  Value pointer = kernel.argument(load.getBuffer()), bits;
+  unsigned bytes = elementBytes(pointer);
+  Type element = b.getIntegerType(bytes * 8);
+  if (const std::optional<LaneIndex> &index = analysis.of(load.getOffset()).index) {
+    auto positions = llvm::map_to_vector(index->offsets.all(),
+                                         [&](int64_t offset) { return offset * bytes * 8; });
+    bits = ReadFieldsOp::create(b, Builder::withLanes(element, positions.size()), pointer,
+                                emit(index->base), positions, bytes * 8,
+                                ScheduledKernel::alignmentOf(load.getBuffer(), index->base));
+  } else {
+    Value offsets = emit(load.getOffset());
+    SmallVector<Value> lanes;
+    for (unsigned lane = 0; lane < laneCount(offsets.getType()); ++lane)
+      lanes.push_back(ReadOp::create(b, element, pointer, b.lane(offsets, lane), 0,
+                                     ScheduledKernel::alignmentOf(load.getBuffer(), 1)));
+    bits = b.fromLanes(lanes);
+  }
+  if (load.getType().isInteger(1))
+    return b.compare(Builder::Predicate::ne, bits, 0);
+  return b.bitcast(bits, kernel.carrierOf(load.getType()));
+}
+
+Value DecodeEmitter::emitCheck(Value condition, Fault fault, Value value, int64_t fallback) {
+  Value everywhere = condition;
+  if (isa<VectorType>(condition.getType()))
+    everywhere = vector::ReductionOp::create(b, vector::CombiningKind::AND, condition);
+  AssertOp::create(b, everywhere, fault);
+  return b.select(condition, value, b.integer(value.getType(), fallback));
+}
+
+/// Of other ops than these, a NaN's payload might lie in the bits that are dropped.
+bool DecodeEmitter::needsNoRounding(Operation *op) {
+  auto round = dyn_cast<arith::TruncFOp>(op);
+  if (!round || kernel.machine.roundsToBFloat || !round.getType().isBF16() ||
+      !round.getIn().getType().isF32() ||
+      !isa_and_present<arith::MulFOp, arith::SIToFPOp>(round.getIn().getDefiningOp()))
+    return false;
+  DecodeEmitter *owner = tabulator || !parent ? this : parent;
+  return owner->tabulator && owner->tabulator->isExact(round.getIn(), b.getBF16Type());
+}
+
+Value DecodeEmitter::emitArithmetic(Operation *op) {
+  SmallVector<Value, 3> operands;
+  unsigned lanes = 1;
+  for (Value operand : op->getOperands()) {
+    operands.push_back(emit(operand));
+    lanes = std::max(lanes, laneCount(operands.back().getType()));
+  }
+  Type type = op->getResult(0).getType(), carrier = kernel.carrierOf(type);
+  if (isa<arith::SelectOp>(op))
+    return b.select(operands[0], operands[1], operands[2]);
+  if (isa<arith::BitcastOp>(op))
+    return b.bitcast(operands[0], carrier);
+  if (isa<arith::IndexCastOp>(op))
+    return b.resize(operands[0], elementBits(carrier), /*isSigned=*/true);
+  if (needsNoRounding(op))
+    return b.topHalves(operands[0]);
+  if (isa<arith::ExtFOp>(op))
+    operands[0] = b.bitcast(operands[0], op->getOperand(0).getType());
+
+  for (Value &operand : operands)
+    operand = b.broadcast(operand, lanes);
+  Operation *copy = b.clone(*op);
+  copy->setOperands(operands);
+  copy->getResult(0).setType(Builder::withLanes(isa<arith::TruncFOp>(op) ? type : carrier, lanes));
+  return b.bitcast(copy->getResult(0), carrier);
+}
+
+Value DecodeEmitter::storedBits(StoreOp store) {
+  Value bits = b.resize(b.asBits(emit(store.getValue())), elementBytes(store.getBuffer()) * 8);
+  return b.broadcast(bits, analysis.lanes);
+}
+
+void DecodeEmitter::emitStore(StoreOp store) {
+  Value bits = storedBits(store), buffer = store.getBuffer(), pointer = kernel.argument(buffer);
+  const std::optional<LaneIndex> &index = analysis.of(store.getOffset()).index;
+  if (!index) {
+    Value offsets = emit(store.getOffset());
+    for (unsigned lane = 0; lane < analysis.lanes; ++lane)
+      WriteOp::create(b, b.lane(bits, lane), pointer, b.lane(offsets, lane), 0,
+                      ScheduledKernel::alignmentOf(buffer, 1));
+    return;
+  }
+  unsigned bytes = elementBytes(buffer);
+  for (unsigned first = 0, count = 0; first < analysis.lanes; first += count) {
+    unsigned alignment = ScheduledKernel::alignmentOf(buffer, (*index)[first]);
+    unsigned widest =
+        alignment < kernel.machine.accessAlignment ? alignment : kernel.machine.widestAccess;
+    count = 1;
+    while (first + count < analysis.lanes && (count + 1) * bytes <= widest &&
+           index->offsets[first + count] == index->offsets[first] + count)
+      ++count;
+    count = llvm::bit_floor(count);
+    WriteOp::create(b, b.slice(bits, first, count), pointer, emit(index->base),
+                    index->offsets[first] * bytes, alignment);
+  }
+}
+
+} // namespace fly

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "Decode/Tabulation.h"
+#include "Schedule/ScheduledKernel.h"
+
+namespace fly {
+
+/// Emits the scalar body of a map or reduction for several indices at once, one in each lane.
+/// Schedules differ in which indices they put side by side; they all get their values from here.
+///
+/// A value that all lanes share is computed once, as a scalar. Bits that only move are read as
+/// fields. A function of a small code becomes a table. The rest is the same op on vectors.
+class DecodeEmitter {
+public:
+  /// For the body of `op`, with one index for each of its arguments.
+  DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
+                ArrayRef<LaneIndex> arguments, DecodeEmitter *parent = nullptr);
+
+  /// The value in its carrier type: a scalar if the lanes share it, and otherwise a vector.
+  Value emit(Value value);
+  Value emit(const IndexExpr &expr);
+  /// Makes `emit(value)` give `emitted`, which a schedule has computed its own way.
+  void define(Value value, Value emitted) { values[value] = emitted; }
+
+  /// Takes the floats that this run's lanes share from a lane of `acrossRuns`, which works them
+  /// out for all runs of a tile at once: the scales of eight groups are then one vector.
+  void shareFloatsWith(DecodeEmitter &acrossRuns, unsigned lane) { shared = {&acrossRuns, lane}; }
+
+  /// Makes what is emitted from now on plain arithmetic on what has been defined.
+  void stopTabulating() { tabulator.reset(); }
+  Tabulator &tables() { return *tabulator; }
+  /// For a value that has a `Tabulator::planAcrossWave`, where no thread of the wave is idle.
+  Value emitAcrossWave(Value value);
+  /// `width` bits of memory at each position past an origin, in lanes of `container`.
+  Value emitBits(int origin, ArrayRef<int64_t> positions, unsigned width, Type container);
+
+  /// The bytes that a store writes, one element in each lane.
+  Value storedBits(StoreOp store);
+  void emitStore(StoreOp store);
+
+  ScheduledKernel &kernel;
+  LaneAnalysis analysis;
+
+private:
+  /// For the entries of a table.
+  DecodeEmitter(DecodeEmitter &parent, const TablePlan &plan);
+
+  Value compute(Value value);
+  Value emitIndex(const LaneIndex &index, Type type);
+  Value emitFields(const FieldLayout &layout, Type type);
+  Value emitTable(const TablePlan &plan, Value value);
+  Value emitTableRow(const TablePlan &plan, Value value);
+  Value emitGather(LoadOp load);
+  Value emitCheck(Value condition, Fault fault, Value value, int64_t fallback);
+  Value emitArithmetic(Operation *op);
+  bool needsNoRounding(Operation *op);
+  Value resolve(int64_t variable);
+
+  Builder &b;
+  DecodeEmitter *parent;
+  std::optional<Tabulator> tabulator;
+  std::pair<DecodeEmitter *, unsigned> shared = {};
+  DenseMap<Value, Value> values;
+};
+
+} // namespace fly

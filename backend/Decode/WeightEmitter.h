@@ -1,0 +1,70 @@
+// A GPU has under five instructions for each 4-bit weight before the decode, not the memory, sets
+// its speed. These are the sequences that fit. Each is chosen from the values that a code gives,
+// and only where it gives the very values of the decode as written.
+//
+// A word that holds two codes 16 bits apart is two 16-bit floats after one mask: under a fixed
+// exponent a code is its own value, plus a constant. Zero points and scales then apply to both at
+// once. What is not exact in 16 bits takes the same trick in float32, or the emitter's tables.
+#pragma once
+
+#include "Decode/ScaledCodes.h"
+
+namespace fly {
+
+class WeightEmitter {
+public:
+  /// `weight` is an `f32` or a 16-bit float.
+  WeightEmitter(DecodeEmitter &emitter, Value weight);
+
+  /// The order of the lanes that is cheapest to decode, as `TermPlan::order`.
+  SmallVector<int64_t> cheapestOrder();
+  bool decodesPairs() const { return bool(pairs); }
+  /// The bits of a code, or a guess.
+  unsigned storedBits();
+  /// The bits of all lanes, as a vector of `i32`.
+  Value emitWords();
+
+private:
+  using Words = SmallVector<Value>;
+  /// Emits a value that has been found to be possible. Null if it is not.
+  using Recipe = std::function<Words()>;
+
+  /// The value `base + step * (entry ^ flip) - zero`, where the lanes share the integer `zero`.
+  struct Ramp {
+    CodeTable table;
+    Value zero;
+    Interval zeroRange;
+    uint32_t flip = 0;
+    double base = 0, step = 0;
+  };
+
+  /// Codes in a word: one, or one in each half. The other bits are junk.
+  struct Codes {
+    Value word;
+    unsigned offset;
+  };
+
+  Recipe pairsOf(Value value);
+  Recipe pairsOfArithmetic(Operation *op);
+  Recipe movedBits(const CodeTable &table);
+  void defineRampInFloats();
+
+  std::optional<Ramp> findRamp(Value value, FloatType type);
+  Words emitRamp(const Ramp &ramp, FloatType type);
+  std::optional<Field> soleField(Value code);
+  SmallVector<Codes> emitCodes(const CodeTable &table, unsigned perWord, unsigned maxOffset);
+  Value splat(Value real);
+  Value splat(double number) { return splat(b.real(weight.getType(), number)); }
+  Value fma(Value left, Value right, Value addend);
+
+  DecodeEmitter &emitter;
+  LaneAnalysis &analysis;
+  Builder &b;
+  Value weight;
+  FloatType format;
+  ScaledCodes scaled;
+  /// The whole weight in pairs, if the chip and the decode allow it.
+  Recipe pairs;
+};
+
+} // namespace fly

@@ -1,0 +1,190 @@
+#include "Dialect/Fly.h"
+
+namespace fly {
+namespace {
+
+LogicalResult verifySignless(Operation *op, TypeRange types) {
+  for (Type type : types) {
+    auto integer = dyn_cast<IntegerType>(getElementTypeOrSelf(type));
+    if (integer && !integer.isSignless())
+      return op->emitOpError() << "defines a value of type " << type
+                               << ": SSA integers are signless, only storage has a sign";
+  }
+  return success();
+}
+
+LogicalResult verifyValues(Operation *op) {
+  if (isa<UnrealizedConversionCastOp>(op))
+    return op->emitOpError("is not allowed in a kernel: the sign belongs in the opcode");
+  for (Region &region : op->getRegions())
+    for (Block &block : region)
+      if (failed(verifySignless(op, block.getArgumentTypes())))
+        return failure();
+  return verifySignless(op, op->getResultTypes());
+}
+
+LogicalResult verifyBufferArgument(KernelOp kernel, BlockArgument argument, BufferType type) {
+  auto usedBy = [&]<typename Op>() { return llvm::any_of(argument.getUsers(), llvm::IsaPred<Op>); };
+  if (usedBy.operator()<LoadOp>() && usedBy.operator()<StoreOp>())
+    return kernel.emitOpError() << "both loads and stores argument " << argument.getArgNumber();
+  size_t needed = 0;
+  for (AffineExpr size : llvm::concat<const AffineExpr>(type.getSizes(), type.getStrides()))
+    size.walk([&](AffineExpr part) {
+      if (auto symbol = dyn_cast<AffineSymbolExpr>(part))
+        needed = std::max<size_t>(needed, symbol.getPosition() + 1);
+    });
+  if (needed > kernel.getSizeSymbols().size())
+    return kernel.emitOpError() << "has no index argument for s" << needed - 1;
+  return success();
+}
+
+LogicalResult verifyIndices(Operation *op, Block &body) {
+  if (!llvm::equal(body.getArgumentTypes(), op->getOperandTypes()))
+    return op->emitOpError("needs one index argument for each extent");
+  return success();
+}
+
+LogicalResult verifyRegion(ContractOp op, StringRef name, Region &region, TypeRange accumulators) {
+  SmallVector<Type> expected(ContractOp::kIndices, IndexType::get(op.getContext()));
+  llvm::append_range(expected, accumulators);
+  if (!llvm::equal(region.getArgumentTypes(), expected))
+    return op.emitOpError() << "needs the arguments (" << expected << ") in its " << name;
+  if (region.front().empty() || !isa<YieldOp>(region.front().back()))
+    return op.emitOpError() << "must end its " << name << " in fly.yield";
+  return success();
+}
+
+LogicalResult verifyPrologue(ContractOp op, StringRef name, Region &region, Type storage) {
+  if (failed(verifyRegion(op, name, region, {})))
+    return failure();
+  if (!region.getOps<StoreOp>().empty())
+    return op.emitOpError() << "stores in its " << name << ", which may run any number of times";
+  TypeRange yielded = region.front().back().getOperands().getTypes();
+  Type expected = toSSAValueType(storage);
+  if (yielded.empty() || !llvm::all_equal(yielded) || yielded.front() != expected)
+    return op.emitOpError() << "must yield " << expected << " from its " << name;
+  return success();
+}
+
+/// Null if there is no product of the two.
+Type accumulatorOf(Type left, Type right) {
+  auto isByte = [](Type type) { return type.isSignlessInteger(8) || type.isUnsignedInteger(8); };
+  if (isByte(left) && isByte(right))
+    return IntegerType::get(left.getContext(), 32);
+  if (left == right && isa<Float16Type, BFloat16Type, Float32Type>(left))
+    return Float32Type::get(left.getContext());
+  return {};
+}
+
+} // namespace
+
+ParseResult KernelOp::parse(OpAsmParser &parser, OperationState &state) {
+  StringAttr name;
+  SmallVector<OpAsmParser::Argument> arguments;
+  if (parser.parseSymbolName(name, getSymNameAttrName(state.name), state.attributes) ||
+      parser.parseArgumentList(arguments, AsmParser::Delimiter::Paren, /*allowType=*/true) ||
+      parser.parseOptionalAttrDictWithKeyword(state.attributes))
+    return failure();
+  return parser.parseRegion(*state.addRegion(), arguments);
+}
+
+void KernelOp::print(OpAsmPrinter &printer) {
+  printer << ' ';
+  printer.printSymbolName(getSymName());
+  printer << '(';
+  llvm::interleaveComma(getBody()->getArguments(), printer,
+                        [&](BlockArgument argument) { printer.printRegionArgument(argument); });
+  printer << ')';
+  printer.printOptionalAttrDictWithKeyword((*this)->getAttrs(), {getSymNameAttrName()});
+  printer << ' ';
+  printer.printRegion(getBodyRegion(), /*printEntryBlockArgs=*/false);
+}
+
+SmallVector<Value> KernelOp::getSizeSymbols() {
+  SmallVector<Value> symbols;
+  for (Value argument : getBody()->getArguments())
+    if (argument.getType().isIndex())
+      symbols.push_back(argument);
+  return symbols;
+}
+
+LogicalResult KernelOp::verifyRegions() {
+  if (walk([](Operation *op) { return WalkResult(verifyValues(op)); }).wasInterrupted())
+    return failure();
+  int lastGroup = 0;
+  for (BlockArgument argument : getBody()->getArguments()) {
+    Type type = argument.getType();
+    int group = isa<BufferType, PointerType>(type) ? 0
+                : type.isIndex()                   ? 1
+                : type.isInteger(64)               ? 2
+                                                   : -1;
+    if (group < lastGroup)
+      return emitOpError("takes tensors, then index arguments, then i64 arguments");
+    lastGroup = group;
+    auto buffer = dyn_cast<BufferType>(type);
+    if (buffer && failed(verifyBufferArgument(*this, argument, buffer)))
+      return failure();
+  }
+  return success();
+}
+
+LogicalResult MapOp::verifyRegions() { return verifyIndices(*this, *getBody()); }
+
+Value ReduceOp::getYielded() { return getBody()->back().getOperand(0); }
+
+LogicalResult ReduceOp::verifyRegions() {
+  if (getBody()->empty() || !isa<YieldOp>(getBody()->back()) ||
+      getBody()->back().getNumOperands() != 1)
+    return emitOpError("must end in a fly.yield of one value");
+  Type yielded = getYielded().getType();
+  bool wantsFloat = getKind() == ReduceKind::MinFloat || getKind() == ReduceKind::MaxFloat;
+  if (getKind() == ReduceKind::Sum ? getPosition() : wantsFloat != isa<FloatType>(yielded))
+    return emitOpError() << "cannot take the " << stringifyReduceKind(getKind())
+                         << (getPosition() ? " position" : "") << " of " << yielded;
+  Type expected = getPosition() ? IntegerType::get(getContext(), 64) : yielded;
+  if (getType() != expected)
+    return emitOpError() << "must have a result of type " << expected;
+  return verifyIndices(*this, *getBody());
+}
+
+LogicalResult LookupOp::verify() {
+  if (getElementTypeOrSelf(getType()) != getTable().getType().getElementType() ||
+      laneCount(getType()) != laneCount(getCodes().getType()))
+    return emitOpError("must give one table entry for each code");
+  return success();
+}
+
+Value ContractOp::getActivation() { return getLhs().front().back().getOperand(0); }
+
+OperandRange ContractOp::getWeights() { return getRhs().front().back().getOperands(); }
+
+Block::BlockArgListType ContractOp::getAccumulators() {
+  return getEpilogue().getArguments().drop_front(kIndices);
+}
+
+LogicalResult ContractOp::verifyRegions() {
+  Type accumulator = accumulatorOf(getLhsType(), getRhsType());
+  if (!accumulator)
+    return emitOpError() << "cannot multiply " << getLhsType() << " by " << getRhsType();
+  if (failed(verifyPrologue(*this, "lhs", getLhs(), getLhsType())) ||
+      failed(verifyPrologue(*this, "rhs", getRhs(), getRhsType())))
+    return failure();
+  if (getLhs().front().back().getNumOperands() != 1)
+    return emitOpError("must yield one activation from its lhs");
+  SmallVector<Type> accumulators(getWeights().size(), accumulator);
+  if (failed(verifyRegion(*this, "epilogue", getEpilogue(), accumulators)))
+    return failure();
+  if (getEpilogue().front().back().getNumOperands() != 0)
+    return emitOpError("stores its outputs, and yields nothing from its epilogue");
+  return success();
+}
+
+SmallVector<Value> extentsOf(Region &region) {
+  auto contract = dyn_cast<ContractOp>(region.getParentOp());
+  if (!contract)
+    return region.getParentOp()->getOperands();
+  return {contract.getBatches(), &region == &contract.getRhs() ? contract.getN() : contract.getM(),
+          &region == &contract.getEpilogue() ? contract.getN() : contract.getK()};
+}
+
+} // namespace fly

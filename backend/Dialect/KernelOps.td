@@ -1,0 +1,146 @@
+// The kernel level: a pure function from an index to values. It knows no lanes, tiles or chips.
+
+include "Dialect/Base.td"
+
+def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, SingleBlock]> {
+  let summary = "one launch";
+  let description = [{
+    The arguments are tensors, then size symbols (`index`, at least 1), then run-time integers
+    (`i64`). No tensor is both loaded and stored. Unless `wide` is set, every size, offset and
+    element count is below 2^31. Every SSA integer inside is signless.
+
+    Scheduling replaces tensors with pointers and sets `work`, the number of work items as a
+    function of the size symbols, `item_size`, the elements that one item covers, and on a GPU the
+    `threads` of a block and, for a product, the `turn_size`: the weights that a block decodes in
+    one turn of its loop.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, UnitAttr:$wide,
+                       OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size,
+                       OptionalAttr<I64Attr>:$threads, OptionalAttr<I64Attr>:$turn_size);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let hasCustomAssemblyFormat = 1;
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The arguments that are size symbols, in order.
+    ::llvm::SmallVector<::mlir::Value> getSizeSymbols();
+  }];
+}
+
+def Fly_MapOp : Fly_Op<"map", [HasParent<"KernelOp">, NoTerminator, SingleBlock,
+                               RecursiveMemoryEffects]> {
+  let summary = "runs its body for every index below the extents, in no particular order";
+  let description = [{ The last index should be the one that is contiguous in the output. }];
+  let arguments = (ins Variadic<Index>:$extents);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "`[` $extents `]` $bodyRegion attr-dict";
+  let hasRegionVerifier = 1;
+}
+
+def Fly_ReduceOp : Fly_Op<"reduce", [SingleBlock, RecursiveMemoryEffects]> {
+  let summary = "combines what its body yields for every index below the extents";
+  let description = [{
+    `minf` and `maxf` propagate NaN. With `position`, the result is the row-major position of the
+    first extreme value, as an `i64`, and a NaN is more extreme than any number.
+
+    A sum with a `batch` is a matrix product. It yields an activation times a weight, in that
+    order, and may keep more precision than its ops say. `batch` is the number of activations for
+    each weight that its schedule should suit, and `variant` picks a schedule other than the
+    default. Neither limits the sizes that the kernel is right for.
+  }];
+  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$batch,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant);
+  let results = (outs AnyTypeOf<[AnySignlessInteger, F32, F64]>:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $kind (`position` $position^)? ` ` `[` $extents `]` $bodyRegion attr-dict `:` type($result)
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{ ::mlir::Value getYielded(); }];
+}
+
+def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
+                                         RecursiveMemoryEffects]> {
+  let summary = "a batch of matrix products, with a prologue for each operand and an epilogue";
+  let description = [{
+    `lhs` gives one activation for each `(batch, m, k)`, and `rhs` gives one or more weights for each
+    `(batch, n, k)`. Each weight has an accumulator: the sum over `k` of the activation times that
+    weight. `epilogue` takes `(batch, m, n)` and the accumulators, and stores the outputs.
+
+    `lhs_type` and `rhs_type` are storage types, so they carry each operand's sign, and the prologues
+    yield their SSA types. Two floats of one type accumulate in `f32`, in any fixed order, and may
+    keep more precision than the ops say. Two 8-bit integers accumulate exactly, modulo 2^32, in `i32`.
+
+    `typical_m` is the `m` that the schedule should suit, and `variant` picks a schedule other than
+    the default. Neither limits the sizes that the kernel is right for.
+  }];
+  let arguments = (ins Index:$batches, Index:$m, Index:$n, Index:$k, TypeAttr:$lhs_type,
+                       TypeAttr:$rhs_type, ConfinedAttr<I32Attr, [IntPositive]>:$typical_m,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant);
+  let regions = (region SizedRegion<1>:$lhs, SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    `[` $batches `,` $m `,` $n `,` $k `]` `for` $typical_m `lhs` $lhs_type $lhs `rhs` $rhs_type $rhs
+    `epilogue` $epilogue attr-dict
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Every region's first arguments are this many indices.
+    static constexpr unsigned kIndices = 3;
+    ::mlir::Value getActivation();
+    ::mlir::OperandRange getWeights();
+    ::mlir::Block::BlockArgListType getAccumulators();
+  }];
+}
+
+def Fly_YieldOp : Fly_Op<"yield", [ParentOneOf<["ReduceOp", "ContractOp"]>, Pure, Terminator]> {
+  let summary = "the term of a fly.reduce, the operands of a fly.contract, or an epilogue's end";
+  let arguments = (ins Variadic<AnyTypeOf<[AnySignlessInteger, F16, BF16, F32, F64]>>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+class Fly_ValueOfStorage<string value> : TypesMatchWith<
+    "the value has the SSA type of the storage", "buffer", value,
+    "::fly::toSSAValueType(::llvm::cast<::fly::BufferType>($_self).getStorage())">;
+
+def Fly_LoadOp : Fly_Op<"load", [NoMemoryEffect, Fly_ValueOfStorage<"result">]> {
+  let summary = "the element at an offset, which must lie inside the tensor";
+  let arguments = (ins Fly_MemRef:$buffer, Index:$offset);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$buffer `[` $offset `]` attr-dict `:` qualified(type($buffer))";
+}
+
+def Fly_StoreOp : Fly_Op<"store", [ParentOneOf<["MapOp", "ContractOp"]>,
+                                   Fly_ValueOfStorage<"value">]> {
+  let summary = "sets the element at an offset, which no other index may set";
+  let arguments = (ins AnyType:$value, Arg<Fly_MemRef, "", [MemWrite]>:$buffer, Index:$offset);
+  let assemblyFormat = "$value `,` $buffer `[` $offset `]` attr-dict `:` qualified(type($buffer))";
+}
+
+def Fly_LookupOp : Fly_Op<"lookup", [NoMemoryEffect]> {
+  let summary = "the table's entry for a code, or for each of a vector of codes";
+  let description = [{
+    Codes are unsigned and below the table's length. With `across_wave` the whole wave takes part,
+    with the same table of 32-bit entries, whose length divides the wave's.
+  }];
+  let arguments = (ins FixedVectorOfRank<[1]>:$table, AnyTypeOf<[Index, Fly_Bits]>:$codes,
+                       UnitAttr:$across_wave);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = [{
+    $table `[` $codes `]` attr-dict `:` type($table) `,` type($codes) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_CheckIndexOp : Fly_Op<"check_index", [NoMemoryEffect]> {
+  let summary = "the value as an index if 0 <= value < size; otherwise a fault, and 0";
+  let arguments = (ins I64:$value, Index:$size);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$value `below` $size attr-dict";
+}
+
+def Fly_CheckDivisorOp : Fly_Op<"check_divisor", [NoMemoryEffect, SameOperandsAndResultType]> {
+  let summary = "the value unless it is 0; otherwise a fault, and 1";
+  let arguments = (ins AnySignlessInteger:$value);
+  let results = (outs AnySignlessInteger:$result);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}

@@ -1,0 +1,109 @@
+"""Runs a function as the backend would divide it, with a say in how each kernel runs."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import remove_from_cache
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch.fx import GraphModule
+
+from fly_torch import _native
+from fly_torch._frontend.backend import compile_graph
+from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_list
+from fly_torch._frontend.region import dtype_name
+from fly_torch._frontend.rewrite import Fallback
+from fly_torch._ops import is_direct_op
+from fly_torch._ops.planner import run_definition
+
+
+def run_natively(call: Call) -> list[torch.Tensor]:
+    op, args = call.pack()
+    return list(op(*args)) if returns_list(op) else [op(*args)]
+
+
+def import_call(call: Call, chip: str) -> dict[str, Any]:
+    """The "kernel" that a call runs on a chip, and its "sizes"; or else the "unfused" kernels
+    around the vendor's matrix product."""
+    tensors = [
+        {
+            "address": tensor.data_ptr(),
+            "dtype": dtype_name(tensor.dtype),
+            "sizes": tensor.shape,
+            "strides": tensor.stride(),
+        }
+        for tensor in call.tensors
+    ]
+    sizes = call.numbers[: call.region["symbols"]]
+    return _native.request(
+        "region", region=call.region_text, tensors=tensors, sizes=sizes, chip=chip
+    )
+
+
+def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:
+    """The IR that a call runs, and the kernel's integer arguments but for host scalars."""
+    reply = import_call(call, chip)
+    return reply["kernel"], [*reply["sizes"], *call.numbers[call.region["symbols"] :]]
+
+
+def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
+    """Makes a graph, and the graphs inside it, call `run_kernel` in place of our ops."""
+
+    def run_list(*args: Any) -> list[torch.Tensor]:
+        return run_kernel(Call.unpack(*args))
+
+    def run_single(*args: Any) -> torch.Tensor:
+        return run_list(*args)[0]
+
+    def definition_of(op: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: run_definition(op, run_kernel, *args, **kwargs)
+
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            for node in each.graph.nodes:
+                if is_kernel_call(node.target):
+                    node.target = run_list if returns_list(node.target) else run_single
+                elif is_direct_op(node.target):
+                    node.target = definition_of(node.target.overloadpacket.__name__)
+            each.recompile()
+
+
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    run_kernel: RunKernel,
+    dynamic: bool = False,
+) -> tuple[Any, list[Fallback]]:
+    """Gives the function's result, and what Inductor would have compiled, which runs eagerly."""
+    fallbacks: list[Fallback] = []
+
+    def interpret(module: GraphModule, *_: object, **__: object) -> Any:
+        divert_kernels(module, run_kernel)
+        return make_boxed_func(module.forward)
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return compile_graph(
+                module, inputs, {}, record=fallbacks.extend, inner_compile=interpret
+            )
+
+    with _own_code(function) as traced:
+        return torch.compile(traced, backend=backend, dynamic=dynamic)(*args), fallbacks
+
+
+@contextlib.contextmanager
+def _own_code(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Keeps this compile out of the function's own cache, where it would count as a recompile."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    traced = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    # The functions around a graph break still get entries, which must not stop the next trace.
+    with torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
+        try:
+            yield traced
+        finally:
+            remove_from_cache(traced)

@@ -1,0 +1,143 @@
+"""Elementwise ops. Promotion, rounding and signs are the compiler's business, not this file's."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from fly_torch._frontend.translate.expr import (
+    RULES,
+    Expr,
+    Operand,
+    Tensor,
+    apply,
+    convert,
+    dtype_of,
+    is_tensor,
+    require,
+    rule,
+    shape_of,
+)
+
+_SAME_NAME = """mul neg abs sign reciprocal floor ceil trunc remainder fmod minimum maximum
+    clamp_min clamp_max eq ne lt le gt ge isnan isinf signbit copysign exp2""".split()  # noqa: SIM905
+_DIRECT = {
+    **{name: name for name in _SAME_NAME},
+    "round.default": "round",
+    "where.self": "where",
+    "true_divide": "div",
+    "floor_divide": "div_floor",
+    "bitwise_not": "not",
+    **{name: op for op in ("and", "or", "xor") for name in (f"bitwise_{op}", f"__{op}__")},
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "shift_left"),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right"),
+}
+RULES.update({name: functools.partial(apply, op) for name, op in _DIRECT.items()})
+
+
+def _logical(op: str, out: torch.Tensor, *operands: Tensor) -> Expr:
+    return apply(op, out, *(convert(operand, torch.bool) for operand in operands))
+
+
+RULES.update(
+    {f"logical_{op}": functools.partial(_logical, op) for op in ("and", "or", "xor", "not")}
+)
+
+
+def _add_or_sub(op: str, out: torch.Tensor, left: Operand, right: Operand, alpha: Any = 1) -> Expr:
+    plain = apply(op, out, left, right)
+    if alpha == 1:
+        return plain
+    require(not out.is_floating_point(), "eager may fuse `alpha` into one rounding")
+    require(out.dtype != torch.bool, "`alpha` has no meaning for bools")
+    # The plain op stays in the sum, so that its operands' promotion is still checked.
+    term = convert(right, out.dtype, out.shape)
+    return apply(op, out, plain, apply("sub", out, apply("mul", out, term, alpha), term))
+
+
+RULES.update({op: functools.partial(_add_or_sub, op) for op in ("add", "sub")})
+
+
+@rule("div")
+def _div(
+    out: torch.Tensor, left: Operand, right: Operand, rounding_mode: str | None = None
+) -> Expr:
+    return apply(f"div_{rounding_mode}" if rounding_mode else "div", out, left, right)
+
+
+@rule("relu")
+def _relu(out: torch.Tensor, source: Tensor) -> Expr:
+    return apply("clamp_min", out, source, 0)
+
+
+@rule("pow")
+def _pow(out: torch.Tensor, base: Operand, exponent: Operand) -> Expr:
+    if not is_tensor(base) and base == 2:
+        return apply("exp2", out, convert(exponent, out.dtype))
+    # Eager multiplies out a float's square too, but may round higher powers differently.
+    powers = (2,) if out.is_floating_point() else range(64)
+    require(not is_tensor(exponent) and exponent in powers, "it is not an exact operation")
+    result: Operand = 1
+    for _ in range(powers[powers.index(exponent)]):  # type: ignore[arg-type]
+        result = apply("mul", out, convert(base, out.dtype), result)
+    return convert(result, out.dtype, out.shape)
+
+
+@rule("ldexp")
+def _ldexp(out: torch.Tensor, value: Tensor, exponent: Tensor) -> Expr:
+    if dtype_of(value).is_floating_point and not dtype_of(exponent).is_floating_point:
+        return apply("ldexp", out, value, exponent)
+    dtype = dtype_of(exponent) if dtype_of(exponent).is_floating_point else out.dtype
+    power = convert(exponent, dtype)
+    return apply("mul", out, value, apply("exp2", power, power))
+
+
+@rule("frexp")
+def _frexp(outs: list[torch.Tensor], source: Tensor) -> list[Expr]:
+    exponent = apply("exponent", outs[1], source)
+    return [apply("ldexp", outs[0], source, apply("neg", exponent, exponent)), exponent]
+
+
+@functools.cache
+def _eager_has_revised(dtype: torch.dtype) -> bool:
+    """Releases after 2.11 convert to two 8-bit floats differently (backend/Import/Float8.h)."""
+    probes = {torch.float8_e4m3fn: (1e4, 0x7E), torch.float8_e8m0fnu: (1.25 * 2.0**-127, 0)}
+    if dtype not in probes:
+        return False
+    value, code = probes[dtype]
+    with unset_fake_temporarily():
+        converted = torch.tensor(value, dtype=torch.float32, device="cpu").to(dtype)
+        return converted.view(torch.uint8).item() == code
+
+
+@rule("convert_element_type", "clone", "expand")
+def _convert(out: torch.Tensor, source: Operand, *_: object, **__: object) -> Expr:
+    return apply("convert", out, source, options=[1] if _eager_has_revised(out.dtype) else [])
+
+
+@rule("copy")
+def _copy(out: torch.Tensor, _destination: Tensor, source: Tensor, *_: object) -> Expr:
+    return _convert(out, source)  # type: ignore[no-any-return]
+
+
+@rule("index_put", "_unsafe_index_put")
+def _masked_write(
+    out: torch.Tensor, base: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False
+) -> Expr:
+    masks = [index for index in indices if index is not None]
+    require(
+        len(masks) == 1 and dtype_of(masks[0]) in (torch.bool, torch.uint8) and not accumulate,
+        "it scatters to positions that depend on data",
+    )
+    before, mask_shape = indices.index(masks[0]), shape_of(masks[0])
+    after = out.ndim - before - len(mask_shape)
+    value_shape = shape_of(value)
+    leading = value_shape[: max(len(value_shape) - after, 0)]
+    require(
+        all(isinstance(size, int) and size == 1 for size in leading),
+        "the values that it writes depend on how many the mask selects",
+    )
+    mask = Expr("reshape", torch.bool, [*mask_shape, *[1] * after], [convert(masks[0], torch.bool)])
+    values = Expr("reshape", dtype_of(value), value_shape[len(leading) :], [value])
+    return apply("where", out, mask, convert(values, out.dtype), base)

@@ -1,0 +1,157 @@
+"""What each direct op computes. `run` compiles a body and gives its results; all else is a view."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fly_torch import _formats
+from fly_torch._formats import bits as codes
+from fly_torch._frontend.bodies import Body
+from fly_torch._ops.checks import Shape
+
+Run = Callable[[Body, Sequence[Tensor]], Sequence[Tensor]]
+
+# What an index out of range means to the caller.
+FAULTS = {
+    "pack": "a value does not fit its bits",
+    "moe_linear": "an expert id or a stored index is out of range",
+}
+
+
+def _copy(tensor: Tensor) -> list[Tensor]:
+    return [tensor]
+
+
+def _view(run: Run, tensor: Tensor, *shape: int) -> Tensor:
+    """`reshape`, with our own kernel for any copy."""
+    try:
+        return tensor.view(shape)
+    except (RuntimeError, ValueError):
+        return run(Body(_copy, (), batched=1), [tensor])[0].view(shape)
+
+
+def _rows(run: Run, tensor: Tensor) -> Tensor:
+    return _view(run, tensor, math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _frozen(shape: Shape) -> Shape:
+    return None if shape is None else tuple(shape)
+
+
+def _unpack(
+    bits: int, signed: bool, msb_first: bool, count: int | None, rows: Tensor
+) -> list[Tensor]:
+    return [codes.unpack_op(rows, bits, signed, msb_first, count)]
+
+
+def unpack(
+    run: Run,
+    packed: Tensor,
+    bits: int,
+    signed: bool = False,
+    msb_first: bool = False,
+    count: int | None = None,
+) -> Sequence[Tensor]:
+    return run(Body(_unpack, (bits, signed, msb_first, count), batched=1), [_rows(run, packed)])
+
+
+def _pack(bits: int, signed: bool, msb_first: bool, rows: Tensor) -> list[Tensor]:
+    values, size = rows.long(), 1 << bits
+    fits = (values >= -size // 2 * rows.is_signed()) & (values < size >> signed)
+    # A value that does not fit becomes an index out of range, which kernels report.
+    checked = torch.arange(size).to(torch.uint8)[torch.where(fits, values & size - 1, size)]
+    return [codes.pack(checked, bits, msb_first)]
+
+
+def pack(
+    run: Run, values: Tensor, bits: int, signed: bool = False, msb_first: bool = False
+) -> Sequence[Tensor]:
+    return run(Body(_pack, (bits, signed, msb_first), batched=1), [_rows(run, values)])
+
+
+def _dequantize(format: str, dtype: torch.dtype, shape: Shape, *parts: Tensor) -> list[Tensor]:
+    return [_formats.decode(format, parts, shape).to(dtype)]
+
+
+def dequantize(
+    run: Run, parts: Sequence[Tensor], format: str, dtype: torch.dtype, shape: Shape = None
+) -> Sequence[Tensor]:
+    if _formats.find_format(format).by_rows:
+        return run(Body(_dequantize, (format, dtype, None), batched=1), [_rows(run, parts[0])])
+    return run(Body(_dequantize, (format, dtype, _frozen(shape))), parts)
+
+
+def quantize(run: Run, weight: Tensor, format: str) -> Sequence[Tensor]:
+    return run(Body(_formats.encode, (format,)), [weight])
+
+
+def _linear(
+    format: str, shape: Shape, transposed: bool, count: int, x: Tensor, *others: Tensor
+) -> list[Tensor]:
+    weight = _formats.decode(format, others[:count], shape).to(x.dtype)
+    return [F.linear(x, weight.mT if transposed else weight, *others[count:])]
+
+
+def _moe_linear(
+    format: str, shape: Shape, transposed: bool, count: int, x: Tensor, ids: Tensor, *others: Tensor
+) -> list[Tensor]:
+    weights = _formats.decode(format, others[:count], shape).to(x.dtype)[ids]
+    result = torch.bmm(x if x.ndim == 3 else x[:, None], weights if transposed else weights.mT)
+    return [result + others[count][ids][:, None] if others[count:] else result]
+
+
+def moe_linear(
+    run: Run,
+    x: Tensor,
+    parts: Sequence[Tensor],
+    format: str,
+    ids: Tensor | None,
+    bias: Tensor | None = None,
+    shape: Shape = None,
+    transposed: bool = False,
+) -> Sequence[Tensor]:
+    settings = (format, _frozen(shape), transposed, len(parts))
+    others = [*parts] if bias is None else [*parts, bias]
+    if ids is None:
+        return run(Body(_linear, settings, batched=1), [_rows(run, x), *others])
+    shares_experts = ids.ndim == x.ndim - 2
+    if ids.ndim == x.ndim:
+        x = _rows(run, x)[:, None].expand(-1, ids.shape[-1], -1)
+    x = _view(run, x, ids.numel(), *x.shape[-2:]) if shares_experts else _rows(run, x)
+    batched = [x, _view(run, ids, ids.numel())]
+    return run(Body(_moe_linear, settings, batched=2), [*batched, *others])
+
+
+def linear(
+    run: Run,
+    x: Tensor,
+    parts: Sequence[Tensor],
+    format: str,
+    bias: Tensor | None = None,
+    shape: Shape = None,
+) -> Sequence[Tensor]:
+    return moe_linear(run, x, parts, format, None, bias, shape)
+
+
+forward_linear = linear
+
+
+def transposed_linear(
+    run: Run, x: Tensor, parts: Sequence[Tensor], format: str, ids: Tensor | None, shape: Shape
+) -> Sequence[Tensor]:
+    return moe_linear(run, x, parts, format, ids, None, shape, transposed=True)
+
+
+def compute(
+    op: str, run: Run, expected: Sequence[Tensor], *args: Any, **kwargs: Any
+) -> list[Tensor]:
+    """`expected` are what the op's check gave."""
+    try:
+        results = globals()[op.lstrip("_")](run, *args, **kwargs)
+    except ValueError as error:
+        raise RuntimeError(f"fly::{op}: {error}") from error
+    return [result.view(like.shape) for result, like in zip(results, expected, strict=True)]

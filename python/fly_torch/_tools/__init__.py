@@ -1,0 +1,1 @@
+"""`explain`, `check` and `info`."""

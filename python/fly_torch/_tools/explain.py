@@ -1,0 +1,97 @@
+"""What the backend does with a function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fly_torch import _native
+from fly_torch._frontend.calls import Call
+from fly_torch._frontend.rewrite import Fallback
+from fly_torch._frontend.trace import import_call, run_natively, trace
+from fly_torch._tools.figures import Figures, read_figures
+
+
+@dataclass(frozen=True, repr=False)
+class KernelReport:
+    name: str
+    mlir: str
+    asm: str
+    binary: bytes
+    _chip: str
+    _figures: Figures | None
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} for {self._chip}, {len(self.binary)} bytes>"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    kernels: list[KernelReport]
+    fallbacks: list[Fallback]
+
+    def __repr__(self) -> str:
+        lines = [f"kernels: {len(self.kernels)}, fallbacks: {len(self.fallbacks)}"]
+        for kernel in self.kernels:
+            lines += [f"\n{kernel!r}", *([str(kernel._figures)] if kernel._figures else [])]
+            lines.append(kernel.mlir.rstrip())
+        if self.fallbacks:
+            lines += ["\nNot in our kernels:", *(f"  {fallback}" for fallback in self.fallbacks)]
+        return "\n".join(lines)
+
+
+def _chip_of(call: Call) -> str:
+    if call.region["device"] == "cpu":
+        return "cpu"
+    runtime = "hip" if torch.version.hip else "cuda"
+    device = _native.request("device", runtime=runtime, ordinal=call.region["device_index"])
+    return str(device["chip"])
+
+
+def _in_order_of(args: Sequence[Any], call: Call) -> Call:
+    """The same call with the function's own arguments first and in order, as `Kernel` is called."""
+    addresses = [leaf.data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+
+    def rank(position: int) -> int:
+        address = call.tensors[position].data_ptr()
+        return addresses.index(address) if address in addresses else len(addresses)
+
+    order = sorted(range(len(call.tensors)), key=rank)
+    region = call.region | {"inputs": [call.region["inputs"][position] for position in order]}
+    return Call.of_region(region, [call.tensors[position] for position in order], call.numbers)
+
+
+def _compile(mlir: str, chip: str) -> KernelReport:
+    built = _native.request("compile", kernel=mlir, chip=chip)
+    asm, sizes = built["assembly"], (built["threads"], built["turn_size"], built["item_size"])
+    figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
+    return KernelReport(built["name"], mlir, asm, bytes.fromhex(built["binary"]), chip, figures)
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
+    """Runs `fn(*args)` once, and reports our kernels and the ops that are left to Inductor.
+
+    `target` names a chip to compile for, such as "gfx942" or "sm_90"; no device is needed. The
+    default is the device that each kernel's tensors are on.
+    """
+    if target is not None:
+        _native.request("check_chip", chip=str(target))
+    kernels: dict[tuple[str, str], KernelReport] = {}
+
+    unfused: list[Fallback] = []
+
+    def run_and_record(call: Call) -> list[torch.Tensor]:
+        outputs, chip = run_natively(call), target or _chip_of(call)
+        imported = import_call(_in_order_of(args, call), chip)
+        if "unfused" in imported:
+            reason = "at this batch size the vendor's product of decoded weights is faster"
+            unfused.append(Fallback("the matrix product", reason, "chosen at launch"))
+        for mlir in imported.get("unfused") or [imported["kernel"]]:
+            if outputs[0].numel() and (mlir, chip) not in kernels:
+                kernels[mlir, chip] = _compile(mlir, chip)
+        return outputs
+
+    _, fallbacks = trace(fn, args, run_and_record)
+    return Report(list(kernels.values()), fallbacks + unfused)

@@ -1,0 +1,233 @@
+"""Budgets for AMD code, read from the code objects. docs/rocm.md has the arithmetic."""
+
+import functools
+import re
+import struct
+import subprocess
+from typing import NamedTuple
+
+import fly_torch
+import pytest
+import torch
+from fly_torch import _native
+from fly_torch._frontend.trace import import_kernel, trace
+from fly_torch._tools.explain import _compile
+from fly_torch._tools.figures import read_figures
+from fly_torch._tools.workloads import E2M1, WORKLOADS
+from support.paths import llvm_tools
+from support.targets import AMD_CHIPS, check, random_bits
+
+# Vector instructions for each weight, at batches of 1 and 16, in the order of AMD_CHIPS.
+BUDGETS = {
+    "mxfp4": [2.7, 2.7, 2.2, 5.8, 5.8, 3.0],
+    "mxfp6": [2.7, 2.7, 1.8, 12.0, 12.0, 6.0],
+    "int4": [4.1, 3.8, 2.5, 9.0, 9.4, 4.5],
+    "nf4": [3.7, 3.8, 2.6, 7.7, 8.2, 4.5],
+    "q4_k": [4.8, 4.33, 3.1, 10.3, 11.0, 5.2],
+    "ternary": [4.0, 3.6, 2.5, 9.0, 9.0, 4.3],
+}
+MATRIX = {
+    "gfx90a": "v_mfma_f32_16x16x16bf16_1k",
+    "gfx942": "v_mfma_f32_16x16x16_bf16",
+    "gfx950": "v_mfma_f32_16x16x32_bf16",
+    **dict.fromkeys(["gfx1100", "gfx1151", "gfx1201"], "v_wmma_f32_16x16x16_bf16"),
+}
+# Lanes, hertz and bytes a second of an MI300X and an MI355X.
+PEAKS = {"gfx942": (304 * 64, 2.1e9, 5.3e12), "gfx950": (256 * 64, 2.4e9, 8e12)}
+
+
+@functools.cache
+def mlir_of(name, batch):
+    """Of a decode, or with a batch of a product."""
+    make, decode = WORKLOADS[name]
+    found = []
+
+    def record(call):
+        found.append(import_kernel(call, "gfx942")[0])
+        return call.allocate_outputs()
+
+    x = torch.empty(batch, 4096, dtype=torch.bfloat16)
+    function = (lambda x, *parts: x @ decode(*parts).t()) if batch else lambda _, *p: decode(*p)
+    _, fallbacks = trace(function, (x, *make(14336 if batch else 8, 4096, "cpu")), record)
+    assert len(found) == 1 and not fallbacks
+    return found[0]
+
+
+@pytest.fixture
+def from_binary(tmp_path):
+    def read(mlir, chip):
+        built = _native.request("compile", kernel=mlir, chip=chip)
+        binary, path = bytes.fromhex(built["binary"]), tmp_path / "kernel.hsaco"
+        code_object_v5, shared_object, amdgpu = 3, 3, 224
+        assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (
+            code_object_v5,
+            shared_object,
+            amdgpu,
+        )
+        path.write_bytes(binary)
+        listing = "".join(
+            subprocess.check_output([llvm_tools() / tool, *flags, path], text=True)
+            for tool, *flags in (
+                ["llvm-objdump", "-d", "--symbolize-operands", "--no-leading-addr"],
+                ["llvm-readelf", "-n"],
+            )
+        )
+        assert f"amdgcn-amd-amdhsa--{chip}" in listing
+        # Our runtime passes every argument as eight bytes, and no hidden ones.
+        assert set(re.findall(r"\.size: +(\d+)", listing)) == {"8"} and "hidden_" not in listing
+        sizes = built["threads"], built["turn_size"], built["item_size"]
+        figures = read_figures(listing, chip, *sizes)
+        assert (figures.scratch_bytes, figures.widest_load) == (0, 16)
+        assert figures.waves >= 2
+        return figures
+
+    return read
+
+
+def expected_conversion(name, chip):
+    if chip == "gfx950" and name.startswith("mx"):
+        return "v_cvt_scalef32_pk_f32_fp4" if name == "mxfp4" else "v_cvt_scalef32_pk32_f32_fp6"
+    if name in ("mxfp4", "nf4") or (name == "mxfp6" and chip.startswith("gfx9")):
+        return "ds_bpermute_b32"
+    if name == "mxfp6":
+        # Its table is longer than the wave, so its bits are moved, across words too.
+        return "v_alignbit_b32"
+    return "v_cvt_pk_f32_fp8" if chip in ("gfx942", "gfx950", "gfx1201") else "v_cvt_f32_ubyte"
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize("name", WORKLOADS)
+class TestEachWorkload:
+    def test_decode(self, name, chip, from_binary):
+        figures = from_binary(mlir_of(name, 0), chip)
+        assert set(figures.matching("global_store")) in (
+            {"global_store_dwordx4"},
+            {"global_store_b128"},
+        )
+        if chip == "gfx950" and name.startswith("mx"):
+            assert figures.matching(expected_conversion(name, chip))
+
+    @pytest.mark.parametrize("batch", [1, 16])
+    def test_product(self, name, chip, batch, from_binary):
+        figures = from_binary(mlir_of(name, batch), chip)
+        uses_dot = batch == 1 and chip in ("gfx1100", "gfx1151")
+        assert figures.matching("v_(dual_)?dot2(acc)?_f32_bf16" if uses_dot else MATRIX[chip])
+        assert figures.matching(expected_conversion(name, chip))
+        assert figures.each("v_") <= BUDGETS[name][AMD_CHIPS.index(chip)]
+
+    def test_a_large_batch(self, name, chip, from_binary):
+        assert from_binary(mlir_of(name, 256), chip).matching(MATRIX[chip])
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        *((name, chip) for name in ("mxfp4", "int4", "nf4") for chip in PEAKS),
+        ("q4_k", "gfx942"),
+        pytest.param("q4_k", "gfx950", marks=pytest.mark.xfail(strict=True, reason="its scales")),
+    ],
+)
+def test_budgets_leave_four_bits_bound_by_memory(name, chip):
+    lanes, hertz, bytes_in_second = PEAKS[chip]
+    stored = sum(part.nbytes for part in WORKLOADS[name].make(256, 4096, "cpu")) / (256 * 4096)
+    assert BUDGETS[name][AMD_CHIPS.index(chip)] <= lanes * hertz / (bytes_in_second / stored)
+
+
+def test_explain_shows_the_binarys_figures(from_binary):
+    make, decode = WORKLOADS["int4"]
+    x, parts = torch.zeros(9, 8192).bfloat16(), make(64, 8192, "cpu")
+    report = fly_torch.explain(lambda x, *p: x @ decode(*p).t(), x, *parts, target="gfx942")
+    figures = from_binary(report.kernels[0].mlir, "gfx942")
+    assert str(figures) in str(report)
+    assert "instructions a weight in the inner loop" in str(figures)
+
+
+def test_float16_is_decoded_in_pairs():
+    make, _ = WORKLOADS["int4"]
+
+    def linear(x, words, scale, _zeros):
+        codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], -1)
+        return x @ ((codes.view(*scale.shape, 128) - 8) * scale[..., None]).flatten(1).t()
+
+    words, scale, zeros = make(64, 4096, "cpu")
+    args = torch.zeros(8, 4096).half(), words, scale.half(), zeros
+    figures = fly_torch.explain(linear, *args, target="gfx942").kernels[0]._figures
+    assert figures.each("v_and_or_b32") == 0.5 and figures.each("v_pk_(fma|mul|add)_f16") == 1
+
+
+@pytest.mark.parametrize("chip", ["gfx90a", "gfx942", "gfx1100"])
+def test_an_exact_bfloat16_is_not_rounded(chip):
+    """A rounding would have to test for NaN."""
+    assert not _compile(mlir_of("mxfp4", 0), chip)._figures.matching("v_cmp_[uo]_f32")
+    assert _compile(mlir_of("nf4", 0), chip)._figures.matching("v_cmp_[uo]_f32")
+
+
+def test_reductions_trade_within_the_wave():
+    figures = fly_torch.explain(lambda a: a.amax(), random_bits(4096), target="gfx942").kernels[0]
+    assert "quad_perm" in figures.asm and "ds_swizzle_b32" in figures.asm
+
+
+def nibbles(packed):
+    return torch.stack([packed >> 4, packed & 15], -1)
+
+
+def sixes(packed):
+    a, b, c = packed.unflatten(-1, (-1, 3)).unbind(-1)
+    return torch.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], -1) & 63
+
+
+def small_float(codes, exponent_bits, mantissa_bits):
+    exponent = (codes.int() >> mantissa_bits) % 2**exponent_bits
+    significand = codes % 2**mantissa_bits + (exponent > 0) * 2**mantissa_bits
+    magnitude = significand * 2.0 ** (
+        exponent.clamp(min=1) - mantissa_bits - 2 ** (exponent_bits - 1) + 1
+    )
+    return torch.where(codes >> exponent_bits + mantissa_bits > 0, -magnitude, magnitude)
+
+
+def float8(name):
+    return lambda packed: packed.view(getattr(torch, f"float8_{name}")).float()
+
+
+class Conversion(NamedTuple):
+    decode: object
+    opcode: str
+    chips: list
+
+
+OCP = ["gfx950", "gfx1201"]
+FP4, FP8, BF8 = "v_cvt_scalef32_pk_f32_fp4", "v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8"
+CONVERSIONS = {
+    "fp4 by a table": Conversion(lambda p: torch.tensor(E2M1)[nibbles(p).long()], FP4, OCP[:1]),
+    "fp4 by arithmetic": Conversion(
+        lambda p: (small_float(nibbles(p), 2, 1) * 4).bfloat16(), FP4, OCP[:1]
+    ),
+    "fp4 from two places": Conversion(
+        lambda p: small_float(p & 7 | p.flip(0) >> 4 & 8, 2, 1), FP4, OCP[:1]
+    ),
+    "fp4 but for -0": Conversion(lambda p: small_float(nibbles(p), 2, 1) + 0.0, FP4, OCP[:1]),
+    "almost fp4": Conversion(lambda p: torch.tensor([*E2M1[:15], -7])[nibbles(p).long()], FP4, []),
+    "e2m3": Conversion(
+        lambda p: small_float(sixes(p), 2, 3), "v_cvt_scalef32_pk32_f32_fp6", OCP[:1]
+    ),
+    "e3m2": Conversion(
+        lambda p: small_float(sixes(p), 3, 2), "v_cvt_scalef32_pk32_f32_bf6", OCP[:1]
+    ),
+    "e3m2 in bytes": Conversion(
+        lambda p: small_float(p & 63, 3, 2), "v_cvt_scalef32_pk32_f32_bf6", OCP[:1]
+    ),
+    "e4m3": Conversion(float8("e4m3fn"), FP8, OCP),
+    "e5m2": Conversion(float8("e5m2"), BF8, OCP),
+    "e4m3fnuz": Conversion(float8("e4m3fnuz"), FP8, ["gfx942"]),
+    "e5m2fnuz": Conversion(float8("e5m2fnuz"), BF8, ["gfx942"]),
+}
+
+
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_conversion_is_used_where_it_gives_the_table(name):
+    decode, opcode, chips = CONVERSIONS[name]
+    packed = torch.arange(768).byte()
+    mlir = fly_torch.explain(decode, packed).kernels[0].mlir
+    assert [chip for chip in AMD_CHIPS if opcode in _compile(mlir, chip).asm] == chips
+    for chip in ("gfx942", *OCP):
+        check(decode, packed, target=chip)

@@ -1,0 +1,20 @@
+import pytest
+from support.targets import GPU
+
+from fuzzer.__main__ import fuzz
+from fuzzer.compare import shrink
+from fuzzer.programs import generate
+
+
+@pytest.mark.parametrize("first", [0, 1000])
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90", GPU])
+def test_random_programs_equal_eager(target, first):
+    ran, reports = fuzz(range(first, first + 60), target, check_facts=target == "cpu")
+    assert not reports
+    assert ran >= 40
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    program = next(each for each in map(generate, range(99)) if len(each.lines) > 8)
+    culprit = program.lines[3]
+    assert shrink(program, lambda each: culprit in each.lines).lines == (culprit,)

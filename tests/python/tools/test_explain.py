@@ -1,0 +1,102 @@
+import re
+import subprocess
+import sys
+
+import fly_torch
+import pytest
+from fly_torch._tools import check as _check
+from fly_torch._tools.workloads import WORKLOADS
+from support.targets import random_bits
+
+
+def kernel_for(name, target):
+    make, decode = WORKLOADS[name]
+    report = fly_torch.explain(decode, *make(8, 4096, "cpu"), target=target)
+    assert not report.fallbacks
+    (kernel,) = report.kernels
+    return kernel
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
+def test_nvidia_code_has_wide_accesses(chip):
+    kernel = kernel_for("mxfp4", chip)
+    assert kernel.binary.decode() == kernel.asm
+    assert f".target {chip}" in kernel.asm
+    assert "ld.global.nc.v4.b32" in kernel.asm
+    assert set(re.findall(r"st\.global\S+", kernel.asm)) in (
+        {"st.global.v4.b32"},
+        {"st.global.v2.b64"},
+    )
+
+
+@pytest.mark.parametrize(("level", "permute"), [("x86-64-v3", "vpshufb"), ("x86-64-v4", "vpermw")])
+def test_cpu_code_looks_codes_up_in_vectors(level, permute):
+    assert permute in kernel_for("nf4", level).asm
+
+
+def test_the_report_prints_kernels_and_fallbacks():
+    report = fly_torch.explain(lambda a: (a >> 4).float().sin(), random_bits(32))
+    assert "!fly.memref<ui8" in report.kernels[0].mlir
+    for part in (report.kernels[0].name, "arith.shrui", "aten.sin.default", "test_explain.py"):
+        assert part in str(report)
+
+
+def test_explain_can_be_called_any_number_of_times():
+    for size in range(2, 14):
+        assert len(fly_torch.explain(lambda a: a >> 4, random_bits(size)).kernels) == 1
+
+
+@pytest.mark.parametrize("chip", ["gfx803", "sm_75", ""])
+def test_an_unknown_chip_is_named(chip):
+    with pytest.raises(RuntimeError, match=f"unknown chip '{chip}'.*gfx942"):
+        fly_torch.explain(lambda a: a >> 4, random_bits(4), target=chip)
+
+
+def test_feature_suffixes_are_accepted():
+    assert (
+        kernel_for("int4", "gfx942:sramecc+:xnack-").binary == kernel_for("int4", "gfx942").binary
+    )
+
+
+def test_info(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+    text = subprocess.check_output([sys.executable, "-m", "fly_torch", "info"], text=True)
+    for part in (fly_torch.__version__, "LLVM/MLIR      22.", "device cpu", str(tmp_path)):
+        assert part in text
+
+
+def test_one_switch_logs_regions_and_every_stage(capfd, monkeypatch):
+    fly_torch.explain(lambda a: a >> 3, random_bits(32))
+    assert "[fly-torch]" not in capfd.readouterr().err
+    monkeypatch.setenv("FLY_TORCH_LOG", "1")
+    fly_torch.explain(lambda a: a >> 3, random_bits(32))
+    log = capfd.readouterr().err
+    for part in (
+        "region for",
+        "after import",
+        "after fly-schedule",
+        "after fly-to-llvm",
+        "LLVM IR",
+    ):
+        assert part in log
+
+
+def test_check_writes_one_report(tmp_path):
+    command = [sys.executable, "-m", "fly_torch", "check", "--output", tmp_path / "report"]
+    printed = subprocess.check_output(command, text=True)
+    report = (tmp_path / "report").read_text()
+    assert report in printed and "All is well" in report
+    for part in ("device cpu", "q4_k product", "GB/s", "% of the bandwidth"):
+        assert part in report
+
+
+def test_check_notices_wrong_values(monkeypatch):
+    monkeypatch.setattr(
+        _check, "run_natively", lambda call: [each.zero_() for each in call.allocate_outputs()]
+    )
+    cases = [case for case in _check._cases() if case[0].startswith("ternary")]
+    monkeypatch.setattr(_check, "_cases", lambda: cases)
+    monkeypatch.setattr(_check, "_time_product", lambda *_: "")
+    report = []
+    assert not _check.check("cpu", report.append)
+    assert "".join(report).count("FAILED: RuntimeError") == len(cases) == 4
