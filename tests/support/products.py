@@ -29,3 +29,12 @@ def check_linear(decode, parts, m, target, dtype=None, bias=False, **options):
     assert actual.dtype == dtype
     exact = F.linear(x.double(), weight.to(dtype).double(), offset.double() if bias else None)
     assert_within_bound(actual, exact, weight.dtype)
+
+
+def experts(x, ids, blocks, exponents, bias):
+    """Each token is multiplied by the experts that it chose, as in gpt-oss."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    chosen = ids.flatten()
+    weights = convert_moe_packed_tensors(blocks[chosen], exponents[chosen], dtype=x.dtype)
+    return torch.bmm(x[:, None], weights) + bias

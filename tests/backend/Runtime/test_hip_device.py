@@ -5,18 +5,16 @@ import ctypes
 
 import fly_torch
 import pytest
-import test_integer_values as integers
 import torch
 from fly_torch._tools.workloads import WORKLOADS
-from support import hip
+from support import hip, integers
 from support.kernels import add_kernel
 from support.layouts import LAYOUTS, int8, scales
 from support.oracle import Oracle
-from support.products import assert_within_bound, check_linear
+from support.planes import check_random_planes
+from support.products import assert_within_bound, check_linear, experts
+from support.small_floats import CONVERSIONS
 from support.targets import SENTINEL, check, random_bits, run
-from test_amd_code import CONVERSIONS
-from test_planes import check_random_planes
-from test_products import experts
 
 pytestmark = pytest.mark.skipif(bool(hip.absence()), reason=hip.absence())
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fly_torch._frontend.products import Product
 from fly_torch._tools.workloads import WORKLOADS
 from support.layouts import LAYOUTS, int8, random_layout, scales
-from support.products import assert_within_bound, check_linear
+from support.products import assert_within_bound, check_linear, experts
 from support.simulator import simulate
 from support.targets import ALL_TARGETS, AMD_CHIPS, MAIN_TARGETS, random_bits, run
 
@@ -167,15 +167,6 @@ def test_form(form, dynamic, target):
     actual = run(function, x, vector, *parts, target=target, dynamic=dynamic)
     exact = product(x.double(), decode(*parts).double(), vector.double())
     assert_within_bound(actual, exact, torch.bfloat16)
-
-
-def experts(x, ids, blocks, exponents, bias):
-    """Each token is multiplied by the experts that it chose, as in gpt-oss."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    chosen = ids.flatten()
-    weights = convert_moe_packed_tensors(blocks[chosen], exponents[chosen], dtype=x.dtype)
-    return torch.bmm(x[:, None], weights) + bias
 
 
 @pytest.mark.parametrize("target", [*MAIN_TARGETS, *AMD_CHIPS[2:]])
