@@ -1,6 +1,6 @@
 #pragma once
 
-#include "Prelude.h"
+#include "Dialect/TileOps.h"
 #include "Support/DType.h"
 
 namespace fly {

@@ -23,6 +23,14 @@ LogicalResult verifyValues(Operation *op) {
   return verifySignless(op, op->getResultTypes());
 }
 
+LogicalResult verifyScheduled(Operation *op) {
+  // A lookup is at home on both levels.
+  if (isa_and_present<FlyDialect>(op->getDialect()) && !op->hasTrait<TileLevel>() &&
+      !isa<LookupOp>(op))
+    return op->emitOpError("is of the kernel level, so it cannot be in a scheduled kernel");
+  return success();
+}
+
 LogicalResult verifyBufferArgument(KernelOp kernel, BlockArgument argument, BufferType type) {
   auto usedBy = [&]<typename Op>() { return llvm::any_of(argument.getUsers(), llvm::IsaPred<Op>); };
   if (usedBy.operator()<LoadOp>() && usedBy.operator()<StoreOp>())
@@ -110,6 +118,9 @@ SmallVector<Value> KernelOp::getSizeSymbols() {
 
 LogicalResult KernelOp::verifyRegions() {
   if (walk([](Operation *op) { return WalkResult(verifyValues(op)); }).wasInterrupted())
+    return failure();
+  auto checkLevel = [](Operation *op) { return WalkResult(verifyScheduled(op)); };
+  if (isScheduled() && getBody()->walk<WalkOrder::PreOrder>(checkLevel).wasInterrupted())
     return failure();
   int lastGroup = 0;
   for (BlockArgument argument : getBody()->getArguments()) {

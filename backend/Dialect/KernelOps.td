@@ -23,6 +23,8 @@ def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, Si
   let extraClassDeclaration = [{
     /// The arguments that are size symbols, in order.
     ::llvm::SmallVector<::mlir::Value> getSizeSymbols();
+    /// Whether it holds the tile level's ops, in place of the kernel level's.
+    bool isScheduled() { return getWork().has_value(); }
   }];
 }
 

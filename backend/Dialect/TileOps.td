@@ -2,11 +2,20 @@
 
 include "Dialect/Base.td"
 
-def Fly_ReadFieldsOp : Fly_Op<"read_fields", [NoMemoryEffect]> {
+class Fly_Trait<string name> : NativeOpTrait<name> { let cppNamespace = "::fly"; }
+
+/// Valid only in a scheduled kernel, and for a Fly_GpuOp only in one that has `threads`.
+class Fly_TileOp<string mnemonic, list<Trait> traits = []>
+    : Fly_Op<mnemonic, !listconcat([Fly_Trait<"TileLevel">], traits)>;
+class Fly_GpuOp<string mnemonic, list<Trait> traits = []>
+    : Fly_TileOp<mnemonic, !listconcat([Fly_Trait<"OnGpu">], traits)>;
+
+def Fly_ReadFieldsOp : Fly_TileOp<"read_fields", [NoMemoryEffect]> {
   let summary = "one bit field from memory for each lane, zero-extended";
   let description = [{
-    Lane i takes `width` bits at `positions[i]` bits past element `offset`, little-endian.
-    `alignment` is that element's.
+    Lane i takes `width` bits at `positions[i]` bits past element `offset`, little-endian. A
+    position may be negative. `alignment` is that element's, in bytes. Nothing may write these bits
+    during the launch, so the op may move freely.
   }];
   let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, DenseI64ArrayAttr:$positions,
                        I32Attr:$width, I32Attr:$alignment);
@@ -18,7 +27,7 @@ def Fly_ReadFieldsOp : Fly_Op<"read_fields", [NoMemoryEffect]> {
   let hasVerifier = 1;
 }
 
-def Fly_UnpackOp : Fly_Op<"unpack", [Pure]> {
+def Fly_UnpackOp : Fly_TileOp<"unpack", [Pure]> {
   let summary = "one bit field from registers for each lane, zero-extended";
   let description = [{
     As fly.read_fields, from the pieces laid end to end. A piece is `i8`, `i16`, `i32` or a vector
@@ -32,18 +41,25 @@ def Fly_UnpackOp : Fly_Op<"unpack", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Fly_TableRowOp : Fly_Op<"table_row", [NoMemoryEffect]> {
+def Fly_TableRowOp : Fly_TileOp<"table_row", [NoMemoryEffect]> {
   let summary = "the row of a constant matrix that an unsigned byte names";
+  let description = [{
+    `row` must be below the number of rows.
+  }];
   let arguments = (ins AnyIntElementsAttr:$rows, I8:$row);
   let results = (outs FixedVectorOfRank<[1]>:$result);
   let assemblyFormat = "$row `of` $rows attr-dict `->` type($result)";
+  let hasVerifier = 1;
 }
 
-def Fly_ReadOp : Fly_Op<"read"> {
+def Fly_ReadOp : Fly_TileOp<"read"> {
   let summary = "the raw bits that start `displacement` bytes past element `offset`";
   let description = [{
+    The bytes must lie inside the tensor or the shared memory, and start at a multiple of
+    `alignment`. A kernel never writes the device memory that it reads.
+
     No later compiler may move an `early` read past a barrier. What is read `once` need not stay in
-    the nearest cache.
+    the nearest cache. Both are for device memory.
   }];
   let arguments = (ins Arg<Fly_Pointer, "", [MemRead]>:$pointer, Fly_Offset:$offset,
                        I64Attr:$displacement, I32Attr:$alignment, UnitAttr:$early,
@@ -53,143 +69,217 @@ def Fly_ReadOp : Fly_Op<"read"> {
     $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
     `:` qualified(type($pointer)) `,` type($offset) `->` type($result)
   }];
+  let hasVerifier = 1;
 }
 
-def Fly_PrefetchOp : Fly_Op<"prefetch"> {
+def Fly_PrefetchOp : Fly_TileOp<"prefetch"> {
   let summary = "asks a CPU for the cache line that fly.read would start in, which need not exist";
+  let description = [{
+    It never faults, and changes no value.
+  }];
   let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement);
   let assemblyFormat = [{
     $pointer `[` $offset `]` `+` $displacement attr-dict
     `:` qualified(type($pointer)) `,` type($offset)
   }];
+  let hasVerifier = 1;
 }
 
-def Fly_AwaitOp : Fly_Op<"await"> {
+def Fly_AwaitOp : Fly_GpuOp<"await"> {
   let summary = "waits until a read has arrived";
+  let description = [{
+    It changes no value. Where a chip counts its reads in order, waiting here keeps a loop from
+    waiting for a later read in its place.
+  }];
   let arguments = (ins Fly_Bits:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
 }
 
-def Fly_WriteOp : Fly_Op<"write"> {
+def Fly_WriteOp : Fly_TileOp<"write"> {
   let summary = "the converse of fly.read";
+  let description = [{
+    Other threads see a write to shared memory only after a fly.barrier. No two threads may write
+    different bits to one byte without a barrier between them.
+  }];
   let arguments = (ins Fly_Bits:$value, Arg<Fly_Pointer, "", [MemWrite]>:$pointer,
                        Fly_Offset:$offset, I64Attr:$displacement, I32Attr:$alignment);
   let assemblyFormat = [{
     $value `,` $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
     `:` type($value) `,` qualified(type($pointer)) `,` type($offset)
   }];
+  let hasVerifier = 1;
 }
 
-def Fly_AssertOp : Fly_Op<"assert"> {
+def Fly_AssertOp : Fly_TileOp<"assert"> {
   let summary = "reports a fault unless the condition holds; the kernel may go on";
+  let description = [{
+    As in eager, a CPU's launch raises the fault when it ends. A GPU stops at an index that is out
+    of range, and ignores a division by zero. The ops that follow must be safe either way.
+  }];
   let arguments = (ins I1:$condition, Fly_Fault:$fault);
   let assemblyFormat = "$condition `,` $fault attr-dict";
 }
 
-def Fly_WorkRangeOp : Fly_Op<"work_range", [Pure]> {
+def Fly_WorkRangeOp : Fly_TileOp<"work_range", [Pure]> {
   let summary = "the work items that this call of a CPU kernel is to do";
+  let description = [{
+    They are `begin` to `end`, less the last. The calls of a launch run on any threads, and between
+    them cover each of the kernel's `work` items once.
+  }];
   let results = (outs I64:$begin, I64:$end);
   let assemblyFormat = "attr-dict";
+  let hasVerifier = 1;
 }
 
-def Fly_ThreadIdOp : Fly_Op<"thread_id", [Pure]> {
+def Fly_ThreadIdOp : Fly_GpuOp<"thread_id", [Pure]> {
   let summary = "this GPU thread's position in its block";
+  let description = [{
+    It is below the kernel's `threads`. A wave is a run of neighbouring ids.
+  }];
   let results = (outs I32:$result);
   let assemblyFormat = "attr-dict";
 }
 
-def Fly_BlockIdOp : Fly_Op<"block_id", [Pure]> {
+def Fly_BlockIdOp : Fly_GpuOp<"block_id", [Pure]> {
   let summary = "this GPU block's work item; it may lie past the last one";
+  let description = [{
+    Each of the kernel's `work` items has one block, and blocks run in no particular order.
+  }];
   let results = (outs I64:$result);
   let assemblyFormat = "attr-dict";
 }
 
-def Fly_SharedOp : Fly_Op<"shared"> {
+def Fly_SharedOp : Fly_TileOp<"shared"> {
   let summary = "memory of the block's own, 16-byte aligned and undefined at first";
-  let description = [{ On a CPU it is the calling thread's own, and a kernel has at most one. }];
-  let arguments = (ins I64Attr:$bytes);
+  let description = [{
+    It lasts as long as the block. On a CPU it is the calling thread's own, and a kernel has at most
+    one.
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$bytes);
   let results = (outs Fly_Pointer:$result);
   let assemblyFormat = "$bytes attr-dict `:` qualified(type($result))";
+  let hasVerifier = 1;
 }
 
-def Fly_BarrierOp : Fly_Op<"barrier"> {
+def Fly_BarrierOp : Fly_GpuOp<"barrier"> {
   let summary = "waits for the whole block, and makes its shared writes visible";
+  let description = [{
+    Every thread of the block must reach the same one. It does not wait for reads of device memory.
+  }];
   let assemblyFormat = "attr-dict";
 }
 
-def Fly_ShuffleXorOp : Fly_Op<"shuffle_xor"> {
+def Fly_ShuffleXorOp : Fly_GpuOp<"shuffle_xor"> {
   let summary = "the value of the thread whose id differs by `mask`; the whole wave takes part";
+  let description = [{
+    `mask` is below the wave's size, and the ids differ in just its bits.
+  }];
   let arguments = (ins I32:$value, I32Attr:$mask);
   let results = (outs I32:$result);
   let assemblyFormat = "$value `,` $mask attr-dict";
+  let hasVerifier = 1;
 }
 
-def Fly_FmaPairOp : Fly_Op<"fma_pair", [Pure]> {
+def Fly_FmaPairOp : Fly_GpuOp<"fma_pair", [Pure]> {
   let summary = "a * b + c, rounded once, in each half of a word of two 16-bit floats";
+  let description = [{
+    `element` is `f16`, or `bf16` on a chip that `computesBFloatPairs`.
+  }];
   let arguments = (ins I32:$a, I32:$b, I32:$c, TypeAttr:$element);
   let results = (outs I32:$result);
   let assemblyFormat = "$a `,` $b `,` $c `of` $element attr-dict";
+  let hasVerifier = 1;
 }
 
-def Fly_DotPairOp : Fly_Op<"dot_pair", [Pure]> {
+def Fly_DotPairOp : Fly_GpuOp<"dot_pair", [Pure]> {
   let summary = "`sum` plus the products of the 16-bit floats in each half of two words";
+  let description = [{
+    `element` is `f16` or `bf16`. The order and the roundings of the additions are the chip's. Only
+    a chip with `dotColumns` is sure to have it.
+  }];
   let arguments = (ins I32:$a, I32:$b, F32:$sum, TypeAttr:$element);
   let results = (outs F32:$result);
   let assemblyFormat = "$a `,` $b `,` $sum `of` $element attr-dict";
+  let hasVerifier = 1;
 }
 
-def Fly_MatrixStepOp : Fly_Op<"matrix_step"> {
-  let summary = "the chip's matrix instruction; the whole wave takes part";
+class Fly_MultiplyOp<string mnemonic> : Fly_GpuOp<mnemonic, [AllTypesMatch<["sums", "result"]>]> {
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let hasVerifier = 1;
+  code rowGetter = [{
+    const MatrixInstruction &getRow() { return *findMatrixInstruction(getInstruction()); }
+  }];
+}
+
+def Fly_MatrixStepOp : Fly_MultiplyOp<"matrix_step"> {
+  let summary = "a matrix instruction of one wave; the whole wave takes part";
   let description = [{
-    Adds products of 16-bit floats to `sums`. `weights` holds this lane's part of each of its rows,
-    one after the other. `MatrixUnit` in Target/Machine.h says which lane has what.
+    Adds products of weights and activations to `sums`. `instruction` names a row of
+    MatrixInstructions.cpp, which gives the types and says which lane has what. The operands are
+    packed into words, and `weights` holds this lane's part of each of its rows, one after the other.
   }];
   let arguments = (ins Fly_Bits:$weights, Fly_Bits:$activations, FixedVectorOfRank<[1]>:$sums,
-                       TypeAttr:$element);
-  let results = (outs FixedVectorOfRank<[1]>:$result);
+                       StrAttr:$instruction);
   let assemblyFormat = [{
-    $weights `,` $activations `,` $sums `of` $element attr-dict `:` functional-type(operands, results)
+    $instruction $weights `,` $activations `,` $sums attr-dict
+    `:` type($weights) `,` type($activations) `->` type($result)
   }];
+  let extraClassDeclaration = rowGetter;
 }
 
-def Fly_MatrixStartOp : Fly_Op<"matrix_start", [AllTypesMatch<["sums", "result"]>]> {
+def Fly_MatrixStartOp : Fly_MultiplyOp<"matrix_start"> {
   let summary = "starts a fly.matrix_step of a group of waves, for many columns at once";
   let description = [{
     The activations stay in shared memory, as words by position in the step, then by column, then by
-    slot. `sums` are those of all tiles of columns, end to end. Only another fly.matrix_start and
-    fly.matrix_wait may use the result.
+    slot. They start at a multiple of 16 bytes, and `offset` is the same in the whole group.
+    `sums` are those of all tiles of columns, end to end. The result is in flight: only one other
+    fly.matrix_start, or a fly.matrix_wait, may take it.
   }];
-  let arguments = (ins Fly_Bits:$weights, Fly_Pointer:$pointer,
-                       Fly_Offset:$offset, I64Attr:$displacement, FixedVectorOfRank<[1]>:$sums,
-                       TypeAttr:$element);
-  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let arguments = (ins Fly_Bits:$weights, Fly_Pointer:$pointer, Fly_Offset:$offset,
+                       I64Attr:$displacement, FixedVectorOfRank<[1]>:$sums, StrAttr:$instruction);
   let assemblyFormat = [{
-    $weights `,` $pointer `[` $offset `]` `+` $displacement `,` $sums `of` $element attr-dict
-    `:` functional-type(operands, results)
+    $instruction $weights `,` $pointer `[` $offset `]` `+` $displacement `,` $sums attr-dict
+    `:` type($weights) `,` qualified(type($pointer)) `,` type($offset) `->` type($result)
   }];
+  let extraClassDeclaration = rowGetter # [{ unsigned getColumns(); }];
 }
 
-def Fly_MatrixWaitOp : Fly_Op<"matrix_wait", [SameOperandsAndResultType]> {
+def Fly_MatrixWaitOp : Fly_GpuOp<"matrix_wait", [SameOperandsAndResultType]> {
   let summary = "the sums, once all started steps have ended";
+  let description = [{
+    The whole group of waves takes part. It ends every step that this wave has started, and only
+    then may their activations be overwritten.
+  }];
   let arguments = (ins FixedVectorOfRank<[1]>:$sums);
   let results = (outs FixedVectorOfRank<[1]>:$result);
   let assemblyFormat = "$sums attr-dict `:` type($sums)";
+  let hasVerifier = 1;
 }
 
-def Fly_MatrixFenceOp : Fly_Op<"matrix_fence"> {
+def Fly_MatrixFenceOp : Fly_GpuOp<"matrix_fence"> {
   let summary = "lets a fly.matrix_start after the next barrier see this thread's shared writes";
+  let description = [{
+    The matrix unit reads shared memory by a path of its own, which a barrier alone does not order.
+    Each thread that wrote activations runs this after its writes and before the barrier.
+  }];
   let assemblyFormat = "attr-dict";
 }
 
-def Fly_UniformOp : Fly_Op<"uniform"> {
+def Fly_UniformOp : Fly_GpuOp<"uniform"> {
   let summary = "a value that the whole wave has, so that it may live in a scalar register";
+  let description = [{
+    The whole wave takes part, and every lane must bring the same value.
+  }];
   let arguments = (ins I32:$value);
   let results = (outs I32:$result);
   let assemblyFormat = "$value attr-dict";
 }
 
-def Fly_MaskAndFlipOp : Fly_Op<"mask_and_flip", [Pure]> {
+def Fly_MaskAndFlipOp : Fly_GpuOp<"mask_and_flip", [Pure]> {
   let summary = "(word & mask) ^ flip, which some chips do in one instruction";
+  let description = [{
+    A target keeps it as one step, where LLVM would merge its constants into other ops.
+  }];
   let arguments = (ins I32:$word, I32:$mask, I32:$flip);
   let results = (outs I32:$result);
   let assemblyFormat = "$word `,` $mask `,` $flip attr-dict";

@@ -18,6 +18,7 @@ constexpr double kWaveShare = 0.65, kBlockShare = 0.25, kLastShare = 0.5;
 
 constexpr int64_t kMaxRegisters = 255;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
+constexpr int64_t kMaxColumns = 256, kMaxScalarColumns = 8;
 /// With fewer columns, waves do as well on their own.
 constexpr int64_t kGroupColumns = 32;
 
@@ -27,9 +28,8 @@ double ceilDiv(int64_t dividend, int64_t divisor) {
 
 class Estimate {
 public:
-  Estimate(const Machine &machine, const MatrixUnit &unit, const ProductShape &shape,
-           const Blocking &blocking)
-      : machine(machine), unit(unit), shape(shape), blocking(blocking),
+  Estimate(const Machine &machine, const ProductShape &shape, const Blocking &blocking)
+      : machine(machine), unit(blocking.unit), shape(shape), blocking(blocking),
         waves(blocking.rowWaves * blocking.termWaves), threads(waves * machine.waveSize),
         termsInTurn(blocking.termWaves * unit.slots * blocking.terms),
         columns(std::max<int64_t>(blocking.columns, unit.columns)) {}
@@ -40,11 +40,11 @@ public:
            registers() <=
                std::min(kMaxRegisters,
                         machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
-           (!blocking.grouped || blocking.rowWaves % machine.matrixGroup == 0);
+           (!blocking.grouped() || blocking.rowWaves % blocking.instruction->waves == 0);
   }
 
   double cycles() const {
-    int64_t rows = blocking.rows(unit);
+    int64_t rows = blocking.rows();
     double blocks =
         shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
@@ -52,17 +52,18 @@ public:
                                 machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
-    double step = blocking.grouped ? kGroupStep : kWaveStep;
+    double step = blocking.grouped() ? kGroupStep : kWaveStep;
     double decode = shape.decodesPairs ? kPairDecode : kOtherDecode;
-    double turn = rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
+    double turn = shape.accumulators * rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
                   kStaging * blocking.columns * termsInTurn / 256 +
-                  kAddressing * waves * blocking.rowTiles;
+                  kAddressing * waves * blocking.rowTiles * shape.accumulators;
     turn *= kFittedLanes / machine.lanesInCycle;
     double working = blocksEach * turn * (1 + kBlockShare / std::min<double>(resident, blocksEach));
     double waiting = rounds * (kTurnLatency + kWaveShare * turn / waves);
     double computing =
         ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
-    double bytes = shape.codeBits / 8.0 * shape.batches * shape.rows * shape.depth;
+    double bytes =
+        shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (machine.bytesInCycle * machine.processors);
     // The two overlap, though not wholly.
     return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) + kLastShare * turn;
@@ -74,19 +75,20 @@ private:
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
     int64_t staged = 2 * (blocking.columns * termsInTurn * shape.elementBytes +
                           pieces * kMostPadding + 128 * blocking.termWaves);
-    int64_t sums =
-        blocking.termWaves * std::max(unit.columns, unit.slots) * (blocking.rows(unit) + 1) * 4;
+    int64_t sums = shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
+                   (blocking.rows() + 1) * 4;
     return std::max(staged, sums);
   }
 
   /// Of a thread: its sums, two turns of codes, a turn of activations, and the decoded weights that
   /// started steps still read.
   int64_t registers() const {
-    double weights = blocking.rowTiles * unit.rowsPerLine * blocking.terms;
-    int64_t sums = blocking.rowTiles * unit.sumsPerLane * columns / unit.columns;
+    int64_t tiles = shape.accumulators * blocking.rowTiles;
+    double weights = tiles * unit.rowsPerLine * blocking.terms;
+    int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
     double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
     return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 +
-                       (blocking.grouped ? 0.225 * weights : 0) + 1.7 * staged);
+                       (blocking.grouped() ? 0.225 * weights : 0) + 1.7 * staged);
   }
 
   const Machine &machine;
@@ -103,26 +105,47 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
     return {8 / unit.rowsPerLine};
   // More rows save reading the activations again, which matters only if there are many.
   if (columns <= 2 * unit.columns)
-    return {2 / unit.rowsPerLine};
+    return {std::max<int64_t>(2 / unit.rowsPerLine / shape.accumulators, 1)};
   return {1, 2, 4};
+}
+
+MatrixUnit scalarUnit(const Machine &machine, const ProductShape &shape) {
+  return {.lines = machine.waveSize / 4,
+          .depth = static_cast<unsigned>(4 / shape.elementBytes),
+          .columns = 1,
+          .lanesShareRows = true,
+          .sumsPerLane = 1,
+          .laneStep = 0};
+}
+
+/// The first of a group of waves if it suits this many columns, or else the first of one wave.
+const MatrixInstruction *instructionFor(ArrayRef<const MatrixInstruction *> instructions,
+                                        int64_t columns) {
+  for (const MatrixInstruction *each : instructions)
+    if (each->waves > 1 && columns >= kGroupColumns && columns <= each->mostColumns)
+      return each;
+  const auto *single = llvm::find_if(instructions, [](auto *each) { return each->waves == 1; });
+  return single == instructions.end() ? nullptr : *single;
 }
 
 } // namespace
 
-std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &unit,
+std::vector<Blocking> rankBlockings(const Machine &machine,
+                                    ArrayRef<const MatrixInstruction *> instructions,
                                     const ProductShape &shape) {
-  int64_t fewestColumns = std::min<int64_t>(shape.columns, unit.columns);
-  int64_t mostColumns = std::min<int64_t>(shape.columns, unit.columns == 1 ? 8 : 256);
-
   std::multimap<double, Blocking> ranked;
-  for (int64_t columns = fewestColumns; columns <= mostColumns; columns *= 2) {
-    bool grouped = machine.matrixGroup != 0 && shape.elementBytes == 2 && columns >= kGroupColumns;
+  for (int64_t columns = 1; columns <= shape.columns; columns *= 2) {
+    const MatrixInstruction *instruction = instructionFor(instructions, columns);
+    MatrixUnit unit = instruction ? instruction->unit : scalarUnit(machine, shape);
+    if (columns < std::min<int64_t>(shape.columns, unit.columns) ||
+        columns > (instruction ? kMaxColumns : kMaxScalarColumns))
+      continue;
     for (int64_t tiles : rowTilesFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
         for (int64_t termWaves : {1, 2, 4, 8, 16})
           for (int64_t terms : shape.tileSizes) {
-            Blocking blocking = {columns, tiles, rowWaves, termWaves, terms, grouped};
-            if (Estimate estimate(machine, unit, shape, blocking); estimate.fits())
+            Blocking blocking = {instruction, unit, columns, tiles, rowWaves, termWaves, terms};
+            if (Estimate estimate(machine, shape, blocking); estimate.fits())
               ranked.emplace(estimate.cycles(), blocking);
           }
   }

@@ -6,6 +6,9 @@ namespace fly {
 
 /// How a GPU block takes on its part of a product.
 struct Blocking {
+  /// Null if each lane multiplies a word of weights by itself, and keeps its own sums.
+  const MatrixInstruction *instruction = nullptr;
+  MatrixUnit unit;
   /// The activations that a block multiplies its weights by.
   int64_t columns = 1;
   /// The matrix unit's tiles of rows in one wave.
@@ -14,12 +17,10 @@ struct Blocking {
   int64_t rowWaves = 1, termWaves = 1;
   /// The terms of each row that a lane takes in one turn.
   int64_t terms = 32;
-  /// Whether groups of waves run the matrix instruction together.
-  bool grouped = false;
 
-  int64_t rows(const MatrixUnit &unit) const {
-    return rowWaves * rowTiles * unit.lines * unit.rowsPerLine;
-  }
+  /// Whether groups of waves run the matrix instruction together.
+  bool grouped() const { return instruction && instruction->waves > 1; }
+  int64_t rows() const { return rowWaves * rowTiles * unit.rows(); }
 };
 
 /// The sizes that a blocking is chosen for. Those that are not known are guesses.
@@ -32,10 +33,16 @@ struct ProductShape {
   /// The stored bits of a weight, and whether two are decoded at once.
   int64_t codeBits = 8;
   bool decodesPairs = false;
+  /// The weights that are decoded for each row and term, each with sums of its own.
+  int64_t accumulators = 1;
+  /// Whether a sum takes three registers, to carry its rounding error along.
+  bool compensates = false;
 };
 
-/// The blockings that fit the machine, with the one that should be fastest first.
-std::vector<Blocking> rankBlockings(const Machine &machine, const MatrixUnit &unit,
+/// The blockings that fit the machine, with the one that should be fastest first. Each uses one
+/// of `instructions`, or the lanes' own arithmetic if there are none.
+std::vector<Blocking> rankBlockings(const Machine &machine,
+                                    ArrayRef<const MatrixInstruction *> instructions,
                                     const ProductShape &shape);
 
 } // namespace fly

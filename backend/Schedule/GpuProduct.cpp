@@ -26,16 +26,6 @@ std::pair<Value, Value> narrowestFactors(Product &product) {
   return {product.activation, product.weight};
 }
 
-/// Each lane multiplies a word of weights by itself, and keeps its own sums.
-MatrixUnit scalarUnit(const Machine &machine, Type weight) {
-  return {.lines = machine.waveSize / 4,
-          .depth = 32 / elementBits(weight),
-          .columns = 1,
-          .lanesShareRows = true,
-          .sumsPerLane = 1,
-          .laneStep = 0};
-}
-
 class GpuProduct {
 public:
   GpuProduct(Product &product, Value activation, Value weight, const MatrixUnit &unit,
@@ -49,7 +39,7 @@ public:
         rowsInLane(blocking.rowTiles * unit.rowsPerLine),
         partials(blocking.termWaves * (isScalar() ? unit.slots : 1)) {
     // The padding spreads the pieces that neighbouring threads write over the banks.
-    uint64_t neighbours = piecesInTile * (blocking.grouped ? blocking.termWaves : 1);
+    uint64_t neighbours = piecesInTile * (blocking.grouped() ? blocking.termWaves : 1);
     pieceStride = blocking.columns * unit.slots * kPieceBytes +
                   std::max<int64_t>(kBankRowBytes / llvm::bit_ceil(neighbours), kPieceBytes);
     turnBytes = blocking.termWaves * piecesInTile * pieceStride;
@@ -57,7 +47,7 @@ public:
 
   void run() {
     kernel.threads = blocking.rowWaves * blocking.termWaves * kernel.machine.waveSize;
-    Indices grid = {product.batches, product.rows.ceilDiv(blocking.rows(unit)),
+    Indices grid = {product.batches, product.rows.ceilDiv(blocking.rows()),
                     product.columns.ceilDiv(blocking.columns)};
     IndexExpr blocks = fly::product(grid);
     int64_t tileBytes = partials * unit.columns * sumStride() * 4;
@@ -68,17 +58,17 @@ public:
     kernel.ifThen(kernel.isBelow(block, blocks), [&] {
       // Blocks with the same weights run together, and share them in the cache.
       Indices at = delinearize(kernel.bindCounter(block, blocks), grid);
-      corner = {at[0], at[1] * blocking.rows(unit), at[2] * blocking.columns};
+      corner = {at[0], at[1] * blocking.rows(), at[2] * blocking.columns};
       locateThread(at[1]);
       storeSums(emitTurns());
     });
-    kernel.kernel.setTurnSize(blocking.rows(unit) * tilesInTurn * plan.tileSize());
+    kernel.kernel.setTurnSize(blocking.rows() * tilesInTurn * plan.tileSize());
     kernel.finish(blocks, 1);
   }
 
 private:
   bool isScalar() const { return unit.columns == 1; }
-  int64_t sumStride() const { return blocking.rows(unit) + 1; }
+  int64_t sumStride() const { return blocking.rows() + 1; }
 
   /// A counter of its own, so that nothing is divided again.
   IndexExpr named(const IndexExpr &value, int64_t extent) {
@@ -90,7 +80,7 @@ private:
     thread = kernel.bindCounter(kernel.toIndex(ThreadIdOp::create(b)), kernel.threads);
     Indices at = delinearize(thread, {blocking.termWaves, blocking.rowWaves, wave});
     termWave = named(at[0], blocking.termWaves);
-    if (blocking.grouped && blocking.termWaves > 1)
+    if (blocking.grouped() && blocking.termWaves > 1)
       termWave = kernel.bindCounter(
           kernel.toIndex(UniformOp::create(b, b.resize(kernel.emit(termWave), 32))),
           blocking.termWaves);
@@ -111,7 +101,7 @@ private:
                                            : tile.mod(unit.slots) * blocking.columns + column;
     return turn.mod(2) * turnBytes +
            (tile.floorDiv(unit.slots) * piecesInTile + piece) * pieceStride +
-           inWave * (blocking.grouped ? 4 : kPieceBytes);
+           inWave * (blocking.grouped() ? 4 : kPieceBytes);
   }
 
   /// How far a word of a tile is staged from its first. A lane reads a piece whole, and a group of
@@ -139,7 +129,7 @@ private:
                          b.integer(words.getType(), 0));
       auto write = [&] {
         IndexExpr offset = stagedAt(turn, job[1], job[2] * pieces, job[0]);
-        int64_t together = blocking.grouped ? 1 : kPieceWords;
+        int64_t together = blocking.grouped() ? 1 : kPieceWords;
         for (int64_t word = 0; word < pieces * kPieceWords; word += together)
           WriteOp::create(b, b.slice(words, word, together), shared,
                           kernel.emit(offset.withoutConstant()),
@@ -178,7 +168,7 @@ private:
 
   Value multiply(Value weights, Value activations, Value sums) {
     if (!isScalar())
-      return MatrixStepOp::create(b, sums.getType(), weights, activations, sums, weight.getType());
+      return MatrixStepOp::create(b, weights, activations, sums, blocking.instruction->name);
     if (elementBytes == 2)
       return DotPairOp::create(b, weights, activations, sums, weight.getType());
     return math::FmaOp::create(b, b.bitcast(weights, b.getF32Type()),
@@ -188,7 +178,7 @@ private:
   /// `sums` are by tile of columns, and then of rows.
   SmallVector<Value> emitTurn(const IndexExpr &turn, SmallVector<Value> sums) {
     stageActivations(turn);
-    if (blocking.grouped)
+    if (blocking.grouped())
       MatrixFenceOp::create(b);
     BarrierOp::create(b);
     IndexExpr tile =
@@ -198,12 +188,12 @@ private:
     for (int64_t first = 0; first < plan.tileSize(); first += count) {
       auto weights =
           llvm::map_to_vector(rows, [&](auto &row) { return decode(row, tile, first, count); });
-      if (blocking.grouped)
+      if (blocking.grouped())
         startSteps(turn, first * elementBytes / 4, weights, sums);
       else
         runSteps(turn, first * elementBytes / kPieceBytes, weights, sums);
     }
-    if (blocking.grouped)
+    if (blocking.grouped())
       for (Value &sum : sums)
         sum = MatrixWaitOp::create(b, sum);
     return sums;
@@ -223,7 +213,8 @@ private:
     for (int64_t word = 0; word < laneCount(weights.front().getType()); word += wordsInStep())
       for (auto [rowTile, sum] : llvm::enumerate(sums))
         sum = MatrixStartOp::create(b, weightsOfStep(weights, rowTile, word), shared, offset,
-                                    displacementOf(firstWord + word), sum, weight.getType());
+                                    displacementOf(firstWord + word), sum,
+                                    blocking.instruction->name);
   }
 
   void runSteps(const IndexExpr &turn, int64_t firstPiece, ArrayRef<Value> weights,
@@ -247,7 +238,7 @@ private:
 
   SmallVector<Value> emitTurns() {
     int64_t turns = llvm::divideCeil(plan.tiles(), tilesInTurn);
-    int64_t together = blocking.grouped ? columnTiles : 1;
+    int64_t together = blocking.grouped() ? columnTiles : 1;
     Value zero = b.real(Builder::withLanes(b.getF32Type(), unit.sumsPerLane * together), 0);
     SmallVector<Value> zeros(columnTiles / together * blocking.rowTiles, zero);
     Value begin = kernel.emit(0), end = kernel.emit(turns);
@@ -255,7 +246,7 @@ private:
       return emitTurn(kernel.bindCounter(turn, turns), sums);
     });
     sums.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());
-    if (!blocking.grouped)
+    if (!blocking.grouped())
       return sums;
     return llvm::map_to_vector(llvm::seq(columnTiles * blocking.rowTiles), [&](int64_t tile) {
       return b.slice(sums[tile % blocking.rowTiles], tile / blocking.rowTiles * unit.sumsPerLane,
@@ -304,7 +295,7 @@ private:
           writeSums(sums[(first + columnTile) * blocking.rowTiles + rowTile], columnTile, rowTile);
       BarrierOp::create(b);
 
-      Indices shape = {std::min(tiles * unit.columns, blocking.columns), blocking.rows(unit)};
+      Indices shape = {std::min(tiles * unit.columns, blocking.columns), blocking.rows()};
       IndexExpr outputs = fly::product(shape);
       Value begin = kernel.emit(thread), end = kernel.emit(outputs);
       kernel.loop(begin, end, kernel.threads, {}, [&](Value output, ValueRange) {
@@ -357,9 +348,9 @@ bool scheduleGpuProduct(Product &product) {
 
   const Machine &machine = product.kernel.machine;
   auto [activation, weight] = narrowestFactors(product);
-  MatrixUnit unit = weight.getType().isF32() || *product.op.getBatch() <= machine.dotColumns
-                        ? scalarUnit(machine, weight.getType())
-                        : machine.matrixUnit;
+  SmallVector<const MatrixInstruction *> instructions;
+  if (*product.op.getBatch() > machine.dotColumns)
+    instructions = machine.matrixInstructions(weight.getType(), activation.getType());
   TermEmitter longest = product.probe(plans.rbegin()->second);
   WeightEmitter weights(longest.terms, weight);
   ProductShape shape = {.batches = product.batches.asConstant().value_or(kSomeBatches),
@@ -371,7 +362,7 @@ bool scheduleGpuProduct(Product &product) {
                         .packedAcrossRows = packedAcrossRows,
                         .codeBits = weights.storedBits(),
                         .decodesPairs = weights.decodesPairs()};
-  std::vector<Blocking> ranked = rankBlockings(machine, unit, shape);
+  std::vector<Blocking> ranked = rankBlockings(machine, instructions, shape);
   if (ranked.empty())
     return false;
 
@@ -382,7 +373,7 @@ bool scheduleGpuProduct(Product &product) {
   log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms",
                     blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
                     blocking.terms));
-  GpuProduct(product, activation, weight, unit, blocking, plan).run();
+  GpuProduct(product, activation, weight, blocking.unit, blocking, plan).run();
   return true;
 }
 

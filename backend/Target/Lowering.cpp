@@ -89,6 +89,11 @@ private:
 
   void lower(Operation *op) {
     b.setInsertionPoint(op);
+    b.setLoc(op->getLoc());
+    llvm::TypeSwitch<Operation *>(op).Case<MatrixStepOp, MatrixStartOp>([&](auto multiply) {
+      if (!target.machine.has(multiply.getRow()))
+        fail("{0} has no matrix instruction {1}", target.identity, multiply.getInstruction());
+    });
     if (auto shared = dyn_cast<SharedOp>(op)) {
       auto type = LLVM::LLVMArrayType::get(b.getI8Type(), shared.getBytes());
       pointers[shared] = target.machine.isGpu()

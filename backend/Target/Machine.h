@@ -1,22 +1,9 @@
 #pragma once
 
+#include "Dialect/MatrixInstructions.h"
 #include "Target/Conversion.h"
 
 namespace fly {
-
-/// How a wave multiplies a tile of weights by a tile of activations.
-///
-/// A lane is on one of `lines` lines and in one of `slots` slots. It brings `depth` terms from each
-/// of its line's `rowsPerLine` rows of weights, and the same terms from its line's column of
-/// activations. Which terms a slot has does not matter, so only the sums have a layout.
-struct MatrixUnit {
-  unsigned lines = 16, slots = 4, rowsPerLine = 1, depth = 4, columns = 16;
-  /// Whether neighbouring lanes are on one line and hold sums for its rows. Otherwise they are in
-  /// one slot, and each holds sums for its line's column.
-  bool lanesShareRows = false;
-  /// Sum i of the g-th lane of a line is in column, or row, g * laneStep + i * sumStep.
-  unsigned sumsPerLane = 4, laneStep = 4, sumStep = 1;
-};
 
 /// All that a schedule knows of a chip.
 struct Machine {
@@ -47,10 +34,8 @@ struct Machine {
   /// Whether a CPU must split a table of floats into planes of bytes, and interleave the results.
   bool permutesOnlyBytes = false;
 
-  /// For 16-bit floats.
-  MatrixUnit matrixUnit = {};
-  /// If not 0: this many waves together can also run it in the background, on shared activations.
-  unsigned matrixGroup = 0;
+  /// It has the matrix instructions whose rows name one of these.
+  ArrayRef<StringLiteral> matrixFeatures = {};
   /// Up to this batch, a dot product in each lane is cheaper than the matrix unit.
   unsigned dotColumns = 0;
   /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
@@ -75,6 +60,20 @@ struct Machine {
   unsigned vectorFloats = 0, vectorRegisters = 0;
 
   bool isGpu() const { return blockThreads != 0; }
+
+  bool has(const MatrixInstruction &row) const {
+    return llvm::is_contained(matrixFeatures, row.feature);
+  }
+
+  /// Its instructions for operands of these storage types, in the table's order.
+  SmallVector<const MatrixInstruction *> matrixInstructions(Type weights, Type activations) const {
+    SmallVector<const MatrixInstruction *> rows;
+    for (const MatrixInstruction &row : allMatrixInstructions())
+      if (has(row) && row.weights(weights.getContext()) == weights &&
+          row.activations(weights.getContext()) == activations)
+        rows.push_back(&row);
+    return rows;
+  }
 };
 
 } // namespace fly

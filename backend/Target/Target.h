@@ -23,7 +23,7 @@ public:
   virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const {
     return {};
   }
-  /// For a chip with a `Machine::matrixGroup`. `activations` leaves out the op's displacement.
+  /// `activations` leaves out the op's displacement.
   virtual Value startMatrix(Builder & /*builder*/, MatrixStartOp /*op*/,
                             Value /*activations*/) const {
     fail("{0} has no matrix instruction for a group of waves", identity);

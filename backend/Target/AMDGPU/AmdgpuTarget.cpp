@@ -14,27 +14,8 @@
 namespace fly {
 namespace {
 
-/// A family's matrix instruction, of 16 rows and 16 columns.
-struct Matrix {
-  MatrixUnit unit;
-  StringLiteral forHalf, forBFloat;
-  /// The older intrinsics take a bfloat16 as its bits.
-  bool takesBFloat = false;
-};
-
-constexpr Matrix kCdna2 = {
-    .unit = {}, .forHalf = "mfma.f32.16x16x16f16", .forBFloat = "mfma.f32.16x16x16bf16.1k"};
-constexpr Matrix kCdna4 = {.unit = {.depth = 8},
-                           .forHalf = "mfma.f32.16x16x32.f16",
-                           .forBFloat = "mfma.f32.16x16x32.bf16",
-                           .takesBFloat = true};
-constexpr Matrix kRdna3 = {
-    .unit = {.slots = 1, .depth = 16, .sumsPerLane = 8, .laneStep = 1, .sumStep = 2},
-    .forHalf = "wmma.f32.16x16x16.f16",
-    .forBFloat = "wmma.f32.16x16x16.bf16"};
-constexpr Matrix kRdna4 = {.unit = {.slots = 2, .depth = 8, .sumsPerLane = 8, .laneStep = 8},
-                           .forHalf = kRdna3.forHalf,
-                           .forBFloat = kRdna3.forBFloat};
+constexpr StringLiteral kCdna2[] = {"cdna2"}, kCdna4[] = {"cdna2", "cdna4"}, kRdna3[] = {"rdna3"},
+                        kRdna4[] = {"rdna4"};
 
 constexpr CodeFormat kBytes[] = {CodeFormat::Byte};
 constexpr CodeFormat kFnuz[] = {CodeFormat::E4M3Fnuz, CodeFormat::E5M2Fnuz, CodeFormat::Byte};
@@ -45,7 +26,7 @@ constexpr CodeFormat kMicroscaling[] = {CodeFormat::E4M3, CodeFormat::E5M2, Code
 struct Chip {
   StringLiteral name;
   unsigned waveSize;
-  const Matrix *matrix;
+  ArrayRef<StringLiteral> matrix;
   ArrayRef<CodeFormat> conversions;
   /// Of the largest common model.
   unsigned computeUnits;
@@ -57,18 +38,18 @@ struct Chip {
 
 // clang-format off
 constexpr Chip kChips[] = {
-    {.name = "gfx90a", .waveSize = 64, .matrix = &kCdna2, .conversions = kBytes,
+    {.name = "gfx90a", .waveSize = 64, .matrix = kCdna2, .conversions = kBytes,
      .computeUnits = 104, .gigahertz = 1.7, .gigabytesInSecond = 1600, .registerKiB = 512},
-    {.name = "gfx942", .waveSize = 64, .matrix = &kCdna2, .conversions = kFnuz,
+    {.name = "gfx942", .waveSize = 64, .matrix = kCdna2, .conversions = kFnuz,
      .computeUnits = 304, .gigahertz = 2.1, .gigabytesInSecond = 5300, .registerKiB = 512},
-    {.name = "gfx950", .waveSize = 64, .matrix = &kCdna4, .conversions = kMicroscaling,
+    {.name = "gfx950", .waveSize = 64, .matrix = kCdna4, .conversions = kMicroscaling,
      .computeUnits = 256, .gigahertz = 2.4, .gigabytesInSecond = 8000, .registerKiB = 512,
      .sharedKiB = 160, .roundsPairs = true},
-    {.name = "gfx1100", .waveSize = 32, .matrix = &kRdna3, .conversions = kBytes,
+    {.name = "gfx1100", .waveSize = 32, .matrix = kRdna3, .conversions = kBytes,
      .computeUnits = 96, .gigahertz = 2.5, .gigabytesInSecond = 960, .registerKiB = 384},
-    {.name = "gfx1151", .waveSize = 32, .matrix = &kRdna3, .conversions = kBytes,
+    {.name = "gfx1151", .waveSize = 32, .matrix = kRdna3, .conversions = kBytes,
      .computeUnits = 40, .gigahertz = 2.9, .gigabytesInSecond = 256, .registerKiB = 384},
-    {.name = "gfx1201", .waveSize = 32, .matrix = &kRdna4, .conversions = kOcp,
+    {.name = "gfx1201", .waveSize = 32, .matrix = kRdna4, .conversions = kOcp,
      .computeUnits = 64, .gigahertz = 2.97, .gigabytesInSecond = 640, .registerKiB = 384},
 };
 // clang-format on
@@ -188,15 +169,13 @@ protected:
   }
 
   Value matrixStep(Builder &b, MatrixStepOp step) const override {
-    const Matrix &matrix = *chip.matrix;
-    Type element = step.getElement();
-    StringRef name = element.isBF16() ? matrix.forBFloat : matrix.forHalf;
-    if (element.isBF16() && !matrix.takesBFloat)
-      element = b.getI16Type();
+    const MatrixInstruction &row = step.getRow();
+    StringRef name = row.op.split('.').second;
+    Type element = row.takesBits ? b.getI16Type() : row.weights(b.getContext());
     SmallVector<Value> operands;
     for (Value words : {step.getWeights(), step.getActivations()})
       operands.push_back(
-          LLVM::BitcastOp::create(b, Builder::withLanes(element, matrix.unit.depth), words));
+          LLVM::BitcastOp::create(b, Builder::withLanes(element, row.unit.depth), words));
     operands.push_back(step.getSums());
     // MFMA's three modifiers, which would broadcast between lanes.
     if (name.starts_with("mfma"))
@@ -207,9 +186,11 @@ protected:
 private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(chip.waveSize, /*accessAlignment=*/1);
-    machine.matrixUnit = chip.matrix->unit;
+    machine.matrixFeatures = chip.matrix;
     // Where a line has one slot, both halves of the wave decode the same weights.
-    machine.dotColumns = chip.matrix->unit.slots == 1 ? 4 : 0;
+    for (const MatrixInstruction &row : allMatrixInstructions())
+      if (machine.has(row) && row.unit.slots == 1)
+        machine.dotColumns = 4;
     machine.roundsToBFloat = chip.roundsPairs;
     machine.conversions = chip.conversions;
     machine.looksUpAcrossWave = true;

@@ -195,8 +195,8 @@ protected:
 private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
-    machine.matrixUnit = kWarpMatrixUnit;
-    machine.matrixGroup = chip.hasWgmma ? 4 : 0;
+    static constexpr StringLiteral kFeatures[] = {"mma", "wgmma"};
+    machine.matrixFeatures = ArrayRef(kFeatures).take_front(chip.hasWgmma ? 2 : 1);
     machine.computesBFloatPairs = true;
     machine.putsReadsOff = true;
     machine.processors = chip.processors;

@@ -33,12 +33,12 @@ Value updateSums(Builder &b, const std::string &text, Value sums, StringRef cons
 } // namespace
 
 Value emitMma(Builder &b, MatrixStepOp step) {
-  bool isBFloat = step.getElement().isBF16();
+  bool isBFloat = step.getRow().takesBits;
   SmallVector<Value> operands = weightWords(b, step.getWeights());
   operands.append(lanesOf(b, step.getActivations()));
   if (!isBFloat)
     for (Value &word : operands)
-      word = asPair(b, word, step.getElement());
+      word = asPair(b, word, b.getF16Type());
   operands.append(lanesOf(b, step.getSums()));
   std::string name = "llvm.nvvm.mma.m16n8k16.row.col.";
   return structToVector(
@@ -59,8 +59,8 @@ Value startWgmma(Builder &b, MatrixStartOp start, Value activations) {
   std::string text = llvm::formatv(
       "wgmma.fence.sync.aligned;\n\twgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} "
       "{2}, {3}, ${4}, 1, 1, 1, 0;\n\twgmma.commit_group.sync.aligned;",
-      columns, start.getElement().isBF16() ? "bf16" : "f16", operandList(0, sums),
-      operandList(2 * sums, 4), 2 * sums + 4);
+      columns, start.getRow().weights(b.getContext()).isBF16() ? "bf16" : "f16",
+      operandList(0, sums), operandList(2 * sums, 4), 2 * sums + 4);
   return updateSums(b, text, start.getSums(), "r,r,r,r,l,", operands);
 }
 

@@ -5,10 +5,6 @@
 
 namespace fly {
 
-/// mma.m16n8k16.
-constexpr MatrixUnit kWarpMatrixUnit = {
-    .lines = 8, .rowsPerLine = 2, .columns = 8, .lanesShareRows = true, .laneStep = 2};
-
 Value emitMma(Builder &builder, MatrixStepOp step);
 
 /// Hopper's wgmma. LLVM has no intrinsic for it.

@@ -3,7 +3,8 @@
 // CHECK-LABEL: @evenly_spaced
 // CHECK-NOT:   fly.lookup
 // CHECK:       arith.subf
-fly.kernel @evenly_spaced(%p: !fly.ptr<ui8>, %at: i64) {
+fly.kernel @evenly_spaced(%p: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
   %table = arith.constant dense<[-1.0, -0.5, 0.0, 0.5]> : vector<4xf32>
   %codes = fly.read %p[%at] + 0 align 1 : !fly.ptr<ui8>, i64 -> vector<4xi8>
   %0 = fly.lookup %table[%codes] : vector<4xf32>, vector<4xi8> -> vector<4xf32>
@@ -15,7 +16,8 @@ fly.kernel @evenly_spaced(%p: !fly.ptr<ui8>, %at: i64) {
 // CHECK-NOT:   fly.lookup
 // CHECK:       arith.shli
 // CHECK:       arith.mulf
-fly.kernel @small_float(%p: !fly.ptr<ui8>, %at: i64) {
+fly.kernel @small_float(%p: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
   %table = arith.constant dense<[0.0, 1.0, 2.0, 4.0, -0.0, -1.0, -2.0, -4.0]> : vector<8xf32>
   %codes = fly.read %p[%at] + 0 align 1 : !fly.ptr<ui8>, i64 -> vector<4xi8>
   %0 = fly.lookup %table[%codes] : vector<8xf32>, vector<4xi8> -> vector<4xf32>
@@ -26,7 +28,8 @@ fly.kernel @small_float(%p: !fly.ptr<ui8>, %at: i64) {
 // The same but for the sign of one zero.
 // CHECK-LABEL: @near_miss
 // CHECK:       fly.lookup
-fly.kernel @near_miss(%p: !fly.ptr<ui8>, %at: i64) {
+fly.kernel @near_miss(%p: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
   %table = arith.constant dense<[0.0, 1.0, 2.0, 4.0, 0.0, -1.0, -2.0, -4.0]> : vector<8xf32>
   %codes = fly.read %p[%at] + 0 align 1 : !fly.ptr<ui8>, i64 -> vector<4xi8>
   %0 = fly.lookup %table[%codes] : vector<8xf32>, vector<4xi8> -> vector<4xf32>

@@ -43,11 +43,3 @@ fly.kernel @wrong_value(%a: !fly.memref<ui8, (4):(1), align 1>, %n: index, %x: i
 
 // expected-error @below {{has no index argument for s1}}
 fly.kernel @missing_symbol(%a: !fly.memref<ui8, (s1):(1), align 1>, %n: index) {}
-
-// -----
-
-fly.kernel @field_outside(%a: i64) {
-  %word = arith.trunci %a : i64 to i32
-  // expected-error @below {{has a field at 30, outside its pieces}}
-  %0 = fly.unpack %word at [0, 30] width 4 : i32 -> vector<2xi8>
-}

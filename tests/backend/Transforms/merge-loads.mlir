@@ -8,7 +8,8 @@
 // ANY-NEXT:        fly.read {{.*}} + 4 {{.*}} -> i16
 // CHECK-NEXT:      fly.read {{.*}} + 6 {{.*}} -> i8
 // CHECK-NEXT:      fly.unpack
-fly.kernel @ragged(%in: !fly.ptr<ui8>, %out: !fly.ptr<ui8>, %at: i64) {
+fly.kernel @ragged(%in: !fly.ptr<ui8>, %out: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
   %0 = fly.read_fields %in[%at] at [0, 12, 28, 44] width 12 align 2 : !fly.ptr<ui8>, i64 -> vector<4xi16>
   fly.write %0, %out[%at] + 0 align 1 : vector<4xi16>, !fly.ptr<ui8>, i64
 }
@@ -17,7 +18,8 @@ fly.kernel @ragged(%in: !fly.ptr<ui8>, %out: !fly.ptr<ui8>, %at: i64) {
 // CHECK-NEXT:  %[[WORDS:.*]] = fly.read {{.*}} -> vector<4xi32>
 // CHECK-NEXT:  fly.unpack %[[WORDS]] at [0, 64]
 // CHECK-NEXT:  fly.unpack %[[WORDS]] at [60, 124]
-fly.kernel @shared_bytes(%in: !fly.ptr<ui8>, %out: !fly.ptr<ui8>, %at: i64) {
+fly.kernel @shared_bytes(%in: !fly.ptr<ui8>, %out: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
   %0 = fly.read_fields %in[%at] at [0, 64] width 4 align 16 : !fly.ptr<ui8>, i64 -> vector<2xi8>
   %1 = fly.read_fields %in[%at] at [60, 124] width 4 align 16 : !fly.ptr<ui8>, i64 -> vector<2xi8>
   %2 = arith.addi %0, %1 : vector<2xi8>

@@ -9,7 +9,8 @@
 // CHECK:       fly.read %{{.*}} + 0 align 4 {early}
 // CHECK:       fly.barrier
 // CHECK:       fly.read %{{.*}}[%[[FETCHED]]] + 8 align 4 :
-fly.kernel @ahead(%in: !fly.ptr<i32>, %out: !fly.ptr<i32>) {
+fly.kernel @ahead(%in: !fly.ptr<i32>, %out: !fly.ptr<i32>)
+    attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
   %zero = arith.constant 0 : i32
   %one = arith.constant 1 : i32
   %turns = arith.constant 9 : i32
