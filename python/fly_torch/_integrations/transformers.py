@@ -14,6 +14,8 @@ from fly_torch._nn.packed import Packed
 
 @register_quantization_config("fly")
 class FlyConfig(QuantizationConfigMixin):
+    __module__ = "fly_torch._checkpoints.quantizer"
+
     def __init__(self, layers: dict[str, Packed] | None = None, **_: object) -> None:
         self.quant_method = "fly"  # type: ignore[assignment]
         self.layers = layers
@@ -33,6 +35,8 @@ def _empty_twin(layer: Packed) -> Packed:
 
 @register_quantizer("fly")
 class FlyQuantizer(HfQuantizer):
+    __module__ = "fly_torch._checkpoints.quantizer"
+
     quantization_config: FlyConfig
 
     def __init__(self, quantization_config: FlyConfig, **kwargs: Any) -> None:

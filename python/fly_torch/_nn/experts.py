@@ -10,6 +10,8 @@ _TILE_ROWS = (64, 16, 4)
 
 
 class PackedExperts(nn.Module):
+    __module__ = "fly_torch._checkpoints.experts"
+
     gate_up_proj: PackedLinear
     down_proj: PackedLinear
 

@@ -65,6 +65,8 @@ def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> Pack
 class ColwiseParallel(parallel.ColwiseParallel):
     """Torch's own, which also takes a packed layer: each rank gets some of the outputs."""
 
+    __module__ = "fly_torch._parallel"
+
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, PackedLinear):
             return _attach(self, module, 0, device_mesh)
@@ -73,6 +75,8 @@ class ColwiseParallel(parallel.ColwiseParallel):
 
 class RowwiseParallel(parallel.RowwiseParallel):
     """Torch's own, which also takes a packed layer: each rank gets some of the inputs."""
+
+    __module__ = "fly_torch._parallel"
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, PackedLinear):
