@@ -28,8 +28,10 @@ def _copy(tensor: Tensor) -> list[Tensor]:
 
 def _view(run: Run, tensor: Tensor, *shape: int) -> Tensor:
     """`reshape`, with our own kernel for any copy."""
+    # A fake tensor's `view` joins any two dimensions that have one of size 1 between them.
+    ones = [dim for dim, size in enumerate(tensor.shape) if isinstance(size, int) and size == 1]
     try:
-        return tensor.view(shape)
+        return (tensor.squeeze(ones) if ones else tensor).view(shape)
     except (RuntimeError, ValueError):
         return run(Body(_copy, (), batched=1), [tensor])[0].view(shape)
 

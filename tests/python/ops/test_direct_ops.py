@@ -83,7 +83,8 @@ class TestOnDevice:
         parts = random_parts("mxfp4", 300, 192, tame=True)
         weight, bias = oracle("mxfp4", parts, None).double(), torch.randn(300).to(dtype)
         big = torch.randn(40, 9, 384).to(dtype)[..., 3:195]
-        for x in (big[0, 0], big[0, :1], big[:2, 1:4], big[:3, :2].transpose(0, 1), big):
+        gapped = big[:2, 1:4], big[:2, None, 1:4], big[:3, :2].transpose(0, 1)
+        for x in (big[0, 0], big[0, :1], *gapped, big):
             actual = ops.linear(*place((x, parts, "mxfp4", bias), device))
             assert actual.dtype == dtype and actual.is_contiguous()
             assert_within_bound(actual, F.linear(x.double(), weight, bias.double()))
