@@ -125,12 +125,21 @@ def check(function, *args, target="cpu", **options):
     assert_same_bits(run(function, *args, target=target, **options), function(*place(args, target)))
 
 
+def _is_ours(event):
+    return event.name.startswith("fly::")
+
+
+def _calls_ours(event):
+    return any(_is_ours(each) or _calls_ours(each) for each in event.cpu_children)
+
+
 def launches_during(work, op="_run"):
-    """What `work` gives, and how often it called those of our ops that have `op` in their names."""
+    """What `work` gives, and how often it called those of our ops that have `op` in their names.
+    A call that only hands its work on to others of them does not count."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         result = work()
-    names = [event.name for event in profiler.events()]
-    return result, sum(name.startswith("fly::") and op in name for name in names)
+    calls = [each for each in profiler.events() if _is_ours(each) and not _calls_ours(each)]
+    return result, sum(op in each.name for each in calls)
 
 
 def random_bits(*shape, dtype=torch.uint8):

@@ -30,7 +30,7 @@ def register_format(
         raise ValueError(f"the format {name!r} already exists: choose another name")
     if name.startswith("fly."):
         raise ValueError(f"names such as {name!r} are kept for the formats of later releases")
-    FORMATS[name] = Format(decode, quantize)
+    FORMATS[name] = Format(decode, quantize, stacks=False)
 
 
 def find_format(name: str) -> Format:

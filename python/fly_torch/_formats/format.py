@@ -40,6 +40,8 @@ class Format:
     shard: Callable[[Sequence[Tensor], Share], list[Tensor]] = shard_like_weight
     # Whether it has one part, whose every row decodes by itself.
     by_rows: bool = False
+    # Whether parts that are stacked decode to the stacked weights, wherever they are accepted.
+    stacks: bool = True
 
 
 def describe(tensor: Tensor) -> str:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fly_torch._formats.format import describe
 from fly_torch._nn.packed import Packed
@@ -15,9 +17,22 @@ from fly_torch._ops.checks import CHECKS
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _may_be_differentiated() -> bool:
+    """A traced graph outlives the mode that it was traced in."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()
+    )
+
+
 class PackedLinear(Packed):
     """`nn.Linear` with a packed weight. The arguments are those of `torch.ops.fly.linear`. With an
     `order`, column j of the parts is column `order[j]` of the weight."""
+
+    __module__ = "fly_torch._layers"
 
     def __init__(
         self,
@@ -54,16 +69,15 @@ class PackedLinear(Packed):
         if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
-        # An exported program outlives the mode that it was traced in.
-        differentiable = torch.is_grad_enabled() or torch.compiler.is_exporting()
-        lean = x.is_cpu and not differentiable
-        op = torch.ops.fly._forward_linear if lean else torch.ops.fly.linear
+        op = torch.ops.fly.linear if _may_be_differentiated() else torch.ops.fly._forward_linear
         result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
         return result
 
 
 class PackedEmbedding(Packed):
     """Of a format whose rows decode by themselves."""
+
+    __module__ = "fly_torch._layers"
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = nn.functional.embedding(ids, self.parts[0])

@@ -39,12 +39,13 @@ def is_direct_op(target: object) -> bool:
 
 
 def _register() -> None:
-    from fly_torch._ops import gradients
+    from fly_torch._ops import batching, gradients
 
     _native.request("register_ops", planner=ctypes.cast(_planner, ctypes.c_void_p).value)
     for op, check in CHECKS.items():
         torch.library.register_fake(f"fly::{op}", check)
     gradients.register()
+    batching.register()
 
 
 _register()

@@ -3,31 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fly_torch import _formats
 from fly_torch._formats.format import FLOATS, describe, expect
+from fly_torch._frontend.fakes import Spec, without_data
 
 Shape = Sequence[int] | None
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for bits in (8, 16, 32, 64) for sign in ("u", "")]
-
-
-class Spec(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Spec":
-        """A symbolic size becomes fixed."""
-        return Spec(tensor.dtype, tuple(map(int, tensor.shape)))
-
-    def empty(self, device: torch.device | str) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
 def _require(condition: bool, expected: str, got: object) -> None:
@@ -41,12 +27,7 @@ def _require(condition: bool, expected: str, got: object) -> None:
 def _trying(format: str, specs: Sequence[Spec]) -> Iterator[list[Tensor]]:
     """Runs a format's function on tensors with no data, and says in an error what it was given."""
     _formats.find_format(format)
-    with (
-        _disable_current_modes(),
-        unset_fake_temporarily(),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        torch.device("cpu"),
-    ):
+    with without_data():
         tensors = [spec.empty("cpu") for spec in specs]
         try:
             yield tensors

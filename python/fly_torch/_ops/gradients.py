@@ -1,90 +1,126 @@
-"""The products' gradients. They save the packed parts, and decode again."""
+"""The ops' derivatives, backward and forward. They save the packed parts, and decode again.
 
-from typing import Any
+`torch.library.register_autograd` has no forward mode, and `torch.func` refuses it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+
+from fly_torch._frontend.dispatch import Derivative, below_autograd, is_transformed, never_traced
+from fly_torch._ops.products import PRODUCTS, Product
 
 ops = torch.ops.fly
+_library = torch.library.Library("fly", "IMPL")
 
 
-def _save(ctx: Any, x: Tensor, parts: list[Tensor], format: str, ids: Any, shape: Any) -> None:
-    ctx.save_for_backward(ids, *parts)
-    ctx.format, ctx.shape, ctx.x_ndim = format, shape, x.ndim
-    ctx.trains_parts = any(part.requires_grad for part in parts)
+def _refuse(*_: object) -> NoReturn:
+    raise RuntimeError("fly: packed parts have no gradient and no tangent; detach them")
 
 
-def _refuse(*_: object) -> None:
-    raise RuntimeError("fly: packed parts have no gradient; detach them")
+def _refuse_weight(*_: object) -> NoReturn:
+    raise RuntimeError("fly::quantize has no gradient and no tangent; detach the weight")
 
 
-def _gradient_of_x(ctx: Any, grad: Tensor) -> tuple[Tensor | None, list[None], None]:
-    """With those of the parts and the format."""
-    if ctx.trains_parts:
-        _refuse()
-    ids, *parts = ctx.saved_tensors
-    result = None
-    if ctx.needs_input_grad[0]:
-        result = ops._transposed_linear(grad, parts, ctx.format, ids, ctx.shape)
-        # Several experts may have read each row.
-        result = result.sum(-2) if result.ndim > ctx.x_ndim else result
-    return result, [None] * len(parts), None
+class PackedProduct(Derivative):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Tensor], call: Product, *_tensors: Any) -> Tensor:
+        result = compute()
+        ctx.set_materialize_grads(False)
+        ctx.settings = call.format, call.shape, call.transposed
+        ctx.x_ndim, ctx.result_shape = call.x.ndim, result.shape
+        ctx.bias_shape = None if call.bias is None else call.bias.shape
+        ctx.save_for_forward(call.ids, *call.parts)
+        ctx.save_for_backward(call.ids, *(call.parts if call.x.requires_grad else ()))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        _, _, trains_x, trains_bias, *trains_parts = ctx.needs_input_grad
+        if any(trains_parts):
+            _refuse()
+        (grad,), (ids, *parts), (format, shape, transposed) = grads, ctx.saved_tensors, ctx.settings
+        of_x = of_bias = None
+        if grad is not None and trains_x:
+            of_x = Product(grad, parts, format, ids, None, shape, not transposed).run()
+            # Several experts may have read each row.
+            of_x = of_x.sum(-2) if of_x.ndim > ctx.x_ndim else of_x
+        if grad is not None and trains_bias:
+            of_bias = _gradient_of_bias(grad, ids, ctx.bias_shape)
+        return None, None, of_x, of_bias, *[None] * len(trains_parts)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        _, _, of_x, of_bias, *of_parts = tangents
+        if any(each is not None for each in of_parts):
+            _refuse()
+        (ids, *parts), (format, shape, transposed) = ctx.saved_tensors, ctx.settings
+        # Torch turns it off here, which would make an outer level's tangent zero.
+        with _set_fwd_grad_enabled(True):
+            if of_x is not None:
+                return Product(of_x, parts, format, ids, of_bias, shape, transposed).run()
+            rows: Tensor = of_bias if ids is None else of_bias[ids[..., None]]
+            if ids is not None and rows.ndim > len(ctx.result_shape):
+                rows = rows.squeeze(-2)
+            return rows.expand(ctx.result_shape).clone(memory_format=torch.contiguous_format)
 
 
-def _for_given(ctx: Any, *gradients: object) -> tuple[object, ...]:
-    """Torch 2.11 wants none for the last arguments, if they had their defaults."""
-    return gradients[: len(ctx.needs_input_grad)]
-
-
-def _save_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, parts, format, bias, shape = inputs
-    _save(ctx, x, parts, format, None, shape)
-    ctx.trains_bias = bias is not None and bias.requires_grad
-
-
-def _linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    bias = grad.sum_to_size(grad.shape[-1]) if ctx.trains_bias else None
-    return _for_given(ctx, *_gradient_of_x(ctx, grad), bias, None)
-
-
-def _save_moe_linear(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, parts, format, ids, bias, shape = inputs
-    _save(ctx, x, parts, format, ids, shape)
-    ctx.bias_shape = bias.shape if bias is not None and bias.requires_grad else None
-
-
-def _moe_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    bias = None
-    if ctx.bias_shape is not None:
-        ids, terms = ctx.saved_tensors[0], grad.float()
-        terms = terms.sum(-2) if ids.ndim == grad.ndim - 2 else terms
-        bias = (
-            terms.new_zeros(ctx.bias_shape).index_put([ids], terms, accumulate=True).to(grad.dtype)
-        )
-    return _for_given(ctx, *_gradient_of_x(ctx, grad), None, bias, None)
-
-
-def _transposed_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    ids, *parts = ctx.saved_tensors
+def _gradient_of_bias(grad: Tensor, ids: Tensor | None, shape: torch.Size) -> Tensor:
     if ids is None:
-        result = ops.linear(grad, parts, ctx.format, None, ctx.shape)
-    else:
-        result = ops.moe_linear(grad, parts, ctx.format, ids, None, ctx.shape)
-    return result, [None] * len(parts), None, None, None
+        return grad.sum_to_size(shape)
+    terms = grad.float().sum(-2) if ids.ndim == grad.ndim - 2 else grad.float()
+    rows, terms = ids.reshape(-1), terms.reshape(-1, shape[-1])
+    return terms.new_zeros(shape).index_put([rows], terms, accumulate=True).to(grad.dtype)
+
+
+class Dequantize(Derivative):
+    @staticmethod
+    def forward(_ctx: Any, compute: Callable[[], Tensor], *_parts: Tensor) -> Tensor:
+        return compute()
+
+    backward = jvp = staticmethod(_refuse)
+
+
+class Quantize(Derivative):
+    """A parameter's parts come out detached, ready for a layer."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], list[Tensor]], _weight: Tensor) -> Any:
+        parts = compute()
+        ctx.mark_non_differentiable(*parts)
+        return tuple(parts)
+
+    backward = jvp = staticmethod(_refuse_weight)
+
+
+@never_traced
+def _product(op: Any, describe: Callable[..., Product], keys: Any, *args: Any) -> Any:
+    call, compute = describe(*args), functools.partial(below_autograd, op, keys, *args)
+    return PackedProduct.record(compute, call, call.x, call.bias, *call.parts)
+
+
+@never_traced
+def _dequantize(keys: Any, parts: list[Tensor], *others: Any) -> Any:
+    compute = functools.partial(below_autograd, ops.dequantize.default, keys, parts, *others)
+    return Dequantize.record(compute, *parts)
+
+
+@never_traced
+def _quantize(keys: Any, weight: Tensor, format: str) -> list[Tensor]:
+    # `torch.func` would make zeros of detached parts.
+    if is_transformed() and weight.requires_grad and torch.is_grad_enabled():
+        _refuse_weight()
+    compute = functools.partial(below_autograd, ops.quantize.default, keys, weight, format)
+    return list(Quantize.record(compute, weight))
 
 
 def register() -> None:
-    add = torch.library.register_autograd
-    add("fly::linear", _linear, setup_context=_save_linear)
-    add("fly::moe_linear", _moe_linear, setup_context=_save_moe_linear)
-    add(
-        "fly::_transposed_linear",
-        _transposed_linear,
-        setup_context=lambda ctx, inputs, output: _save(ctx, *inputs),
-    )
-    add("fly::dequantize", _refuse)
-    add(
-        "fly::quantize",
-        lambda *_: (None, None),
-        setup_context=lambda ctx, inputs, output: ctx.mark_non_differentiable(*output),
-    )
+    kernels: dict[str, Callable[..., Any]] = {"dequantize": _dequantize, "quantize": _quantize}
+    for name in PRODUCTS.keys() - {"_forward_linear"}:
+        kernels[name] = functools.partial(_product, getattr(ops, name).default, PRODUCTS[name])
+    for name, kernel in kernels.items():
+        _library.impl(name, kernel, "Autograd", with_keyset=True)

@@ -58,7 +58,7 @@ def test_without_gradients_a_layer_skips_autograd_but_exports_the_public_op():
         assert_same_bits(actual, wanted)
         assert_same_bits(torch.compile(layer, fullgraph=True)(x), wanted)
         programs = [torch.export.export(layer, (x,), strict=each) for each in (False, True)]
-    assert files and not any(name.endswith("_library/autograd.py") for name in files)
+    assert files and not any(name.endswith("_ops/gradients.py") for name in files)
     for program in programs:
         assert program.graph.find_nodes(op="call_function", target=torch.ops.fly.linear.default)
 
