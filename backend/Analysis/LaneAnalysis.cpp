@@ -41,11 +41,10 @@ LaneAnalysis::LaneAnalysis(LaneContext &context, unsigned lanes, LaneAnalysis *p
     : context(context), lanes(lanes), parent(parent), inherits(std::move(inherits)) {}
 
 LaneAnalysis::LaneAnalysis(LaneContext &context, unsigned lanes, LaneAnalysis *parent,
-                           Operation *op, ArrayRef<LaneIndex> arguments)
-    : LaneAnalysis(context, lanes, parent, [op](Value value) {
-        return !op->getRegion(0).isAncestor(value.getParentRegion());
-      }) {
-  for (auto [argument, index] : llvm::zip_equal(op->getRegion(0).getArguments(), arguments))
+                           Region &region, ArrayRef<LaneIndex> arguments)
+    : LaneAnalysis(context, lanes, parent,
+                   [&region](Value value) { return !region.isAncestor(value.getParentRegion()); }) {
+  for (auto [index, argument] : llvm::zip_first(arguments, region.getArguments()))
     remember(argument, {.index = index});
 }
 

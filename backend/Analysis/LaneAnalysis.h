@@ -110,8 +110,8 @@ public:
   /// Takes from `parent` the values for which `inherits` holds.
   LaneAnalysis(LaneContext &context, unsigned lanes, LaneAnalysis *parent = nullptr,
                std::function<bool(Value)> inherits = {});
-  /// For the body of `op`, whose arguments are `arguments`.
-  LaneAnalysis(LaneContext &context, unsigned lanes, LaneAnalysis *parent, Operation *op,
+  /// For a region whose indices are `arguments`.
+  LaneAnalysis(LaneContext &context, unsigned lanes, LaneAnalysis *parent, Region &region,
                ArrayRef<LaneIndex> arguments);
 
   void bindConstant(Value value, const PerLane<APInt> &constant);

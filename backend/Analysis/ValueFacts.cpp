@@ -108,10 +108,11 @@ Facts ValueFacts::below(Value limit) {
 }
 
 Facts ValueFacts::ofArgument(BlockArgument argument) {
-  Operation *owner = argument.getOwner()->getParentOp();
-  if (!isa<KernelOp>(owner))
-    return below(owner->getOperand(argument.getArgNumber()));
-  return argument.getType().isIndex() ? between(symbolRange(wide)) : anything(64);
+  if (!argument.getType().isIndex())
+    return anything(elementBits(argument.getType()));
+  if (isa<KernelOp>(argument.getOwner()->getParentOp()))
+    return between(symbolRange(wide));
+  return below(extentsOf(*argument.getParentRegion())[argument.getArgNumber()]);
 }
 
 Facts ValueFacts::ofResult(Operation *op) {

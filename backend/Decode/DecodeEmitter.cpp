@@ -25,10 +25,10 @@ bool isWorthSharing(Operation *op, const Machine &machine) {
 
 } // namespace
 
-DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
+DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Region &region,
                              ArrayRef<LaneIndex> arguments, DecodeEmitter *parent)
     : kernel(kernel),
-      analysis(kernel.context, lanes, parent ? &parent->analysis : nullptr, op, arguments),
+      analysis(kernel.context, lanes, parent ? &parent->analysis : nullptr, region, arguments),
       b(kernel.b), parent(parent), tabulator(std::in_place, analysis, kernel.machine) {}
 
 DecodeEmitter::DecodeEmitter(DecodeEmitter &parent, const TablePlan &plan)

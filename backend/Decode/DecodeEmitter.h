@@ -5,15 +5,15 @@
 
 namespace fly {
 
-/// Emits the scalar body of a map or reduction for several indices at once, one in each lane.
+/// Emits the scalar body of a kernel-level op for several indices at once, one in each lane.
 /// Schedules differ in which indices they put side by side; they all get their values from here.
 ///
 /// A value that all lanes share is computed once, as a scalar. Bits that only move are read as
 /// fields. A function of a small code becomes a table. The rest is the same op on vectors.
 class DecodeEmitter {
 public:
-  /// For the body of `op`, with one index for each of its arguments.
-  DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Operation *op,
+  /// For a region, with a value for each of its indices.
+  DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Region &region,
                 ArrayRef<LaneIndex> arguments, DecodeEmitter *parent = nullptr);
 
   /// The value in its carrier type: a scalar if the lanes share it, and otherwise a vector.

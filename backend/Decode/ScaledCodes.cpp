@@ -157,6 +157,8 @@ ScaledCodes::Affine ScaledCodes::apply(Affine affine, Operation *op) {
                         : number;
     return affine;
   }
+  auto extended = shared.getDefiningOp<arith::ExtFOp>();
+  overflows |= (affine.scale || affine.offset) && !(extended && extended.getIn().getType().isF16());
   affine.scale = affine.scale ? b.binary<arith::MulFOp>(affine.scale, number) : number;
   if (affine.offset)
     affine.offset = b.binary<arith::MulFOp>(affine.offset, number);
@@ -177,6 +179,7 @@ Value ScaledCodes::fma(Value left, Value right, Value addend) {
 
 /// Beside 2^16 times itself, a float32 keeps only a bfloat16's bits, rounded to nearest even.
 Value ScaledCodes::roundToBFloat(Value values) {
+  overflows = true;
   Value shift = b.real(b.getF32Type(), 0x1p16), back = b.real(b.getF32Type(), -0x1p16);
   return fma(values, shift, fma(values, back, values));
 }

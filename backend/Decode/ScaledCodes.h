@@ -19,6 +19,8 @@ public:
 
   /// The weights in their carrier type.
   Value emit();
+  /// Whether what was emitted has steps that overflow before the weights do.
+  bool mayOverflow() const { return overflows; }
 
 private:
   /// `scale * table[code ^ flip] + offset - zero`; with no table, a lookup of `value` itself.
@@ -54,6 +56,7 @@ private:
   std::optional<Source> source;
   /// From the weight back to the source.
   SmallVector<Operation *> steps;
+  bool overflows = false;
 };
 
 } // namespace fly

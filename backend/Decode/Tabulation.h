@@ -49,6 +49,8 @@ public:
   std::optional<TablePlan> planAcrossWave(Value value);
   /// Whether the float `value` is always a value of `type`, or NaN.
   bool isExact(Value value, FloatType type);
+  /// Every value that a float can take, if it is a function of one small code or one shared byte.
+  std::optional<SmallVector<double>> possibleValues(Value value);
 
 private:
   struct Node {
@@ -67,8 +69,6 @@ private:
     SmallVector<Value> floats;
   };
 
-  /// Every value that a float can take, if it is a function of one small code or one shared byte.
-  std::optional<SmallVector<double>> possibleValues(Value value);
   /// Whether the chip has an instruction that gives the value from its code.
   bool isConverted(Value value);
   Node nodeOf(Value value);

@@ -23,6 +23,12 @@ public:
   unsigned storedBits();
   /// The bits of all lanes, as a vector of `i32`.
   Value emitWords();
+  /// Whether what was emitted may not be finite, though the weights are.
+  bool mayOverflow() const { return scaled.mayOverflow(); }
+  /// Whether a subnormal weight would be cut short, and not rounded.
+  bool cutsSubnormals() const {
+    return scaled && !pairs && format.isBF16() && !emitter.kernel.machine.roundsToBFloat;
+  }
 
 private:
   using Words = SmallVector<Value>;

@@ -43,15 +43,8 @@ def Fly_ReduceOp : Fly_Op<"reduce", [SingleBlock, RecursiveMemoryEffects]> {
   let description = [{
     `minf` and `maxf` propagate NaN. With `position`, the result is the row-major position of the
     first extreme value, as an `i64`, and a NaN is more extreme than any number.
-
-    A sum with a `batch` is a matrix product. It yields an activation times a weight, in that
-    order, and may keep more precision than its ops say. `batch` is the number of activations for
-    each weight that its schedule should suit, and `variant` picks a schedule other than the
-    default. Neither limits the sizes that the kernel is right for.
   }];
-  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$batch,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant);
+  let arguments = (ins Fly_ReduceKind:$kind, UnitAttr:$position, Variadic<Index>:$extents);
   let results = (outs AnyTypeOf<[AnySignlessInteger, F32, F64]>:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{

@@ -233,48 +233,76 @@ TypedValue ElementImporter::reduce(const Request &request) {
     extents.push_back(shape[dim]);
   const DType &result = findsPosition ? *node.dtype : accumulator;
   auto op = ReduceOp::create(b, valueType(result, b.getContext()), reduceKind(node.op, dtype),
-                             findsPosition, emitAll(extents), IntegerAttr(), IntegerAttr());
-  yieldTerms(op, extents, [&](const Indices &counters) {
+                             findsPosition, emitAll(extents));
+  fill(op.getRegion(), extents, [&](const Indices &counters) {
     Indices at(request.at);
     for (auto [dim, counter] : llvm::zip_equal(node.options, counters))
       at.insert(at.begin() + dim, counter);
-    return convert(b, convert(b, operand(request, 0, at), dtype), accumulator).value;
+    return SmallVector<Value>{
+        convert(b, convert(b, operand(request, 0, at), dtype), accumulator).value};
   });
   return convert(b, {op, &result}, *node.dtype);
 }
 
 TypedValue ElementImporter::matrixProduct(const Request &request) {
   const DType &float32 = DType::named("float32");
-  ProductOptions options(request.node);
-  IndexExpr depth = operandShape(request, 0).back();
-  auto op = ReduceOp::create(b, b.getF32Type(), ReduceKind::Sum, /*position=*/false, emitAll(depth),
-                             b.getI32IntegerAttr(bindings.batch), IntegerAttr());
-  if (options.tunedBatch == bindings.batch && options.variant != 0)
-    op.setVariant(options.variant);
-  yieldTerms(op, depth, [&](const Indices &counters) -> Value {
-    auto factor = [&](size_t side) {
-      Indices at(request.at);
-      at[at.size() - 1 - side] = counters.front();
-      return convert(b, operand(request, side, at), float32).value;
-    };
-    Value activation = factor(1 - options.weight);
-    return arith::MulFOp::create(b, activation, factor(options.weight));
-  });
-  Value sum = op;
+  Value sum = accumulators.at(request.id);
   if (request.node.operands.size() > 2)
     sum = b.binary<arith::AddFOp>(
         sum, convert(b, broadcastOperand(request, 2, request.at), float32).value);
   return convert(b, {sum, &float32}, *request.node.dtype);
 }
 
-void ElementImporter::yieldTerms(ReduceOp op, ArrayRef<IndexExpr> extents,
-                                 function_ref<Value(Indices)> term) {
-  Block &body = op.getBodyRegion().emplaceBlock();
+void ElementImporter::contract(ArrayRef<int64_t> products, function_ref<void(Indices)> epilogue) {
+  const RegionNode &first = region.nodes[products.front()];
+  ProductOptions options(first);
+  Indices shape = bindings.shape(first);
+  size_t rank = shape.size(), m = rank - 1 - options.weight, n = rank - 2 + options.weight;
+  IndexExpr batches = rank == 3 ? shape[0] : 1;
+  IndexExpr depth = bindings.shape(region.nodes[first.operands[0].value]).back();
+  SmallVector<Value> extents = emitAll({batches, shape[m], shape[n], depth});
+  Type type = first.dtype->storageType(b.getContext());
+  auto op = ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
+                               bindings.batch, IntegerAttr());
+  if (options.tunedBatch == bindings.batch && options.variant != 0)
+    op.setVariant(options.variant);
+
+  // An index of the result, or of an operand, that has the counters after the batch at these
+  // places.
+  auto place = [&](const Indices &counters, size_t second, size_t third) {
+    Indices at(rank, counters[0]);
+    at[second] = counters[1];
+    at[third] = counters[2];
+    return at;
+  };
+  auto factor = [&](int64_t node, size_t side, const Indices &at) {
+    return convert(b, element(region.nodes[node].operands[side].value, at), *first.dtype).value;
+  };
+  fill(op.getLhs(), {batches, shape[m], depth}, [&](const Indices &counters) {
+    return SmallVector<Value>{factor(products.front(), 1 - options.weight, place(counters, m, n))};
+  });
+  fill(op.getRhs(), {batches, shape[n], depth}, [&](const Indices &counters) {
+    SmallVector<Value> weights;
+    for (int64_t node : products)
+      weights.push_back(factor(node, options.weight, place(counters, n, m)));
+    return weights;
+  });
+  fill(op.getEpilogue(), {batches, shape[m], shape[n]}, [&](const Indices &counters) {
+    for (int64_t node : products)
+      accumulators[node] = op.getEpilogue().addArgument(b.getF32Type(), b.getLoc());
+    epilogue(place(counters, m, n));
+    return SmallVector<Value>();
+  });
+}
+
+void ElementImporter::fill(Region &target, ArrayRef<IndexExpr> extents,
+                           function_ref<SmallVector<Value>(Indices)> yielded) {
+  Block &body = target.emplaceBlock();
   OpBuilder::InsertionGuard guard(b);
   IndexEmitter::Scope scope(indices);
   Built outer = std::exchange(built, {});
   b.setInsertionPointToStart(&body);
-  YieldOp::create(b, term(addCounters(body, extents)));
+  YieldOp::create(b, yielded(addCounters(body, extents)));
   built = std::move(outer);
 }
 

@@ -33,6 +33,10 @@ public:
   Indices addCounters(Block &body, ArrayRef<IndexExpr> extents);
   SmallVector<Value> emitAll(ArrayRef<IndexExpr> expressions);
 
+  /// Builds one `fly.contract` for products of one shape that share their activations. `epilogue`
+  /// stores the outputs at an index, where the products' elements are their accumulators.
+  void contract(ArrayRef<int64_t> products, function_ref<void(Indices)> epilogue);
+
 private:
   struct Request {
     const RegionNode &node;
@@ -52,8 +56,9 @@ private:
   TypedValue pointwise(const Request &request);
   TypedValue reduce(const Request &request);
   TypedValue matrixProduct(const Request &request);
-  /// Fills the body of a reduction with what `term` gives for its indices.
-  void yieldTerms(ReduceOp op, ArrayRef<IndexExpr> extents, function_ref<Value(Indices)> term);
+  /// Gives a region its indices, and has it yield what is built for them.
+  void fill(Region &target, ArrayRef<IndexExpr> extents,
+            function_ref<SmallVector<Value>(Indices)> yielded);
   TypedValue number(const RegionOperand &operand);
   bool isWhole(const RegionOperand &operand);
 
@@ -85,6 +90,7 @@ private:
   const RegionBindings &bindings;
   int64_t nextId;
   DenseMap<int64_t, bool> wholeNodes;
+  DenseMap<int64_t, Value> accumulators;
 
   /// What has been built, and may be used at the insertion point.
   struct Built {

@@ -91,11 +91,19 @@ private:
       extents.push_back(shape[dim]);
 
     ElementImporter elements(b, indices, region, bindings);
+    if (const RegionNode *product = region.product()) {
+      elements.contract(product - region.nodes.data(),
+                        [&](const Indices &place) { storeOutputs(elements, place); });
+      return;
+    }
     Block &mapBody = MapOp::create(b, elements.emitAll(extents)).getBodyRegion().emplaceBlock();
     b.setInsertionPointToStart(&mapBody);
     for (auto [dim, counter] : llvm::zip_equal(first.order, elements.addCounters(mapBody, extents)))
       at[dim] = counter;
+    storeOutputs(elements, at);
+  }
 
+  void storeOutputs(ElementImporter &elements, ArrayRef<IndexExpr> at) {
     for (auto [output, storage] : llvm::zip_equal(region.outputs, outputs)) {
       auto &[buffer, strides] = storage;
       IndexExpr offset;

@@ -8,20 +8,20 @@ namespace {
 /// Variables of a search are numbered from here, the same way each time, and never emitted.
 constexpr int64_t kFirstScratchVariable = int64_t(1) << 40;
 
-void visitBody(ScheduledKernel &kernel, Operation *op, ArrayRef<IndexExpr> at, LaneAnalysis *outer,
+void visitBody(ScheduledKernel &kernel, Region &region, ArrayRef<IndexExpr> at, LaneAnalysis *outer,
                Accesses &found) {
-  LaneAnalysis analysis(kernel.context, 1, outer, op, inEveryLane(at));
-  if (auto reduce = dyn_cast<ReduceOp>(op); reduce && reduce.getPosition())
-    found.forms.push_back(linearize(at, kernel.extentsOf(op)));
+  LaneAnalysis analysis(kernel.context, 1, outer, region, inEveryLane(at));
+  if (auto reduce = dyn_cast<ReduceOp>(region.getParentOp()); reduce && reduce.getPosition())
+    found.forms.push_back(linearize(at, kernel.extentsOf(reduce)));
 
-  for (Operation &each : op->getRegion(0).front()) {
+  for (Operation &each : region.front()) {
     if (isa<ReduceOp>(each)) {
       Indices inner;
       for (const IndexExpr &extent : kernel.extentsOf(&each)) {
         found.reduced.push_back(kernel.context.newVariable());
         inner.push_back(IndexExpr::counter(found.reduced.back(), extent));
       }
-      visitBody(kernel, &each, inner, &analysis, found);
+      visitBody(kernel, each.getRegion(0), inner, &analysis, found);
     }
     if (each.getNumResults() == 1 && analysis.of(each.getResult(0)).hasStructure())
       continue;
@@ -45,16 +45,16 @@ SmallVector<LaneIndex, 4> inEveryLane(ArrayRef<IndexExpr> at) {
   return llvm::map_to_vector<4>(at, [](const IndexExpr &index) { return *LaneIndex::of(index); });
 }
 
-Accesses findAccesses(ScheduledKernel &kernel, Operation *op, ArrayRef<IndexExpr> at,
+Accesses findAccesses(ScheduledKernel &kernel, Region &region, ArrayRef<IndexExpr> at,
                       LaneAnalysis *outer) {
   // What `outer` learns outlives the search, so it must learn it with variables of its own.
   if (outer)
-    visitUsedValuesDefinedAbove(op->getRegions(), [&](OpOperand *use) { outer->of(use->get()); });
+    visitUsedValuesDefinedAbove(region, [&](OpOperand *use) { outer->of(use->get()); });
   LaneContext &context = kernel.context;
   int64_t nextVariable = std::exchange(context.nextVariable, kFirstScratchVariable);
   size_t origins = context.origins.size();
   Accesses found;
-  visitBody(kernel, op, at, outer, found);
+  visitBody(kernel, region, at, outer, found);
   context.nextVariable = nextVariable;
   context.origins.truncate(origins);
   return found;

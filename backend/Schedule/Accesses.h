@@ -10,7 +10,7 @@ struct Access {
   Operation *op;
 };
 
-/// How the body of a map or reduction uses its indices.
+/// How a region uses its indices.
 struct Accesses {
   SmallVector<Access> loads, stores;
   /// Every index expression that something other than index arithmetic consumes: addresses,
@@ -20,8 +20,8 @@ struct Accesses {
   SmallVector<int64_t> reduced;
 };
 
-/// Follows the body of `op` at the index `at`. Equal forms from two calls mean equal values.
-Accesses findAccesses(ScheduledKernel &kernel, Operation *op, ArrayRef<IndexExpr> at,
+/// Follows a region at the index `at`. Equal forms from two calls mean equal values.
+Accesses findAccesses(ScheduledKernel &kernel, Region &region, ArrayRef<IndexExpr> at,
                       LaneAnalysis *outer);
 
 /// An index that is the same in every lane.

@@ -15,13 +15,13 @@ std::vector<Run> runsOf(ScheduledKernel &kernel, const TileSpace &space, Value t
 Emitters emittersFor(ScheduledKernel &kernel, ArrayRef<Run> runs, unsigned lanes) {
   Emitters emitters;
   for (const Run &run : runs)
-    emitters.emplace_back(kernel, lanes, kernel.map, run);
+    emitters.emplace_back(kernel, lanes, kernel.map.getRegion(), run);
   return emitters;
 }
 
 void emitTile(ScheduledKernel &kernel, const TileSpace &space, Value tile) {
   std::vector<Run> runs = runsOf(kernel, space, tile);
-  DecodeEmitter acrossRuns(kernel, runs.size(), kernel.map, firstOfEach(runs));
+  DecodeEmitter acrossRuns(kernel, runs.size(), kernel.map.getRegion(), firstOfEach(runs));
   Emitters emitters = emittersFor(kernel, runs, space.lanes);
   for (auto [position, emitter] : llvm::enumerate(emitters)) {
     emitter.shareFloatsWith(acrossRuns, position);

@@ -47,7 +47,7 @@ public:
 private:
   void emitOutput(Value output, Value stores) {
     Run at = outputs.runsOf(kernel.bindCounter(output, outputs.tileCount())).front();
-    DecodeEmitter emitter(kernel, 1, kernel.map, at);
+    DecodeEmitter emitter(kernel, 1, kernel.map.getRegion(), at);
     for (ReduceOp reduce : kernel.map.getOps<ReduceOp>())
       emitter.define(reduce, emitReduction(emitter, reduce));
     kernel.ifThen(stores, [&] {

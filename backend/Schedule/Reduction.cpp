@@ -74,7 +74,7 @@ Partial Reduction::combine(const Partial &first, const Partial &second) {
 
 Partial Reduction::accumulate(const Partial &partial, DecodeEmitter &outer, const Run &run,
                               unsigned lanes) {
-  DecodeEmitter body(kernel, lanes, op, run, &outer);
+  DecodeEmitter body(kernel, lanes, op.getRegion(), run, &outer);
   Partial next = {body.emit(op.getYielded())};
   if (op.getPosition()) {
     Indices extents = kernel.extentsOf(op);

@@ -1,7 +1,7 @@
 #include "Schedule/Schedule.h"
 
 #include "Schedule/Accesses.h"
-#include "Schedule/Product.h"
+#include "Schedule/Contract/Product.h"
 #include "Transforms/Transforms.h"
 
 namespace fly {
@@ -28,7 +28,7 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
   int64_t enough = kernel.machine.isGpu() ? 1 << 16 : kernel.machine.minLanes;
   if (!innermost || product(extents).range().high < enough)
     return true;
-  Accesses accesses = findAccesses(kernel, kernel.map, at, nullptr);
+  Accesses accesses = findAccesses(kernel, kernel.map.getRegion(), at, nullptr);
   return llvm::any_of(accesses.loads, [&](const Access &load) {
     bool inReduction =
         llvm::any_of(accesses.reduced, [&](int64_t id) { return load.offset.dependsOn(id); });
@@ -36,25 +36,33 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
   });
 }
 
-void chooseSchedule(ScheduledKernel &kernel) {
-  if (product(kernel.extentsOf(kernel.map)) == 0) {
+/// False if it is a product that has no schedule of its own.
+bool trySchedule(ScheduledKernel &kernel) {
+  auto contract = dyn_cast<ContractOp>(bodyOf(kernel.algorithm));
+  if (llvm::any_of(extentsOf(contract ? contract.getEpilogue() : kernel.map.getRegion()),
+                   [&](Value extent) { return kernel.sizeOf(extent) == 0; })) {
     kernel.finish(0, 1);
-    return;
-  }
-  std::optional<Product> matrices = Product::find(kernel);
-  if (matrices && (kernel.machine.isGpu() ? scheduleGpuProduct : scheduleCpuProduct)(*matrices))
-    return;
-  if (prefersReduceSchedule(kernel))
+  } else if (contract) {
+    std::optional<Product> product = Product::of(kernel, contract);
+    return product && (kernel.machine.isGpu() ? scheduleGpuProduct : scheduleCpuProduct)(*product);
+  } else if (prefersReduceSchedule(kernel)) {
     scheduleReduce(kernel);
-  else
+  } else {
     scheduleMap(kernel);
+  }
+  return true;
 }
 
 } // namespace
 
 void scheduleKernel(KernelOp kernel, const Machine &machine) {
   ScheduledKernel scheduled(kernel, machine);
-  chooseSchedule(scheduled);
+  if (!trySchedule(scheduled)) {
+    scheduled.kernel.erase();
+    expandContract(cast<ContractOp>(bodyOf(kernel)));
+    scheduleKernel(kernel, machine);
+    return;
+  }
   cleanUp(scheduled.kernel);
 }
 

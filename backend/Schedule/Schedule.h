@@ -8,7 +8,7 @@ namespace fly {
 struct ScheduledKernel;
 class Product;
 
-/// Replaces a kernel's `fly.map` with vector code for the machine's threads.
+/// Replaces a kernel's `fly.map` or `fly.contract` with vector code for the machine's threads.
 void scheduleKernel(KernelOp kernel, const Machine &machine);
 
 /// Neighbouring outputs side by side: a tile to a thread.

@@ -1,11 +1,12 @@
 #include "Schedule/ScheduledKernel.h"
 
 #include "Support/Error.h"
+#include "Transforms/Transforms.h"
 
 namespace fly {
 
 ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine)
-    : algorithm(algorithm), map(*algorithm.getOps<MapOp>().begin()), machine(machine),
+    : algorithm(algorithm), map(dyn_cast<MapOp>(bodyOf(algorithm))), machine(machine),
       context(algorithm), sizes(context, 1), b(algorithm),
       indices(b, b.getIntegerType(algorithm.getWide() ? 64 : 32)),
       kernel(KernelOp::create(b, algorithm.getSymName(), algorithm.getWide(), AffineMapAttr(),
@@ -46,18 +47,21 @@ unsigned ScheduledKernel::alignmentOf(Value buffer, const IndexExpr &offset) {
                            offset.knownDivisor() * elementBytes(buffer));
 }
 
+IndexExpr ScheduledKernel::sizeOf(Value extent) {
+  std::function<bool(Value)> isSize = [&](Value value) {
+    Operation *op = value.getDefiningOp();
+    return op ? isa<arith::ArithDialect>(op->getDialect()) &&
+                    llvm::all_of(op->getOperands(), isSize)
+              : value.getParentBlock() == algorithm.getBody() && value.getType().isIndex();
+  };
+  if (!isSize(extent) || !sizes.of(extent).hasStructure())
+    fail("an extent must be a sum, product, quotient or remainder of size symbols");
+  return (*sizes.of(extent).index)[0];
+}
+
 Indices ScheduledKernel::extentsOf(Operation *mapOrReduce) {
-  return llvm::map_to_vector<4>(mapOrReduce->getOperands(), [&](Value extent) {
-    std::function<bool(Value)> isSize = [&](Value value) {
-      Operation *op = value.getDefiningOp();
-      return op ? isa<arith::ArithDialect>(op->getDialect()) &&
-                      llvm::all_of(op->getOperands(), isSize)
-                : value.getParentBlock() == algorithm.getBody() && value.getType().isIndex();
-    };
-    if (!isSize(extent) || !sizes.of(extent).hasStructure())
-      fail("an extent must be a sum, product, quotient or remainder of size symbols");
-    return (*sizes.of(extent).index)[0];
-  });
+  return llvm::map_to_vector<4>(mapOrReduce->getOperands(),
+                                [&](Value each) { return sizeOf(each); });
 }
 
 IndexExpr ScheduledKernel::bindCounter(Value value, const IndexExpr &extent) {

@@ -20,6 +20,7 @@ struct ScheduledKernel {
   Type carrierOf(Type type) const;
   /// The alignment in bytes of an element of a tensor.
   static unsigned alignmentOf(Value buffer, const IndexExpr &offset);
+  IndexExpr sizeOf(Value extent);
   Indices extentsOf(Operation *mapOrReduce);
 
   /// A new counter below `extent` that has this value.
@@ -40,10 +41,11 @@ struct ScheduledKernel {
                           Builder::LoopBody body);
 
   KernelOp algorithm;
+  /// Null if the algorithm is a product.
   MapOp map;
   const Machine &machine;
   LaneContext context;
-  /// For the values outside the map.
+  /// For the values outside the map or product.
   LaneAnalysis sizes;
   Builder b;
   IndexEmitter indices;

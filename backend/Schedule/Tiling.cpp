@@ -11,15 +11,19 @@ constexpr int kMaxSplits = 24;
 
 class Planner {
 public:
-  Planner(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer)
-      : kernel(kernel), machine(kernel.machine), op(op), outer(outer), maxTile(machine.maxTile) {
-    for (auto [dim, extent] : llvm::enumerate(kernel.extentsOf(op)))
-      if (extent != 1)
+  /// Tiles the indices that follow the `fixed` ones.
+  Planner(ScheduledKernel &kernel, Region &region, LaneAnalysis *outer,
+          ArrayRef<IndexExpr> fixed = {})
+      : kernel(kernel), machine(kernel.machine), region(region), outer(outer), fixed(fixed),
+        rank(extentsOf(region).size() - fixed.size()), maxTile(machine.maxTile) {
+    SmallVector<Value> extents = extentsOf(region);
+    for (size_t dim = 0; dim < rank; ++dim)
+      if (IndexExpr extent = kernel.sizeOf(extents[fixed.size() + dim]); extent != 1)
         digits.push_back(newDigit(dim, 1, extent));
     accesses = analyze(digits);
   }
 
-  Tiling run(const TermTile *terms = nullptr) {
+  Tiling run(std::optional<int64_t> terms = std::nullopt) {
     for (int splits = 0; splits < kMaxSplits && splitOneDigit(); ++splits)
       accesses = analyze(digits);
     mergeDigits();
@@ -43,10 +47,11 @@ private:
   }
 
   Accesses analyze(const std::vector<Planned> &some) {
-    Indices at(op->getNumOperands());
+    Indices at(rank);
     for (const Planned &digit : some)
       at[digit.dim] = at[digit.dim] + digit.value * digit.weight;
-    return findAccesses(kernel, op, at, outer);
+    at.insert(at.begin(), fixed.begin(), fixed.end());
+    return findAccesses(kernel, region, at, outer);
   }
 
   /// A factor of the digit's extent at which `atom`, a division, carries.
@@ -200,17 +205,16 @@ private:
     }
   }
 
-  void unrollTerms(const TermTile &wanted) {
+  void unrollTerms(int64_t elements) {
     constexpr int64_t kMaxTerms = 256;
     maxTile = kMaxTerms;
-    growInnermostWhile([&](const Digit &) { return tileSize() % TermTile::kPiece != 0; });
-    llvm::erase_if(accesses.loads, [&](auto &load) { return !wanted.weight.contains(load.op); });
-    maxTile = std::max<int64_t>(2 * wanted.elements, machine.maxTile);
+    growInnermostWhile([&](const Digit &) { return tileSize() % kTermPiece != 0; });
+    maxTile = std::max<int64_t>(2 * elements, machine.maxTile);
     if (const Access *load = heaviestLoad())
       unrollRereadingDigits(*load, std::numeric_limits<int64_t>::max());
     // A term that is left over costs as much as dozens in a tile.
     growInnermostWhile([&](const Digit &digit) {
-      return tileSize() < wanted.elements && digit.count.knownDivisor() % (2 * digit.unroll) == 0;
+      return tileSize() < elements && digit.count.knownDivisor() % (2 * digit.unroll) == 0;
     });
   }
 
@@ -231,8 +235,8 @@ private:
   }
 
   Tiling build() const {
-    Tiling tiling = {{op->getNumOperands(), {}}, std::nullopt};
-    TileSpace rest = {op->getNumOperands(), {}};
+    Tiling tiling = {{rank, {}}, std::nullopt};
+    TileSpace rest = {rank, {}};
     bool hasRest = false;
     for (const Digit &digit : digits) {
       IndexExpr tiles = digit.count.floorDiv(digit.unroll);
@@ -252,8 +256,10 @@ private:
 
   ScheduledKernel &kernel;
   const Machine &machine;
-  Operation *op;
+  Region &region;
   LaneAnalysis *outer;
+  ArrayRef<IndexExpr> fixed;
+  size_t rank;
   std::vector<Planned> digits;
   Accesses accesses;
   int64_t maxTile;
@@ -313,13 +319,13 @@ Run firstOfEach(ArrayRef<Run> runs) {
   return firsts;
 }
 
-Tiling planTermTiles(ScheduledKernel &kernel, ReduceOp op, LaneAnalysis &outer,
-                     const TermTile &wanted) {
-  return Planner(kernel, op, &outer).run(&wanted);
+Tiling planTermTiles(ScheduledKernel &kernel, Region &prologue, ArrayRef<IndexExpr> fixed,
+                     int64_t elements) {
+  return Planner(kernel, prologue, nullptr, fixed).run(elements);
 }
 
 Tiling planTiles(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer) {
-  return Planner(kernel, op, outer).run();
+  return Planner(kernel, op->getRegion(0), outer).run();
 }
 
 TileSpace singleElements(ArrayRef<IndexExpr> extents) {

@@ -49,19 +49,13 @@ struct Tiling {
 /// Tiles the index space of a map or reduction. `outer` analyses the values around a reduction.
 Tiling planTiles(ScheduledKernel &kernel, Operation *op, LaneAnalysis *outer = nullptr);
 
-/// What a product asks of the tiles of its terms.
-struct TermTile {
-  /// The spans of a tile must be a multiple of this.
-  static constexpr int64_t kPiece = 16;
+/// The spans of a product's tiles must be a multiple of this.
+constexpr int64_t kTermPiece = 16;
 
-  /// A tile grows to this size if that leaves no terms over.
-  int64_t elements;
-  /// The ops that compute a weight.
-  const llvm::SetVector<Operation *> &weight;
-};
-
-Tiling planTermTiles(ScheduledKernel &kernel, ReduceOp op, LaneAnalysis &outer,
-                     const TermTile &wanted);
+/// Tiles the last index of a product's prologue, where the others are `fixed`. A tile grows to
+/// `elements` if that leaves no terms over.
+Tiling planTermTiles(ScheduledKernel &kernel, Region &prologue, ArrayRef<IndexExpr> fixed,
+                     int64_t elements);
 
 /// The first index of each run, side by side.
 Run firstOfEach(ArrayRef<Run> runs);

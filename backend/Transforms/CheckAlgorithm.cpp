@@ -34,19 +34,26 @@ LogicalResult checkOp(Operation *op) {
   if (isArithmetic(op))
     return respectsHalves(op) ? success()
                               : op->emitOpError("computes in 16 bits: extend to f32 and round");
-  if (isa<KernelOp>(op->getParentOp()) && !isa<MapOp>(op))
-    return op->emitOpError("must be inside the fly.map");
-  if (!isa<MapOp, ReduceOp, YieldOp, LoadOp, StoreOp, LookupOp, CheckIndexOp, CheckDivisorOp>(op))
+  if (isa<KernelOp>(op->getParentOp()) && !isa<MapOp, ContractOp>(op))
+    return op->emitOpError("must be inside the fly.map or fly.contract");
+  if (!isa<MapOp, ContractOp, ReduceOp, YieldOp, LoadOp, StoreOp, LookupOp, CheckIndexOp,
+           CheckDivisorOp>(op))
     return op->emitOpError("cannot be part of a kernel before scheduling");
   return success();
 }
 
 } // namespace
 
+Operation *bodyOf(KernelOp kernel) {
+  auto bodies = llvm::make_filter_range(llvm::make_pointer_range(*kernel.getBody()),
+                                        llvm::IsaPred<MapOp, ContractOp>);
+  return llvm::hasSingleElement(bodies) ? *bodies.begin() : nullptr;
+}
+
 LogicalResult checkAlgorithm(KernelOp kernel) {
-  auto maps = kernel.getOps<MapOp>();
-  if (!llvm::hasSingleElement(maps) || (*maps.begin()).getOps<StoreOp>().empty())
-    return kernel.emitOpError("needs exactly one fly.map, with a fly.store in it");
+  Operation *body = bodyOf(kernel);
+  if (!body || body->getRegions().back().getOps<StoreOp>().empty())
+    return kernel.emitOpError("needs exactly one fly.map or fly.contract, with a fly.store in it");
   if (llvm::any_of(kernel.getBody()->getArgumentTypes(), llvm::IsaPred<PointerType>))
     return kernel.emitOpError("takes tensors, not pointers, before scheduling");
   return failure(kernel.getBody()

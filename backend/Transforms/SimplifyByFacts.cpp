@@ -66,11 +66,6 @@ private:
     if (!isa_and_present<arith::SIToFPOp, arith::UIToFPOp>(source) ||
         round.getIn().getType() != extend.getType())
       return {};
-    // A product's factors keep their type, which chooses the matrix instruction.
-    auto reduce = dyn_cast<ReduceOp>(op->getParentOp());
-    if (reduce && reduce.getBatch() &&
-        llvm::is_contained(op->getUsers(), reduce.getYielded().getDefiningOp()))
-      return {};
     int64_t limit = int64_t(1) << cast<FloatType>(round.getType()).getFPMantissaWidth();
     int64_t lowest = isa<arith::SIToFPOp>(source) ? -limit : 0;
     return facts.of(source->getOperand(0)).signedInterval().within(lowest, limit) ? round.getIn()

@@ -60,7 +60,7 @@ def runner_for(target):
             simulated = [output.clone() for output in outputs]
             simulate(mlir, hip.chip(), call.tensors, simulated, numbers)
             hip.launch(mlir, call.tensors, outputs, numbers)
-            _assert_agreement(simulated, outputs, is_product="batch =" in mlir)
+            _assert_agreement(simulated, outputs, is_product="fly.contract" in mlir)
         elif target.startswith("x86"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target

@@ -1,20 +1,33 @@
 // A work item is a few rows times a few columns, whose sums stay in registers. A thread first
 // copies its columns, as float32 and in the order of the lanes, and then walks over its rows.
-#include "Schedule/Product.h"
-#include "Schedule/Reduction.h"
-#include "Schedule/RowPrefetch.h"
+#include "Decode/Subnormals.h"
+#include "Schedule/Contract/Epilogue.h"
+#include "Schedule/Contract/RowPrefetch.h"
 #include "Schedule/Schedule.h"
 
 namespace fly {
 namespace {
 
-constexpr int64_t kTermsInTile = 256, kMaxRows = 4;
+constexpr int64_t kTermsInTile = 256, kTermsInCheck = 32, kMaxRows = 4;
+/// The most sums of parts that are added in a row.
+constexpr int64_t kMaxParts = 32;
 
-/// Without the last rounding, which a product may skip.
-Value unrounded(Value weight) {
+// Skipping a weight's last rounding, and scaling a run's sum, fail near the ends of float32's
+// range. With the activations lifted, no sum underflows, and large ones overflow, which shows. So
+// do the activations that could make a subnormal weight count in a result that is not tiny.
+constexpr double kLift = 0x1p80, kTinyResult = 0x1p-60;
+
+/// Without the last rounding, where a product may skip it.
+Value unrounded(DecodeEmitter &terms, Value weight) {
   auto extend = weight.getDefiningOp<arith::ExtFOp>();
-  auto round = extend ? extend.getIn().getDefiningOp<arith::TruncFOp>() : nullptr;
-  return round ? round.getIn() : weight;
+  auto rounding = extend ? extend.getIn().getDefiningOp<arith::TruncFOp>() : nullptr;
+  if (!rounding)
+    return weight;
+  if (!rounding.getType().isF16() || !roundsSubnormals(terms, rounding))
+    return rounding.getIn();
+  // In a table, the rounding costs next to nothing.
+  Value guarded = terms.tables().plan(weight) ? Value() : nanIfSubnormal(terms, rounding);
+  return guarded ? guarded : weight;
 }
 
 /// Puts the codes that lie at the same place in neighbouring bytes side by side, so that a vector
@@ -59,25 +72,33 @@ SmallVector<int64_t> withHalvesInTurn(ArrayRef<int64_t> order) {
 class CpuProduct {
 public:
   CpuProduct(Product &product, TermPlan terms)
-      : product(product), kernel(product.kernel), b(kernel.b), weight(unrounded(product.weight)),
-        plan(std::move(terms)), width(std::min(kernel.machine.vectorFloats, plan.lanes())) {
-    TermEmitter probe = product.probe(plan);
-    bool inPlanes = kernel.machine.permutesOnlyBytes && looksUpFloats(probe.terms, weight);
-    plan.order = orderByShift(probe.terms, weight);
+      : product(product), kernel(product.kernel), b(kernel.b), plan(std::move(terms)),
+        epilogue(product, plan), width(std::min(kernel.machine.vectorFloats, plan.lanes())) {
+    int64_t registers = kernel.machine.vectorRegisters;
+    columns = std::min<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM()), registers / 4);
+
+    DecodeEmitter probe = product.probe(plan);
+    for (Factor weight : product.weights) {
+      weights.push_back(unrounded(probe, weight.wide));
+      lifts |= weights.back() != weight.wide || scaleOfSums(probe, weights.back());
+    }
+    bool inPlanes = kernel.machine.permutesOnlyBytes && looksUpFloats(probe, weights.front());
+    plan.order = orderByShift(probe, weights.front());
     if (inPlanes)
       plan.order = withHalvesInTurn(plan.order);
-    int64_t registers = kernel.machine.vectorRegisters;
-    columns = std::min<int64_t>(llvm::PowerOf2Ceil(*product.op.getBatch()), registers / 4);
+    if (lifts)
+      epilogue.doubtSums(product.planTerms(kTermsInCheck).value_or(plan).tiling, kTinyResult);
+
     // Planes and their tables take registers that the sums of more rows would need.
-    rows = std::clamp<int64_t>(registers * 3 / 4 / (columns + 1), 1,
-                               inPlanes ? kMaxRows / 2 : kMaxRows);
+    rows = std::min<int64_t>(registers * 3 / 4 / (columns + 1), inPlanes ? kMaxRows / 2 : kMaxRows);
+    rows = std::max<int64_t>(rows / product.accumulators(), 1);
     sumsAt = columns * plan.tiles() * plan.tileSize() * 4;
   }
 
   void run() {
     Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.ceilDiv(rows)};
     IndexExpr items = fly::product(grid);
-    shared = kernel.allocateShared(sumsAt + rows * columns * 4);
+    shared = kernel.allocateShared(sumsAt + sumCount() * 4);
     auto range = WorkRangeOp::create(b);
     Value begin = kernel.toIndex(range.getBegin());
     kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
@@ -91,10 +112,15 @@ public:
       storeSums(corner, sumTiles(corner.batch, product.rowsOfGroup(at[2], rows)));
       return SmallVector<Value>();
     });
-    kernel.finish(items, sumsAt / 4 * rows);
+    kernel.finish(items, sumsAt / 4 * rows * product.accumulators());
   }
 
 private:
+  using Sums = SmallVector<Value>;
+
+  /// Sums are listed by accumulator, then by row, then by column.
+  int64_t sumCount() const { return product.accumulators() * rows * columns; }
+
   SmallVector<Value> forEach(int64_t count, ValueRange initial,
                              function_ref<SmallVector<Value>(IndexExpr, ValueRange)> body) {
     Value begin = kernel.emit(0), end = kernel.emit(count);
@@ -113,9 +139,11 @@ private:
       Indices at = delinearize(job, {columns, plan.tiles()});
       Place place = {corner.batch, 0, kernel.clampBelow(corner.column + at[0], product.columns)};
       for (int64_t run = 0; run < plan.tileSize(); run += plan.lanes()) {
-        TermEmitter emitter =
-            product.emitterAt(place, plan.termsAt(at[1], run, plan.lanes()), plan.lanes());
-        Value values = b.broadcast(emitter.terms.emit(product.activation), plan.lanes());
+        DecodeEmitter prologue =
+            product.activationsAt(place, plan.termsAt(at[1], run, plan.lanes()), plan.lanes());
+        Value values = b.broadcast(prologue.emit(product.activation.wide), plan.lanes());
+        if (lifts)
+          values = b.binary<arith::MulFOp>(values, b.real(b.getF32Type(), kLift));
         WriteOp::create(b, b.asBits(values), shared, kernel.emit(stagedAt(at[1], run, at[0])), 0,
                         width * 4);
       }
@@ -123,46 +151,48 @@ private:
     });
   }
 
-  /// `sums` are by row, and then by column.
-  SmallVector<Value> addTile(const IndexExpr &batch, ArrayRef<IndexExpr> at, const IndexExpr &tile,
-                             SmallVector<Value> sums) {
+  Sums addTile(const IndexExpr &batch, ArrayRef<IndexExpr> at, const IndexExpr &tile, Sums sums) {
     std::vector<Run> runs;
     for (int64_t run = 0; run < plan.tileSize(); run += plan.lanes())
       runs.push_back({plan.termsAt(tile, run, plan.lanes())});
-    std::vector<std::unique_ptr<TermEmitter>> acrossRuns;
+    std::vector<std::unique_ptr<DecodeEmitter>> acrossRuns;
     for (const IndexExpr &row : at)
       acrossRuns.emplace_back(
-          new auto(product.emitterAt({batch, row, 0}, firstOfEach(runs).front(), runs.size())));
+          new auto(product.weightsAt({batch, row}, firstOfEach(runs).front(), runs.size())));
 
     for (auto [position, run] : llvm::enumerate(runs)) {
       for (int64_t row = 0; row < rows; ++row) {
-        TermEmitter emitter = product.emitterAt({batch, at[row], 0}, run.front(), plan.lanes());
-        emitter.terms.shareFloatsWith(acrossRuns[row]->terms, position);
-        addRun(emitter.terms, stagedAt(tile, position * plan.lanes(), 0),
-               MutableArrayRef(sums).slice(row * columns, columns));
+        DecodeEmitter terms = product.weightsAt({batch, at[row]}, run.front(), plan.lanes());
+        terms.shareFloatsWith(*acrossRuns[row], position);
+        for (auto [accumulator, weight] : llvm::enumerate(weights))
+          addRun(terms, weight, stagedAt(tile, position * plan.lanes(), 0),
+                 MutableArrayRef(sums).slice((accumulator * rows + row) * columns, columns));
       }
     }
     return sums;
   }
 
-  /// The weights, or else their unscaled values and their scale, if scaling the sums is less work.
-  std::pair<Value, Value> decode(DecodeEmitter &terms) {
+  /// The factor of the weights that the lanes share, if scaling the sums by it is less work.
+  OpOperand *scaleOfSums(DecodeEmitter &terms, Value weight) const {
     auto multiply = weight.getDefiningOp<arith::MulFOp>();
     if (multiply && columns < plan.lanes() / width && !terms.tables().plan(weight))
-      for (unsigned side : {0, 1})
-        if (terms.analysis.of(multiply->getOperand(side)).uniform)
-          return {terms.emit(multiply->getOperand(1 - side)),
-                  terms.emit(multiply->getOperand(side))};
-    return {terms.emit(weight), Value()};
+      for (OpOperand &factor : multiply->getOpOperands())
+        if (terms.analysis.of(factor.get()).uniform)
+          return &factor;
+    return nullptr;
   }
 
-  void addRun(DecodeEmitter &terms, const IndexExpr &staged, MutableArrayRef<Value> sums) {
-    auto [decoded, scale] = decode(terms);
-    Value weights = b.broadcast(decoded, plan.lanes());
+  void addRun(DecodeEmitter &terms, Value weight, const IndexExpr &staged,
+              MutableArrayRef<Value> sums) {
+    OpOperand *factor = lifts ? scaleOfSums(terms, weight) : nullptr;
+    if (factor)
+      weight = factor->getOwner()->getOperand(1 - factor->getOperandNumber());
+    Value decoded = b.broadcast(terms.emit(weight), plan.lanes());
+    Value scale = factor ? terms.emit(factor->get()) : Value();
     for (auto [column, sum] : llvm::enumerate(sums)) {
       Value total = scale ? Value() : sum;
       for (int64_t lane = 0; lane < plan.lanes(); lane += width)
-        total = multiplyAdd(b.slice(weights, lane, width),
+        total = multiplyAdd(b.slice(decoded, lane, width),
                             readFloats(staged + (column * plan.lanes() + lane) * 4, width), total);
       sum = scale ? multiplyAdd(total, b.broadcast(scale, width), sum) : total;
     }
@@ -182,24 +212,43 @@ private:
     return addend ? arith::AddFOp::create(b, product, addend, kContract) : product;
   }
 
-  SmallVector<Value> sumTiles(const IndexExpr &batch, ArrayRef<IndexExpr> at) {
-    SmallVector<Value> zeros(rows * columns, b.real(Builder::withLanes(b.getF32Type(), width), 0));
-    RowPrefetch nextRows(product, plan, {batch, at.front(), 0}, rows);
-    return forEach(plan.tiles(), zeros, [&](const IndexExpr &tile, ValueRange sums) {
+  /// The sums of up to `count` tiles from `first` on. Long ones are sums of parts.
+  Sums sumInParts(Value first, int64_t count, function_ref<Sums(IndexExpr, Sums)> addOne) {
+    int64_t part = 1;
+    int64_t most =
+        std::max<int64_t>(longestChain(product.operandType()) * width / plan.tileSize(), 1);
+    for (; most < count; most *= kMaxParts)
+      part = most;
+    Value end = b.binary<arith::MinSIOp>(b.add(first, count), plan.tiles());
+    Sums zeros(sumCount(), b.real(Builder::withLanes(b.getF32Type(), width), 0));
+    return kernel.loop(first, end, part, zeros, [&](Value tile, ValueRange carried) {
+      if (part == 1)
+        return addOne(kernel.bindCounter(tile, plan.tiles()), carried);
+      Sums sums = sumInParts(tile, part, addOne);
+      for (auto [sum, total] : llvm::zip_equal(sums, carried))
+        sum = b.binary<arith::AddFOp>(total, sum);
+      return sums;
+    });
+  }
+
+  Sums sumTiles(const IndexExpr &batch, ArrayRef<IndexExpr> at) {
+    RowPrefetch nextRows(product, plan, {batch, at.front()}, rows);
+    return sumInParts(kernel.emit(0), plan.tiles(), [&](const IndexExpr &tile, Sums sums) {
       nextRows.emitShare(tile);
-      return addTile(batch, at, tile, sums);
+      return addTile(batch, at, tile, std::move(sums));
     });
   }
 
   void storeSums(const Place &corner, ArrayRef<Value> sums) {
-    Reduction reduction(kernel, product.op);
     for (auto [position, sum] : llvm::enumerate(sums))
-      WriteOp::create(b, b.asBits(reduction.acrossLanes({sum}).front()), shared,
-                      kernel.emit(sumsAt), position * 4, 4);
+      WriteOp::create(b, b.asBits(addLanes(b, sum)), shared, kernel.emit(sumsAt), position * 4, 4);
     forEach(rows * columns, {}, [&](const IndexExpr &output, ValueRange) {
       Indices at = delinearize(output, {rows, columns});
-      product.finishOutput({corner.batch, corner.row + at[0], corner.column + at[1]}, plan,
-                           [&] { return readFloats(output * 4 + sumsAt, 1); });
+      Place place = {corner.batch, corner.row + at[0], corner.column + at[1]};
+      epilogue.emit(place, [&](int64_t accumulator) {
+        Value sum = readFloats((output + accumulator * rows * columns) * 4 + sumsAt, 1);
+        return lifts ? b.binary<arith::MulFOp>(sum, b.real(sum.getType(), 1 / kLift)) : sum;
+      });
       return SmallVector<Value>();
     });
   }
@@ -207,8 +256,11 @@ private:
   Product &product;
   ScheduledKernel &kernel;
   Builder &b;
-  Value weight;
   TermPlan plan;
+  Epilogue epilogue;
+  SmallVector<Value, 2> weights;
+  /// Whether the activations are staged times `kLift`.
+  bool lifts = false;
   /// The lanes of a sum.
   int64_t width;
   int64_t rows, columns;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "Schedule/Product.h"
+#include "Schedule/Contract/Product.h"
 
 namespace fly {
 

@@ -1,4 +1,4 @@
-#include "Schedule/RowPrefetch.h"
+#include "Schedule/Contract/RowPrefetch.h"
 
 namespace fly {
 namespace {
@@ -9,7 +9,7 @@ constexpr int64_t kLineBytes = 64, kPageBytes = 4096, kGroupsAhead = 2;
 
 RowPrefetch::RowPrefetch(Product &product, const TermPlan &plan, const Place &first, int64_t rows)
     : kernel(product.kernel) {
-  TermEmitter start = product.emitterAt(first, plan.termsAt(0, 0, 1), 1);
+  DecodeEmitter start = product.weightsAt(first, plan.termsAt(0, 0, 1), 1);
   DenseSet<Value> seen;
   for (RowLoad load : product.findRowLoads()) {
     int64_t group = load.rowStride * rows, bytes = elementBytes(load.op.getBuffer());
@@ -17,8 +17,8 @@ RowPrefetch::RowPrefetch(Product &product, const TermPlan &plan, const Place &fi
     if (group * bytes < kLineBytes || load.rowStride * bytes >= kPageBytes || isMostlyGaps ||
         load.op->getParentOp() != product.op || !seen.insert(load.op.getBuffer()).second)
       continue;
-    IndexExpr offset = (*start.terms.analysis.of(load.op.getOffset()).index)[0];
-    streams.push_back({kernel.argument(load.op.getBuffer()), start.terms.emit(offset), group,
+    IndexExpr offset = (*start.analysis.of(load.op.getOffset()).index)[0];
+    streams.push_back({kernel.argument(load.op.getBuffer()), start.emit(offset), group,
                        llvm::divideCeilSigned(group, plan.tiles())});
   }
 }

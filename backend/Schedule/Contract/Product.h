@@ -1,6 +1,6 @@
-// A matrix product, as its schedules see it. Each of `batches` products has `rows` of weights and
-// `columns` of activations, and each output sums the terms of one row and one column. Which
-// dimension of the map is which follows from what the weights and the activations depend on.
+// A `fly.contract`, as its schedules see it. Each of `batches` products has `rows` of weights (its
+// n) and `columns` of activations (its m), and each output sums the terms of one row and one
+// column.
 //
 // The order of the terms is free. So they are taken in the order in which the weights are cheapest
 // to decode, and the activations are permuted to match. That stands in for repacking the weights.
@@ -16,14 +16,6 @@ struct Place {
   IndexExpr batch = 0, row = 0, column = 0;
 };
 
-/// The body of a product for one output, with some of its terms side by side.
-struct TermEmitter {
-  TermEmitter(ScheduledKernel &kernel, ArrayRef<IndexExpr> output, ReduceOp op,
-              const LaneIndex &terms, unsigned lanes);
-
-  DecodeEmitter output, terms;
-};
-
 /// A tiling of the terms, and the order of the lanes in each of its runs.
 struct TermPlan {
   Tiling tiling;
@@ -35,6 +27,7 @@ struct TermPlan {
   int64_t tiles() const { return tiling.whole.tileCount().getConstant(); }
   int64_t tileSize() const { return tiling.whole.tileSize(); }
   unsigned lanes() const { return tiling.whole.lanes; }
+
   /// The terms that `count` lanes take, from an element of a tile on.
   LaneIndex termsAt(const IndexExpr &tile, const IndexExpr &element, unsigned count) const;
 };
@@ -46,10 +39,15 @@ struct RowLoad {
   int64_t rowStride, termStride;
 };
 
+/// An operand as its prologue yields it, and as an `f32`.
+struct Factor {
+  Value narrow, wide;
+};
+
 class Product {
 public:
-  /// None unless the kernel is one product of known depth, with arithmetic after it.
-  static std::optional<Product> find(ScheduledKernel &kernel);
+  /// None unless it multiplies floats, over a known depth.
+  static std::optional<Product> of(ScheduledKernel &kernel, ContractOp op);
 
   /// Tiles of about `elements` terms, in runs that share all the scales they can.
   std::optional<TermPlan> planTerms(int64_t elements);
@@ -57,33 +55,37 @@ public:
   /// Whether the rows' codes share words, while their terms lie apart.
   bool isPackedAcrossRows();
 
-  TermEmitter emitterAt(const Place &place, const LaneIndex &terms, unsigned lanes);
-  /// For asking about the first run of any tile of any output. It must emit nothing.
-  TermEmitter probe(const TermPlan &plan, unsigned lanes);
-  TermEmitter probe(const TermPlan &plan) { return probe(plan, plan.lanes()); }
+  /// The prologues, with some terms side by side.
+  DecodeEmitter activationsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
+  DecodeEmitter weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
+  /// For asking about the first run of any tile of any row. It must emit nothing.
+  DecodeEmitter probe(const TermPlan &plan, unsigned lanes);
+  DecodeEmitter probe(const TermPlan &plan) { return probe(plan, plan.lanes()); }
 
   /// The `group`-th `count` rows. Those past the last one repeat others.
   Indices rowsOfGroup(const IndexExpr &group, int64_t count);
-  /// If the place exists: adds the terms that fill no tile to `sum`, and stores what follows.
-  void finishOutput(const Place &place, const TermPlan &plan, function_ref<Value()> sum);
+
+  /// The type that both operands are values of.
+  FloatType operandType() const { return cast<FloatType>(activation.narrow.getType()); }
+  int64_t accumulators() const { return std::ssize(weights); }
 
   ScheduledKernel &kernel;
-  ReduceOp op;
-  /// The factors of a term, as `f32`.
-  Value activation, weight;
-  IndexExpr batches = 1, rows = 1, columns = 1;
+  ContractOp op;
+  Factor activation;
+  SmallVector<Factor, 2> weights;
+  IndexExpr batches, rows, columns;
+  int64_t depth;
 
 private:
-  enum class Role : uint8_t { Batch, Row, Column };
-
-  Product(ScheduledKernel &kernel, ReduceOp op, arith::MulFOp term);
-  Indices indexOf(const Place &place) const;
-  Place anyPlace();
-  size_t varyingLoads(DecodeEmitter &terms) const;
-
-  Indices extents;
-  SmallVector<Role> roles;
-  llvm::SetVector<Operation *> weightOps;
+  Product(ScheduledKernel &kernel, ContractOp op);
+  IndexExpr anyBelow(const IndexExpr &extent);
 };
+
+/// The most additions in a row to one `f32` whose roundings, if they all go one way, stay well
+/// inside the error bound of a product of `operands`.
+int64_t longestChain(Type operands);
+
+/// Replaces the op with a `fly.map` of sums, which every machine can schedule.
+void expandContract(ContractOp op);
 
 } // namespace fly

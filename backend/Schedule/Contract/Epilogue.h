@@ -1,0 +1,44 @@
+#pragma once
+
+#include "Schedule/Contract/Product.h"
+
+namespace fly {
+
+/// What is left of an output once a main loop has summed its whole tiles, on any machine.
+///
+/// A main loop may take shortcuts that are right only over part of the range of floats, if it can
+/// tell from a sum that they may have failed. Such a sum is then worked out again, as it is
+/// written.
+class Epilogue {
+public:
+  Epilogue(Product &product, const TermPlan &plan)
+      : product(product), kernel(product.kernel), b(kernel.b), plan(plan) {}
+
+  /// Doubts a sum that is not finite, or is below `smallest` but not zero. `terms` tiles the loop
+  /// that replaces it.
+  void doubtSums(Tiling terms, double smallest) { doubt = {std::move(terms), smallest}; }
+
+  /// If the place exists: completes each accumulator's `sumOf`, and runs the op's epilogue.
+  void emit(const Place &place, function_ref<Value(int64_t accumulator)> sumOf);
+
+private:
+  using Sums = SmallVector<Value>;
+  struct Doubt {
+    Tiling terms;
+    double smallest;
+  };
+
+  Sums addTerms(const Place &place, const TileSpace &terms, const Sums &sums);
+  Sums confirm(const Place &place, const Sums &sums);
+
+  Product &product;
+  ScheduledKernel &kernel;
+  Builder &b;
+  const TermPlan &plan;
+  std::optional<Doubt> doubt;
+};
+
+/// The sum of a vector's lanes, by halves.
+Value addLanes(Builder &b, Value vector);
+
+} // namespace fly

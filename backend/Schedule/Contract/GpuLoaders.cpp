@@ -1,0 +1,124 @@
+#include "Schedule/Contract/GpuLoaders.h"
+
+#include "Decode/Subnormals.h"
+#include "Decode/WeightEmitter.h"
+
+namespace fly {
+
+ActivationLoader::ActivationLoader(const GpuDivision &work)
+    : work(work), piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
+  // The padding spreads the pieces that neighbouring threads write over the banks.
+  constexpr int64_t kBankRowBytes = 128;
+  const Blocking &blocking = work.blocking;
+  uint64_t neighbours = piecesInTile * (blocking.grouped() ? blocking.termWaves : 1);
+  pieceStride = blocking.columns * work.unit.slots * kPieceBytes +
+                std::max<int64_t>(kBankRowBytes / llvm::bit_ceil(neighbours), kPieceBytes);
+  turnBytes = blocking.termWaves * piecesInTile * pieceStride;
+}
+
+IndexExpr ActivationLoader::stagedAt(const IndexExpr &turn, const IndexExpr &tile,
+                                     const IndexExpr &piece, const IndexExpr &column) const {
+  int64_t slots = work.unit.slots;
+  IndexExpr inWave = work.unit.lanesShareRows ? column * slots + tile.mod(slots)
+                                              : tile.mod(slots) * work.blocking.columns + column;
+  return turn.mod(2) * turnBytes + (tile.floorDiv(slots) * piecesInTile + piece) * pieceStride +
+         inWave * (work.blocking.grouped() ? 4 : kPieceBytes);
+}
+
+IndexExpr ActivationLoader::startOfGroup(const IndexExpr &turn) const {
+  return stagedAt(turn, work.termWave * work.unit.slots, 0, 0);
+}
+
+int64_t ActivationLoader::displacementOf(int64_t word) const {
+  return word / kPieceWords * pieceStride +
+         word % kPieceWords * work.blocking.columns * work.unit.slots * 4;
+}
+
+/// Tiles past the last one are staged as zeros, so their weights do not count.
+void ActivationLoader::stage(Value shared, const IndexExpr &turn) const {
+  ScheduledKernel &kernel = work.kernel;
+  Builder &b = kernel.b;
+  const TermPlan &plan = work.plan;
+  int64_t lanes = std::max<int64_t>(kPieceBytes / work.elementBytes(), plan.order.size());
+  int64_t pieces = lanes * work.elementBytes() / kPieceBytes;
+  Indices shape = {work.blocking.columns, work.tilesInTurn(), plan.tileSize() / lanes};
+  int64_t jobs = product(shape).getConstant();
+  for (int64_t first = 0; first < jobs; first += work.threads()) {
+    Indices job = delinearize(kernel.clampBelow(work.thread + first, jobs), shape);
+    IndexExpr tile = turn * work.tilesInTurn() + job[1];
+    Place place = {work.corner.batch, 0,
+                   kernel.clampBelow(work.corner.column + job[0], work.product.columns)};
+    DecodeEmitter prologue = work.product.activationsAt(
+        place, plan.termsAt(kernel.clampBelow(tile, plan.tiles()), job[2] * lanes, lanes), lanes);
+    Value values = b.broadcast(prologue.emit(work.product.activation.narrow), lanes);
+    Value words = b.regroup(b.asBits(values), 32);
+    if (!tile.isBelow(plan.tiles()))
+      words = b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,
+                       b.integer(words.getType(), 0));
+
+    auto write = [&] {
+      IndexExpr offset = stagedAt(turn, job[1], job[2] * pieces, job[0]);
+      int64_t together = work.blocking.grouped() ? 1 : kPieceWords;
+      for (int64_t word = 0; word < pieces * kPieceWords; word += together)
+        WriteOp::create(b, b.slice(words, word, together), shared,
+                        kernel.emit(offset.withoutConstant()),
+                        offset.getConstant() + displacementOf(word), together * 4);
+    };
+    if (first + work.threads() <= jobs)
+      write();
+    else
+      kernel.ifThen(kernel.isBelow(kernel.emit(work.thread), jobs - first), write);
+  }
+}
+
+Value ActivationLoader::read(Value shared, const IndexExpr &turn, int64_t columnTile,
+                             int64_t firstPiece, int64_t pieces) const {
+  Builder &b = work.kernel.b;
+  IndexExpr column = work.line.mod(std::min<int64_t>(work.unit.columns, work.blocking.columns)) +
+                     columnTile * work.unit.columns;
+  SmallVector<Value> parts;
+  for (int64_t piece = firstPiece; piece < firstPiece + pieces; ++piece) {
+    IndexExpr offset = stagedAt(turn, work.tileInTurn(), piece, column);
+    parts.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kPieceWords), shared,
+                                   work.kernel.emit(offset.withoutConstant()), offset.getConstant(),
+                                   kPieceBytes));
+  }
+  return b.concatenate(parts);
+}
+
+WeightLoader::WeightLoader(const GpuDivision &work) : work(work) {
+  DecodeEmitter probe = work.product.probe(work.plan);
+  for (Factor factor : work.product.weights) {
+    Value weight = factor.narrow;
+    auto rounding = weight.getDefiningOp<arith::TruncFOp>();
+    bool isCut = rounding && WeightEmitter(probe, weight).cutsSubnormals() &&
+                 roundsSubnormals(probe, rounding);
+    if (Value guarded = isCut ? nanIfSubnormal(probe, rounding) : Value()) {
+      Builder b(rounding);
+      weight = arith::TruncFOp::create(b, weight.getType(), guarded);
+      overflows = true;
+    }
+    weights.push_back(weight);
+  }
+}
+
+SmallVector<Value> WeightLoader::decode(const IndexExpr &tile, int64_t first, int64_t count) {
+  const TermPlan &plan = work.plan;
+  SmallVector<Value> decoded;
+  for (Value weight : weights) {
+    for (const IndexExpr &row : work.rows) {
+      SmallVector<Value> runs;
+      for (int64_t term = first; term < first + count; term += plan.lanes()) {
+        DecodeEmitter prologue = work.product.weightsAt(
+            {work.corner.batch, row}, plan.termsAt(tile, term, plan.lanes()), plan.lanes());
+        WeightEmitter emitter(prologue, weight);
+        runs.push_back(emitter.emitWords());
+        overflows |= emitter.mayOverflow();
+      }
+      decoded.push_back(work.kernel.b.concatenate(runs));
+    }
+  }
+  return decoded;
+}
+
+} // namespace fly

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "Schedule/Contract/GpuLoaders.h"
+
+namespace fly {
+
+/// The loop over a block's turns: stage, meet, decode and multiply. It is a plain loop, and
+/// `fly-prefetch` later starts its loads a turn early.
+class GpuMainLoop {
+public:
+  GpuMainLoop(const GpuDivision &work, const ActivationLoader &activations, WeightLoader &weights,
+              Value shared)
+      : work(work), kernel(work.kernel), b(kernel.b), activations(activations), weights(weights),
+        shared(shared) {}
+
+  /// This lane's sums, in the order of `GpuDivision::sumTile`.
+  SmallVector<Value> emit();
+
+private:
+  using Sums = SmallVector<Value>;
+
+  Sums emitTurn(const IndexExpr &turn, Sums sums);
+  Sums addCompensated(const Sums &terms, ValueRange carried);
+  void runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
+  void startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
+  Value weightsOfStep(ArrayRef<Value> decoded, int64_t rowTile, int64_t word);
+  Value multiply(Value weightWords, Value activationWords, Value sums);
+  int64_t wordsInStep() const { return work.unit.depth * work.elementBytes() / 4; }
+
+  const GpuDivision &work;
+  ScheduledKernel &kernel;
+  Builder &b;
+  const ActivationLoader &activations;
+  WeightLoader &weights;
+  Value shared;
+};
+
+} // namespace fly

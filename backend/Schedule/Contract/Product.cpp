@@ -1,0 +1,157 @@
+#include "Schedule/Contract/Product.h"
+
+#include "Schedule/Accesses.h"
+
+namespace fly {
+namespace {
+
+/// Lets a weight's last multiplication and addition round once.
+void allowFusedMultiplyAdd(Value weight) {
+  while (isa_and_present<arith::ExtFOp, arith::TruncFOp>(weight.getDefiningOp()))
+    weight = weight.getDefiningOp()->getOperand(0);
+  Operation *sum = weight.getDefiningOp();
+  if (!isa_and_present<arith::AddFOp, arith::SubFOp>(sum))
+    return;
+  auto contract = arith::FastMathFlagsAttr::get(sum->getContext(), arith::FastMathFlags::contract);
+  sum->setAttr(cast<arith::ArithFastMathInterface>(sum).getFastMathAttrName(), contract);
+  for (Value operand : sum->getOperands())
+    if (auto multiply = operand.getDefiningOp<arith::MulFOp>())
+      multiply.setFastmathAttr(contract);
+}
+
+Factor factorOf(Value yielded, Region &prologue) {
+  if (!yielded.getType().isF32()) {
+    Builder b(prologue.front().getTerminator());
+    return {yielded, arith::ExtFOp::create(b, b.getF32Type(), yielded)};
+  }
+  auto extend = yielded.getDefiningOp<arith::ExtFOp>();
+  return {extend ? extend.getIn() : yielded, yielded};
+}
+
+size_t varyingLoads(DecodeEmitter &terms, Value weight) {
+  llvm::SetVector<Value> seen;
+  seen.insert(weight);
+  llvm::SmallDenseSet<int64_t> origins;
+  size_t gathers = 0;
+  for (size_t next = 0; next < seen.size(); ++next) {
+    Value value = seen[next];
+    const LaneInfo &info = terms.analysis.of(value);
+    if (info.uniform || !value.getDefiningOp())
+      continue;
+    if (info.bits)
+      for (BitSource bit : (*info.bits)[0])
+        origins.insert(bit.origin);
+    else if (isa<LoadOp>(value.getDefiningOp()))
+      ++gathers;
+    else if (info.alias)
+      seen.insert(info.alias);
+    else
+      seen.insert_range(value.getDefiningOp()->getOperands());
+  }
+  origins.erase(BitSource::kConstant);
+  return origins.size() + gathers;
+}
+
+} // namespace
+
+LaneIndex TermPlan::termsAt(const IndexExpr &tile, const IndexExpr &element, unsigned count) const {
+  int64_t span = tiling.whole.span, period = std::ssize(order);
+  IndexExpr first =
+      tiling.whole.indexOf(tile, element.floorDiv(span) * span).front() + element.mod(span);
+  return *LaneIndex::of(llvm::map_to_vector(llvm::seq<int64_t>(count), [&](int64_t lane) {
+    return first + (lane - lane % period + order[lane % period]);
+  }));
+}
+
+int64_t longestChain(Type operands) {
+  return operands.isF32() ? 1 << 7 : operands.isF16() ? 1 << 11 : 1 << 14;
+}
+
+std::optional<Product> Product::of(ScheduledKernel &kernel, ContractOp op) {
+  if (!isa<FloatType>(op.getLhsType()) || kernel.sizeOf(op.getK()).asConstant().value_or(0) < 1)
+    return std::nullopt;
+  return Product(kernel, op);
+}
+
+Product::Product(ScheduledKernel &kernel, ContractOp op)
+    : kernel(kernel), op(op), activation(factorOf(op.getActivation(), op.getLhs())),
+      batches(kernel.sizeOf(op.getBatches())), rows(kernel.sizeOf(op.getN())),
+      columns(kernel.sizeOf(op.getM())), depth(kernel.sizeOf(op.getK()).getConstant()) {
+  for (Value weight : op.getWeights()) {
+    allowFusedMultiplyAdd(weight);
+    weights.push_back(factorOf(weight, op.getRhs()));
+  }
+  if (llvm::all_of(weights, [&](Factor each) { return each.narrow.getType() == operandType(); }))
+    return;
+  activation.narrow = activation.wide;
+  for (Factor &weight : weights)
+    weight.narrow = weight.wide;
+}
+
+IndexExpr Product::anyBelow(const IndexExpr &extent) {
+  return IndexExpr::counter(kernel.context.newVariable(), extent);
+}
+
+DecodeEmitter Product::activationsAt(const Place &place, const LaneIndex &terms, unsigned lanes) {
+  return {kernel,
+          lanes,
+          op.getLhs(),
+          {*LaneIndex::of(place.batch), *LaneIndex::of(place.column), terms}};
+}
+
+DecodeEmitter Product::weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes) {
+  return {
+      kernel, lanes, op.getRhs(), {*LaneIndex::of(place.batch), *LaneIndex::of(place.row), terms}};
+}
+
+DecodeEmitter Product::probe(const TermPlan &plan, unsigned lanes) {
+  IndexExpr tile = anyBelow(plan.tiles());
+  return weightsAt({anyBelow(batches), anyBelow(rows)}, plan.termsAt(tile, 0, lanes), lanes);
+}
+
+std::optional<TermPlan> Product::planTerms(int64_t elements) {
+  TermPlan plan = {
+      planTermTiles(kernel, op.getRhs(), {anyBelow(batches), anyBelow(rows)}, elements)};
+  if (plan.tiling.whole.span % kTermPiece != 0 || plan.tiles() == 0)
+    return std::nullopt;
+  for (unsigned lanes : {32, 16, 8}) {
+    if (plan.tiling.whole.span % lanes != 0)
+      continue;
+    DecodeEmitter terms = probe(plan, lanes);
+    size_t varying = 0;
+    for (Factor weight : weights)
+      varying = std::max(varying, varyingLoads(terms, weight.narrow));
+    if (varying < plan.varyingLoads) {
+      plan.varyingLoads = varying;
+      plan.tiling.whole.lanes = lanes;
+    }
+  }
+  return plan;
+}
+
+SmallVector<RowLoad> Product::findRowLoads() {
+  int64_t row = kernel.context.newVariable(), term = kernel.context.newVariable();
+  Indices at = {anyBelow(batches), IndexExpr::counter(row, rows), IndexExpr::counter(term, depth)};
+  SmallVector<RowLoad> loads;
+  for (const Access &load : findAccesses(kernel, op.getRhs(), at, nullptr).loads)
+    if (load.offset.dependsOn(row))
+      loads.push_back(
+          {cast<LoadOp>(load.op), load.offset.coefficientOf(row), load.offset.coefficientOf(term)});
+  return loads;
+}
+
+bool Product::isPackedAcrossRows() {
+  return llvm::any_of(findRowLoads(),
+                      [](const RowLoad &load) { return std::abs(load.termStride) > 1; });
+}
+
+Indices Product::rowsOfGroup(const IndexExpr &group, int64_t count) {
+  // Whole groups stay a constant apart, and so share their address arithmetic.
+  bool divides = rows.knownDivisor() % count == 0;
+  IndexExpr first = (divides ? kernel.clampBelow(group, rows.floorDiv(count)) : group) * count;
+  return llvm::map_to_vector<4>(llvm::seq(count), [&](int64_t row) {
+    return divides ? first + row : kernel.clampBelow(first + row, rows);
+  });
+}
+
+} // namespace fly
