@@ -14,7 +14,7 @@ namespace {
 
 LogicalResult forEachKernel(ModuleOp module, bool isScheduled, function_ref<void(KernelOp)> run) {
   for (KernelOp kernel : llvm::to_vector(module.getOps<KernelOp>())) {
-    if (isScheduled && !kernel.getOps<MapOp>().empty())
+    if (isScheduled && !kernel.isScheduled())
       return kernel.emitOpError("must be scheduled first");
     if (!isScheduled && failed(checkAlgorithm(kernel)))
       return failure();
