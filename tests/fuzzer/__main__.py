@@ -1,32 +1,42 @@
-"""A differential fuzzer. From tests/: python -m fuzzer --target gfx942 --count 2000"""
+"""A differential fuzzer. From tests/: python -m fuzzer --kind products --target gfx942"""
 
 import argparse
+import functools
 import logging
 import os
 import sys
 
 import torch
 
+from fuzzer.accuracy import compare_accuracy, compare_gradients
 from fuzzer.compare import compare, report
+from fuzzer.products import generate_gradient, generate_product
 from fuzzer.programs import generate
 
+KINDS = {
+    "elementwise": (generate, compare),
+    "products": (generate_product, compare_accuracy),
+    "gradients": (generate_gradient, compare_gradients),
+}
 
-def fuzz(seeds, target, check_facts=True):
+
+def fuzz(seeds, target, kind="elementwise", **options):
     """Gives the number of programs that ran our kernels, and a report of each failure."""
-    ran, reports = 0, []
+    (write, check), ran, reports = KINDS[kind], 0, []
     for seed in seeds:
-        options = {"dynamic": seed % 8 == 0, "check_facts": check_facts}
-        program = generate(seed)
-        outcome = compare(program, target, **options)
+        judge = functools.partial(check, target=target, dynamic=seed % 8 == 0, **options)
+        program = write(seed)
+        outcome = judge(program)
         ran += outcome.kernels > 0
         if outcome.failure:
-            reports.append(f"seed {seed} on {target}:\n{report(program, target, **options)}\n")
+            reports.append(f"seed {seed} on {target}:\n{report(program, judge)}\n")
             print(reports[-1], flush=True)
     return ran, reports
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=KINDS, default="elementwise")
     parser.add_argument("--target", default="cpu", help="cpu, cuda, or a chip to simulate")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
@@ -37,7 +47,8 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)
     seeds = range(options.first, options.first + options.count)
-    ran, reports = fuzz(seeds, options.target, check_facts=not options.no_facts)
+    facts = {"check_facts": not options.no_facts} if options.kind == "elementwise" else {}
+    ran, reports = fuzz(seeds, options.target, options.kind, **facts)
     print(
         f"{options.target}: {options.count} programs, {ran} ran our kernels, {len(reports)} failed"
     )

@@ -70,11 +70,13 @@ def compare(program, target, dynamic=False, check_facts=True):
 
 def _simpler(program):
     names = [line.split(" ", 1)[0] for line in program.lines]
-    for name in names:
-        if (name,) != program.results and (
-            len(program.results) > 1 or int(name[1:]) < int(program.results[0][1:])
-        ):
+    made = list(dict.fromkeys(names))
+    only = program.results[0] if len(program.results) == 1 else None
+    for name in made[: made.index(only) if only in made else None]:
+        if name.isidentifier() and only in (None, *made):
             yield dataclasses.replace(program, results=(name,))
+    if program.is_checkpointed:
+        yield dataclasses.replace(program, is_checkpointed=False)
     for position in reversed(range(len(names))):
         lines = program.lines[:position] + program.lines[position + 1 :]
         yield dataclasses.replace(program, lines=lines)
@@ -93,7 +95,7 @@ def shrink(program, fails):
     return program
 
 
-def report(program, target, **options):
-    small = shrink(program, lambda each: compare(each, target, **options).failure)
+def report(program, judge):
+    small = shrink(program, lambda each: judge(each).failure)
     inputs = "".join(f"# v{number}: {each}\n" for number, each in enumerate(small.inputs))
-    return f"{inputs}{small.source()}{compare(small, target, **options).failure[:600]}"
+    return f"{inputs}{small.source()}{judge(small).failure[:600]}"

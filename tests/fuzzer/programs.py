@@ -5,8 +5,11 @@ import random
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
+from fly_torch._formats import FORMATS
 from support.oracle import Oracle
 from support.targets import place
+from torch.utils.checkpoint import checkpoint
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -26,6 +29,8 @@ class Input:
     steps: tuple
     offset: int
     seed: int
+    # Any bits; or floats that are "normal", near 1 ("scale"), or in "rows" of far different sizes.
+    values: str = "any"
 
     def make(self):
         dtype, generator = getattr(torch, self.dtype), torch.Generator().manual_seed(self.seed)
@@ -37,10 +42,26 @@ class Input:
         flat = (raw & 1 if dtype == torch.bool else raw).view(dtype).flatten()
         if dtype.is_floating_point and self.seed % 2:
             flat = (torch.randn(count, generator=generator) * 50).to(dtype)
+        if self.values != "any":
+            flat = torch.randn(count, generator=generator)
+            flat = (flat.sigmoid() + 0.5 if self.values == "scale" else flat).to(dtype)
         logical = (
             flat[self.offset :].view(padded).permute([*map(self.order.index, range(len(padded)))])
         )
-        return logical[tuple(slice(None, None, step) for step in self.steps)]
+        result = logical[tuple(slice(None, None, step) for step in self.steps)]
+        if self.values == "rows":
+            limit = 8 if dtype == torch.float16 else 70
+            result *= 2.0 ** torch.randint(
+                -limit, limit, (*self.shape[:-1], 1), generator=generator
+            )
+        return result
+
+
+def _packed_linear(x, parts, format, bias):
+    """The op takes no float64."""
+    if x.dtype != torch.float64:
+        return torch.ops.fly.linear(x, parts, format, bias)
+    return F.linear(x, FORMATS[format].decode(*parts).double(), bias)
 
 
 @dataclass(frozen=True)
@@ -48,14 +69,20 @@ class Program:
     inputs: tuple
     lines: tuple
     results: tuple
+    is_checkpointed: bool = False
 
     def source(self):
         parameters = ", ".join(f"v{number}" for number in range(len(self.inputs)))
         body = "".join(f"    {line}\n" for line in self.lines)
-        return f"def program({parameters}):\n{body}    return {', '.join(self.results)},\n"
+        text = f"def program({parameters}):\n{body}    return {', '.join(self.results)},\n"
+        if self.is_checkpointed:
+            text += (
+                "inner, program = program, lambda *v: checkpoint(inner, *v, use_reentrant=False)\n"
+            )
+        return text
 
     def function(self):
-        scope = {"torch": torch}
+        scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "packed_linear": _packed_linear}
         exec(self.source(), scope)
         return scope["program"]
 

@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 from support.targets import GPU
 
 from fuzzer.__main__ import fuzz
 from fuzzer.compare import shrink
+from fuzzer.products import generate_product
 from fuzzer.programs import generate
 
 
@@ -12,6 +15,22 @@ def test_random_programs_equal_eager(target, first):
     ran, reports = fuzz(range(first, first + 60), target, check_facts=target == "cpu")
     assert not reports
     assert ran >= 40
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90", GPU])
+def test_random_products_keep_their_bounds(target):
+    ran, reports = fuzz(range(8), target, "products")
+    assert not reports
+    assert ran >= 6
+
+
+def test_shrinking_a_product_keeps_it_one():
+    def shape_of(program):
+        with contextlib.suppress(RuntimeError, NameError):
+            return program.function()(*program.arguments("cpu"))[0].shape
+
+    program = next(each for each in map(generate_product, range(99)) if len(each.lines) > 12)
+    assert len(shrink(program, lambda each: shape_of(each) == shape_of(program)).lines) <= 3
 
 
 def test_shrinking_keeps_only_what_the_failure_needs():
