@@ -142,6 +142,25 @@ def launches_during(work, op="_run"):
     return result, sum(op in each.name for each in calls)
 
 
+def gpu_launches_during(work, alone=True):
+    """What `work` gives, and how many of our kernels the GPU itself reports, a graph's included.
+    With `alone`, any other kernel is a failure."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        result = work()
+        torch.cuda.synchronize()
+    kernels = [
+        each.name
+        for each in profiler.events()
+        if each.device_type == torch.autograd.DeviceType.CUDA
+        and not each.is_user_annotation
+        and not each.name.startswith(("Memcpy", "Memset"))
+    ]
+    others = [name for name in kernels if not name.startswith("fly_")]
+    assert not (alone and others), others
+    return result, len(kernels) - len(others)
+
+
 def random_bits(*shape, dtype=torch.uint8):
     if dtype == torch.bool:
         return torch.rand(shape) < 0.5

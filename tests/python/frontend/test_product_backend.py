@@ -1,5 +1,6 @@
 """Products under `torch.compile`: batch sizes, memory, gradients, graphs, streams and tuning."""
 
+import functools
 import re
 
 import fly_torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from decodes import allocated_bytes
 from fly_torch._tools.workloads import WORKLOADS
 from support.products import assert_within_bound
-from support.targets import AMD_CHIPS, DEVICES, launches_during, needs_gpu
+from support.targets import AMD_CHIPS, DEVICES, gpu_launches_during, launches_during, needs_gpu
 
 make, decode = WORKLOADS["int4"]
 
@@ -159,23 +160,24 @@ def test_an_expert_out_of_range_is_an_error():
 @pytest.mark.parametrize("m", [2, 600])
 def test_graphs_and_streams_on_a_gpu(m):
     compiled, parts = torch.compile(linear, backend="fly"), make(1024, 1024, "cuda")
-    inputs, streams = [activations(m, 1024, "cuda") for _ in range(4)], []
-    results = []
+    inputs = [activations(m, 1024, "cuda") for _ in range(4)]
     compiled(inputs[0], *parts)
-    assert launches_during(lambda: compiled(inputs[0], *parts))[1] == 1
-    torch.cuda.synchronize()
-    for x in inputs:
-        streams.append(torch.cuda.Stream())
-        with torch.cuda.stream(streams[-1]):
-            results.append([compiled(x, *parts) for _ in range(8)][-1])
-    torch.cuda.synchronize()
+    # At the large batch our kernel decodes, for the vendor's product.
+    counting = functools.partial(gpu_launches_during, alone=m == 2)
+
+    def on_a_stream(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [compiled(x, *parts) for _ in range(8)][-1]
+
+    results, launches = counting(lambda: [on_a_stream(x) for x in inputs])
+    assert launches == 4 * 8
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = compiled(inputs[0], *parts)
     for x, result in zip(inputs, results, strict=True):
         check(result, x, parts)
         inputs[0].copy_(x)
-        graph.replay()
+        assert counting(graph.replay)[1] == 1
         assert torch.equal(replayed, result)
 
 
@@ -185,13 +187,13 @@ def test_experts_need_no_synchronisation_on_a_gpu():
     x, ids = activations(3, 256, "cuda"), torch.tensor([1, 4, 7], device="cuda")
     compiled = torch.compile(experts, backend="fly")
     compiled(x, ids, *parts)
-    assert launches_during(lambda: compiled(x, ids, *parts))[1] == 1
+    assert gpu_launches_during(lambda: compiled(x, ids, *parts))[1] == 1
     # Capture fails at any synchronisation.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = compiled(x, ids, *parts)
     ids.copy_(torch.tensor([6, 0, 6]))
-    graph.replay()
+    assert gpu_launches_during(graph.replay)[1] == 1
     assert_within_bound(result, experts(x, ids, *parts).double())
 
 
