@@ -15,7 +15,7 @@ project(fly_torch LANGUAGES CXX)
 
 option(FLY_BUILD_TOOLS "Build fly-torch-opt and the tests' native tools" ON)
 option(FLY_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-set(FLY_LIBRARY_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where the library goes")
+set(FLY_LIBRARY_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where the libraries go")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -31,6 +31,9 @@ add_compile_options(-O1 -DNDEBUG -fPIC -ffunction-sections -fdata-sections -ffp-
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
 endif()
+if(EXISTS "${LLVM_PREFIX}/bin/ld.lld" AND CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  add_link_options("--ld-path=${LLVM_PREFIX}/bin/ld.lld")
+endif()
 if(FLY_SANITIZE)
   # LLVM's own objects are not instrumented, so its headers must not poison what they share.
   add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize=vptr,function
@@ -43,19 +46,20 @@ if(CCACHE)
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime "${CCACHE}")
 endif()
 
-add_subdirectory(backend)
+# A part of the Python package. The parts find each other in their own folder.
+function(ship target)
+  set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FLY_LIBRARY_DIR}"
+    INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON DEFINE_SYMBOL "")
+  if(NOT FLY_SANITIZE)
+    target_link_options(${target} PRIVATE -s
+      "$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,SHARED_LIBRARY>:LINKER:--no-undefined>")
+  endif()
+  install(TARGETS ${target} DESTINATION fly_torch)
+endfunction()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/*.cpp)
-add_library(fly_torch MODULE ${binding_sources})
-target_link_libraries(fly_torch PRIVATE fly_backend)
-target_precompile_headers(fly_torch REUSE_FROM fly_backend)
-target_link_options(fly_torch PRIVATE "-Wl,--version-script=${CMAKE_SOURCE_DIR}/csrc/exports.map")
-if(NOT FLY_SANITIZE)
-  target_link_options(fly_torch PRIVATE -s -Wl,-z,defs)
-endif()
-set_target_properties(fly_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${FLY_LIBRARY_DIR}"
-  DEFINE_SYMBOL "")
-install(TARGETS fly_torch DESTINATION fly_torch)
+add_subdirectory(backend/Runtime)
+add_subdirectory(backend)
+add_subdirectory(csrc)
 
 if(FLY_BUILD_TOOLS)
   add_executable(fly-torch-opt backend/tools/fly-torch-opt.cpp)

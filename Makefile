@@ -50,4 +50,4 @@ $(VENV)/installed: pyproject.toml | deps
 	touch $@
 
 clean:
-	rm -rf build dist python/fly_torch/libfly_torch.so
+	rm -rf build dist python/fly_torch/*.so

@@ -19,9 +19,16 @@ tablegen(FlyOps.h.inc -gen-op-decls)
 tablegen(FlyOps.cpp.inc -gen-op-defs)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/tools/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(tools/[^/]*|Runtime/[^/]*|Driver/Entry.cpp)$")
 add_library(fly_backend STATIC ${sources} ${generated})
 target_include_directories(fly_backend PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_include_directories(fly_backend SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(fly_backend PUBLIC StaticMLIR)
+target_link_libraries(fly_backend PUBLIC StaticMLIR fly_runtime)
 target_precompile_headers(fly_backend PRIVATE Prelude.h)
+
+add_library(fly_compiler SHARED Driver/Entry.cpp)
+target_link_libraries(fly_compiler PRIVATE fly_backend)
+target_precompile_headers(fly_compiler REUSE_FROM fly_backend)
+target_link_options(fly_compiler PRIVATE
+  "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Driver/exports.map")
+ship(fly_compiler)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fly_torch import _native
+from fly_torch import _C
 from fly_torch._tools.timing import gpu_bytes_per_us, keep_freed_memory
 
 Row = dict[str, float]
@@ -31,7 +31,7 @@ def print_table(
 def _describe(devices: list[str]) -> dict[str, str]:
     machine = {"torch": str(torch.__version__)}
     if "cpu" in devices:
-        cpu = _native.request("device", runtime="cpu", ordinal=0)["description"]
+        cpu = _C.device("cpu", 0).description
         machine["cpu"] = f"{cpu}, {torch.get_num_threads()} threads"
         machine["Inductor's CPU code"] = str(torch._inductor.cpu_vec_isa.pick_vec_isa())
     if "cuda" in devices:

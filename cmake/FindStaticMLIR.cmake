@@ -27,6 +27,3 @@ target_link_libraries(StaticMLIR INTERFACE -Wl,--start-group ${archives} -Wl,--e
   ${ZLIB_LIBRARY} ${ZSTD_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(StaticMLIR INTERFACE -Wl,--gc-sections -Wl,--exclude-libs,ALL -Wl,--as-needed
   -Wl,--build-id=sha1)
-if(EXISTS "${LLVM_PREFIX}/bin/ld.lld" AND CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-  target_link_options(StaticMLIR INTERFACE "--ld-path=${LLVM_PREFIX}/bin/ld.lld")
-endif()

@@ -1,19 +1,14 @@
 #include "Driver/Compilation.h"
 
 #include "Support/Error.h"
-#include "Support/ForkSafeMutex.h"
 #include "Support/Log.h"
 #include "Transforms/Transforms.h"
 
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 
-#include <cfenv>
-
 namespace fly {
 namespace {
-
-constexpr size_t kStackBytes = size_t(256) << 20;
 
 bool isIdentifier(StringRef name) {
   return !name.empty() && llvm::isAlpha(name.front()) &&
@@ -21,35 +16,6 @@ bool isIdentifier(StringRef name) {
 }
 
 } // namespace
-
-void runExclusively(function_ref<void()> work) {
-  std::scoped_lock lock(forkSafeMutex<Compilation>());
-  struct Job {
-    function_ref<void()> work;
-    std::exception_ptr thrown;
-  } job = {work, nullptr};
-  auto start = [](void *argument) -> void * {
-    // The caller may flush subnormals, which would change the tables that are worked out here.
-    std::fesetenv(FE_DFL_ENV);
-    try {
-      static_cast<Job *>(argument)->work();
-    } catch (...) {
-      static_cast<Job *>(argument)->thrown = std::current_exception();
-    }
-    return nullptr;
-  };
-  pthread_attr_t attributes;
-  pthread_t thread = {};
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, kStackBytes);
-  int status = pthread_create(&thread, &attributes, start, &job);
-  pthread_attr_destroy(&attributes);
-  if (status != 0)
-    fail("cannot start the compiler's thread: {0}", std::strerror(status));
-  pthread_join(thread, nullptr);
-  if (job.thrown)
-    std::rethrow_exception(job.thrown);
-}
 
 Compilation::Compilation() : context(MLIRContext::Threading::DISABLED) {
   DialectRegistry registry;
@@ -93,6 +59,8 @@ void Compilation::run(ModuleOp module, ArrayRef<Stage> stages, const Target &tar
     verify(module, stage.name);
   }
 }
+
+KernelOp kernelOf(ModuleOp module) { return cast<KernelOp>(module.getBody()->front()); }
 
 std::string print(ModuleOp module) {
   std::string text;

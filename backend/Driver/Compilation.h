@@ -4,10 +4,6 @@
 
 namespace fly {
 
-/// Runs `work` alone among the compiler's callers, as lld and the JIT need, and on a stack that is
-/// deep enough to recurse through the largest region. What it throws is thrown here.
-void runExclusively(function_ref<void()> work);
-
 /// The MLIR state of one compile. Diagnostics become `Error`s.
 class Compilation {
 public:
@@ -24,6 +20,8 @@ public:
 private:
   std::string diagnostics;
 };
+
+KernelOp kernelOf(ModuleOp module);
 
 /// What the module holds, without the module around it.
 std::string print(ModuleOp module);

@@ -2,10 +2,13 @@
 
 #include "Driver/Compilation.h"
 #include "Driver/Targets.h"
-#include "Import/Importer.h"
+#include "Driver/Threads.h"
 #include "Runtime/DiskCache.h"
+#include "Support/BuildId.h"
 #include "Support/Digest.h"
+#include "Support/Linker.h"
 #include "Support/Log.h"
+#include "Support/SizeFormula.h"
 #include "Target/Codegen.h"
 
 #include "mlir/Target/LLVMIR/Export.h"
@@ -16,17 +19,12 @@
 namespace fly {
 namespace {
 
-KernelOp kernelOf(ModuleOp module) { return cast<KernelOp>(module.getBody()->front()); }
+using runtime::KernelBinary, runtime::Listing;
 
-/// A name that says something in a profile: the dtypes that go in and come out.
-std::string nameOf(const RegionGraph &region, StringRef text) {
-  std::string name = "fly_";
-  if (!region.inputs.empty())
-    name += (region.nodes[region.inputs.front()].dtype->name + "_to_").str();
-  return (name + region.nodes[region.outputs.front().node].dtype->name + "_" +
-          digest(text).substr(0, 8))
-      .str();
-}
+static_assert(int(Fault::IndexOutOfRange) == int(runtime::HostFault::IndexOutOfRange) &&
+              int(Fault::DivisionByZero) == int(runtime::HostFault::DivisionByZero));
+
+auto &compiled = runtime::lasting<runtime::OnceMap<std::string, KernelBinary>>();
 
 /// LLVM's default is to end the process at an error.
 void collectErrors(const llvm::DiagnosticInfo *diagnostic, void *errors) {
@@ -37,7 +35,7 @@ void collectErrors(const llvm::DiagnosticInfo *diagnostic, void *errors) {
   diagnostic->print(printer);
 }
 
-void generateCode(ModuleOp module, const Target &target, KernelBinary &binary, Listings *listings) {
+void generateCode(ModuleOp module, const Target &target, KernelBinary &binary, Listing *listing) {
   std::string errors;
   llvm::LLVMContext context;
   context.setDiagnosticHandlerCallBack(collectErrors, &errors);
@@ -52,112 +50,85 @@ void generateCode(ModuleOp module, const Target &target, KernelBinary &binary, L
   entry.addFnAttr("target-features", targetMachine->getTargetFeatureString());
   runPasses(*code, *targetMachine, target.prepare(entry, binary.blockThreads));
 
-  if (listings || loggingEnabled()) {
+  if (listing || loggingEnabled()) {
     std::string text;
     llvm::raw_string_ostream(text) << *code;
     log("LLVM IR:\n" + text);
-    if (listings)
-      *listings = {text, target.emitAssembly(*llvm::CloneModule(*code), *targetMachine)};
+    if (listing) {
+      listing->llvm = text;
+      listing->assembly = target.emitAssembly(*llvm::CloneModule(*code), *targetMachine);
+    }
   }
   binary.code = target.emitBinary(*code, *targetMachine);
   if (!errors.empty())
     fail("LLVM could not compile {0}: {1}", binary.name, errors);
+  if (!target.machine.isGpu())
+    binary.code = linkSharedObject(binary.code);
 }
 
-KernelBinary compile(StringRef text, const Target &target, Listings *listings) {
+std::string keyOf(StringRef kernel, const Target &target) {
+  return digest((buildId() + "\n" + target.identity + "\n" + kernel).str());
+}
+
+KernelBinary compile(StringRef text, const Target &target, Listing *listing) {
   Compilation compilation;
   OwningOpRef<ModuleOp> module = compilation.parse(text);
   ArrayRef<Stage> stages = targetStages();
   compilation.run(*module, stages.take_front(), target);
   KernelOp kernel = kernelOf(*module);
-  KernelBinary binary = {.name = kernel.getSymName().str(),
+  KernelBinary binary = {.key = keyOf(text, target),
+                         .name = kernel.getSymName().str(),
                          .code = "",
-                         .work =
-                             SizeFormula::fromAffine(kernel.getWorkAttr().getValue().getResult(0)),
+                         .work = formulaOfAffine(kernel.getWorkAttr().getValue().getResult(0)),
                          .itemSize = kernel.getItemSizeAttr().getInt(),
                          .blockThreads = static_cast<int64_t>(kernel.getThreads().value_or(0))};
   kernel.walk([&](SharedOp shared) { binary.sharedBytes += shared.getBytesAttr().getInt(); });
   auto turnSize = static_cast<int64_t>(kernel.getTurnSize().value_or(0));
   compilation.run(*module, stages.drop_front(), target);
-  generateCode(*module, target, binary, listings);
-  if (listings)
-    listings->turnSize = turnSize;
+  generateCode(*module, target, binary, listing);
+  if (listing)
+    listing->turnSize = turnSize;
+  return binary;
+}
+
+/// The disk only ever saves time: a bad entry is a miss, and a failed write is ignored.
+KernelBinary readOrCompile(StringRef text, const Target &target, StringRef chip) {
+  std::string key = keyOf(text, target);
+  try {
+    if (std::optional<KernelBinary> binary = runtime::readCache(key)) {
+      log("read " + binary->name + " from the cache");
+      return *binary;
+    }
+  } catch (const std::runtime_error &error) {
+    log("ignoring the cache's entry " + key + ": " + error.what());
+  }
+  KernelBinary binary = compile(text, target, nullptr);
+  log("compiled " + binary.name + " for " + chip);
+  try {
+    runtime::writeCache(describeChip(chip), binary);
+  } catch (const std::runtime_error &error) {
+    log(error.what());
+  }
   return binary;
 }
 
 } // namespace
 
-void checkRegion(const RegionGraph &region, const Specialization &specialization) {
-  runExclusively([&] {
-    Compilation compilation;
-    importRegion(&compilation.context, region, specialization);
-  });
-}
-
-std::string importKernel(const RegionGraph &region, const Specialization &specialization) {
-  std::string text;
-  runExclusively([&] {
-    Compilation compilation;
-    OwningOpRef<ModuleOp> module = importRegion(&compilation.context, region, specialization);
-    compilation.verify(*module, "import");
-    compilation.run(*module, algorithmStages(), *createTarget("cpu"));
-    kernelOf(*module).setSymName(nameOf(region, print(*module)));
-    text = print(*module);
-  });
-  return text;
-}
-
-Signature readSignature(StringRef kernel) {
-  Signature signature;
-  runExclusively([&] {
-    Compilation compilation;
-    signature = Signature::of(kernelOf(*compilation.parse(kernel)));
-  });
-  return signature;
-}
-
-std::string withAlignments(StringRef kernel, ArrayRef<unsigned> alignments) {
-  std::string text;
-  runExclusively([&] {
-    Compilation compilation;
-    OwningOpRef<ModuleOp> module = compilation.parse(kernel);
-    for (auto [argument, alignment] :
-         llvm::zip(kernelOf(*module).getBody()->getArguments(), alignments)) {
-      auto type = cast<BufferType>(argument.getType());
-      argument.setType(BufferType::get(type.getContext(), type.getStorage(), type.getSizes(),
-                                       type.getStrides(), alignment));
-    }
-    text = print(*module);
-  });
-  return text;
-}
-
-KernelBinary compileKernel(StringRef kernel, StringRef chip, Listings *listings) {
-  KernelBinary binary;
-  runExclusively([&] { binary = compile(kernel, *createTarget(chip), listings); });
-  return binary;
-}
-
-const LoadedKernel &loadKernel(StringRef kernel, Device &device, StringRef chip) {
-  static auto &loaded = *new std::map<std::pair<Device *, std::string>, LoadedKernel>;
-  const LoadedKernel *result = nullptr;
-  runExclusively([&] {
+std::vector<KernelBinary> compileKernels(ArrayRef<std::string> kernels, StringRef chip) {
+  std::vector<KernelBinary> binaries(kernels.size());
+  onCompilerThreads(kernels.size(), [&](size_t position) {
     std::unique_ptr<Target> target = createTarget(chip);
-    std::pair key(&device, cacheKey(kernel, target->identity));
-    if (!loaded.contains(key)) {
-      std::optional<KernelBinary> binary = readCache(key.second);
-      if (binary) {
-        log("read " + binary->name + " from the cache");
-      } else {
-        binary = compile(kernel, *target, nullptr);
-        log("compiled " + binary->name + " for " + chip);
-        writeCache(key.second, *binary);
-      }
-      loaded.emplace(key, LoadedKernel{binary->work, device.load(*binary)});
-    }
-    result = &loaded.at(key);
+    StringRef text = kernels[position];
+    binaries[position] =
+        compiled.get(keyOf(text, *target), [&] { return readOrCompile(text, *target, chip); });
   });
-  return *result;
+  return binaries;
+}
+
+Listing listKernel(StringRef kernel, StringRef chip) {
+  Listing listing;
+  onCompilerThread([&] { listing.binary = compile(kernel, *createTarget(chip), &listing); });
+  return listing;
 }
 
 } // namespace fly

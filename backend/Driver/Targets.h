@@ -10,7 +10,7 @@ std::unique_ptr<Target> createTarget(StringRef chip);
 
 SmallVector<StringRef> knownChips();
 
-/// `runtime` is "cpu", "cuda" or "hip". A device stays open until the process ends.
-Device &getDevice(StringRef runtime, int ordinal);
+/// What an executable records of the chip that it needs.
+runtime::Chip describeChip(StringRef chip);
 
 } // namespace fly

@@ -10,7 +10,7 @@ namespace {
 using Kind = RegionOperand::Kind;
 
 ShapeFormula parseSizes(const json::Value &sizes) {
-  return llvm::map_to_vector<4>(asArray(sizes), SizeFormula::fromJson);
+  return llvm::map_to_vector<4>(asArray(sizes), formulaOfJson);
 }
 
 RegionOperand parseOperand(const json::Value &source, const RegionGraph &region) {

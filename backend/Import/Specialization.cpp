@@ -7,22 +7,13 @@ using Stride = Specialization::Stride;
 
 /// A product meets a layout for each shape of layer in a model.
 constexpr size_t kMaxLayouts = 4, kMaxProductLayouts = 16;
-constexpr int64_t kLargestBatch = 1 << 20;
 constexpr int64_t kSmallTable = 256;
-constexpr int64_t kNarrowLimit = int64_t(1) << 31;
 
 void forEachSymbol(const SizeFormula &formula, function_ref<void(int64_t)> visit) {
   formula.walk([&](const SizeFormula &part) {
     if (part.kind == SizeFormula::Kind::Symbol)
       visit(part.value);
   });
-}
-
-/// The sizes of a product's result that count activations, and that count rows of weights.
-std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product) {
-  ArrayRef<SizeFormula> matrix = ArrayRef(product.shape).take_back(2);
-  int64_t side = ProductOptions(product).weight;
-  return {matrix[1 - side], matrix[side]};
 }
 
 Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
@@ -43,17 +34,10 @@ SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t
   return llvm::map_to_vector(shape, [&](const SizeFormula &size) { return size.evaluate(sizes); });
 }
 
-SmallVector<int64_t> Specialization::sizeArguments(ArrayRef<TensorView> inputs,
-                                                   ArrayRef<int64_t> sizes) const {
-  SmallVector<int64_t> arguments;
-  for (auto [fixed, size] : llvm::zip_equal(symbols, sizes))
-    if (!fixed)
-      arguments.push_back(size);
-  for (auto [input, classes] : llvm::zip_equal(inputs, strides))
-    for (auto [stride, actual] : llvm::zip_equal(classes, input.strides))
-      if (stride.kind == Stride::Kind::Runtime)
-        arguments.push_back(actual);
-  return arguments;
+std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product) {
+  ArrayRef<SizeFormula> matrix = ArrayRef(product.shape).take_back(2);
+  int64_t side = ProductOptions(product).weight;
+  return {matrix[1 - side], matrix[side]};
 }
 
 Specializer::Specializer(const RegionGraph &region)
@@ -136,15 +120,19 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
 
 Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) {
   checkInputs(inputs, sizes);
-  Specialization result = describe(inputs, sizes, /*general=*/false);
-  const RegionNode *product = region.product();
-  if (layoutsSeen.size() < (product ? kMaxProductLayouts : kMaxLayouts))
-    layoutsSeen.insert(result);
-  else if (!layoutsSeen.contains(result))
-    result = describe(inputs, sizes, /*general=*/true);
+  Specialization layout = describe(inputs, sizes, /*general=*/false);
+  if (layoutsSeen.size() < (region.product() ? kMaxProductLayouts : kMaxLayouts))
+    layoutsSeen.insert(layout);
+  return specialize(inputs, sizes, !layoutsSeen.contains(layout));
+}
+
+Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes,
+                                       bool general) const {
+  checkInputs(inputs, sizes);
+  Specialization result = describe(inputs, sizes, general);
   for (auto [node, input] : llvm::zip_equal(region.inputs, inputs))
     result.alignments.push_back(region.nodes[node].op == "input" ? input.alignment() : 1);
-  if (product)
+  if (const RegionNode *product = region.product())
     result.batch = static_cast<int64_t>(llvm::PowerOf2Ceil(
         std::clamp<int64_t>(batchAndRows(*product).first.evaluate(sizes), 1, kLargestBatch)));
   return result;

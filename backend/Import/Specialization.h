@@ -35,9 +35,6 @@ struct Specialization {
   int64_t batch = 0;
 
   auto operator<=>(const Specialization &) const = default;
-
-  /// The kernel's `index` arguments for a launch.
-  SmallVector<int64_t> sizeArguments(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const;
 };
 
 /// Chooses how much of each launch to build into its kernel.
@@ -52,6 +49,9 @@ public:
 
   /// Throws if the inputs are not what the region takes.
   Specialization specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes);
+  /// The same, whatever launches came before.
+  Specialization specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes,
+                            bool general) const;
 
 private:
   void checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const;
@@ -64,6 +64,12 @@ private:
   std::vector<bool> mustFix;
   std::set<Specialization> layoutsSeen;
 };
+
+/// The largest batch that has a kernel of its own, and the elements from which a kernel is `wide`.
+constexpr int64_t kLargestBatch = 1 << 20, kNarrowLimit = int64_t(1) << 31;
+
+/// The sizes of a product's result that count activations, and that count rows of weights.
+std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product);
 
 SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t> sizes);
 

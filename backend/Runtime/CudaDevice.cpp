@@ -1,9 +1,7 @@
 #include "Runtime/Device.h"
-#include "Support/Library.h"
+#include "Runtime/Library.h"
 
-#include "llvm/ADT/ScopeExit.h"
-
-namespace fly {
+namespace fly::runtime {
 namespace {
 
 /// The part of the CUDA driver API that we use. Handles are opaque pointers.
@@ -29,13 +27,13 @@ struct CudaDriver {
     library.bind(launch, "cuLaunchKernel");
   }
 
-  void check(int status, StringRef doing, StringRef details = "") const {
+  void check(int status, std::string_view doing, const char *details = "") const {
     if (status == 0)
       return;
     const char *message = nullptr;
     errorString(status, &message);
-    fail("CUDA error {0} while {1}: {2} {3}", status, doing, message ? message : "unknown",
-         details);
+    refuse("CUDA error ", status, " while ", doing, ": ", message ? message : "unknown", " ",
+           details);
   }
 
   int (*init)(unsigned) = nullptr;
@@ -56,26 +54,22 @@ struct CudaDriver {
 
 class CudaDevice : public Device {
 public:
-  explicit CudaDevice(int ordinal) {
+  explicit CudaDevice(int ordinal) : Device(ordinal) {
     cuda.check(cuda.init(0), "starting the driver");
     cuda.check(cuda.getDevice(&device, ordinal), "opening device " + std::to_string(ordinal));
-  }
-
-  std::string chip() const override {
     int major = 0, minor = 0;
     cuda.check(cuda.getAttribute(&major, CudaDriver::kCapabilityMajor, device), "naming the chip");
     cuda.check(cuda.getAttribute(&minor, CudaDriver::kCapabilityMinor, device), "naming the chip");
-    return llvm::formatv("sm_{0}{1}", major, minor);
-  }
-
-  std::string description() const override {
+    chip.name = concatenate("sm_", major, minor);
     std::array<char, 256> name = {};
     cuda.check(cuda.getName(name.data(), name.size() - 1, device), "naming the device");
-    return name.data();
+    description = name.data();
   }
 
+private:
   Launcher load(const KernelBinary &binary) override {
-    if (!context)
+    // A context takes memory, which only asking for the chip's name must not.
+    if (std::scoped_lock lock(opening); !context)
       cuda.check(cuda.retainContext(&context, device), "opening the device's context");
     void *module = nullptr, *function = nullptr;
     int shared = binary.sharedBytes > kCudaStaticSharedBytes ? binary.sharedBytes : 0;
@@ -91,20 +85,19 @@ public:
         cuda.check(cuda.setFunctionAttribute(function, CudaDriver::kMaxDynamicShared, shared),
                    "reserving shared memory");
     });
-    return [this, function, shared, threads = binary.blockThreads](
-               MutableArrayRef<int64_t> arguments, int64_t work, Queue queue) {
-      SmallVector<void *, 16> addresses(llvm::make_pointer_range(arguments));
-      auto [columns, rows] = gridFor(work);
+    return [this, function, shared, threads = binary.blockThreads](std::span<int64_t> arguments,
+                                                                   int64_t work, Queue queue) {
+      GridLaunch grid(arguments, work);
       inContext([&] {
-        cuda.check(cuda.launch(function, columns, rows, 1, threads, 1, 1, shared, queue.stream,
-                               addresses.data(), nullptr),
+        cuda.check(cuda.launch(function, grid.columns, grid.rows, 1, threads, 1, 1, shared,
+                               queue.stream, grid.addresses.data(), nullptr),
                    "launching a kernel");
       });
     };
   }
 
-private:
-  void inContext(function_ref<void()> body) const {
+  template <typename Body>
+  void inContext(Body body) const {
     void *current = nullptr;
     cuda.check(cuda.currentContext(&current), "reading the current context");
     if (current == context) {
@@ -112,12 +105,13 @@ private:
       return;
     }
     cuda.check(cuda.pushContext(context), "switching device");
-    llvm::scope_exit restore([&] { cuda.popContext(&current); });
+    std::unique_ptr<void *, decltype(cuda.popContext)> restore(&current, cuda.popContext);
     body();
   }
 
   CudaDriver cuda;
   int device = 0;
+  std::mutex opening;
   void *context = nullptr;
 };
 
@@ -127,4 +121,4 @@ std::unique_ptr<Device> openCudaDevice(int ordinal) {
   return std::make_unique<CudaDevice>(ordinal);
 }
 
-} // namespace fly
+} // namespace fly::runtime

@@ -1,14 +1,17 @@
 #pragma once
 
-#include "Runtime/KernelBinary.h"
+#include "Runtime/Executable.h"
+#include "Runtime/Threads.h"
 
-#include <stdexcept>
+#include <array>
+#include <memory>
 
-namespace fly {
+namespace fly::runtime {
 
 /// Calls `body` on disjoint ranges that cover [0, count), each at least `grain` long.
 using ParallelFor = void (*)(int64_t count, int64_t grain,
-                             function_ref<void(int64_t, int64_t)> body);
+                             void (*body)(int64_t begin, int64_t end, void *context),
+                             void *context);
 
 /// Where a launch goes: a stream on a GPU, a thread pool on the host. Null is the default stream,
 /// or the calling thread.
@@ -18,29 +21,57 @@ struct Queue {
 };
 
 /// Every argument is eight bytes: an address or an integer. Throws `std::out_of_range` if a host
-/// kernel meets a bad index, and `Error` for anything else.
-using Launcher = std::function<void(MutableArrayRef<int64_t> arguments, int64_t work, Queue queue)>;
+/// kernel meets a bad index.
+using Launcher = std::function<void(std::span<int64_t> arguments, int64_t work, Queue queue)>;
 
 class Device {
 public:
-  Device() = default;
+  /// `runtime` is "cpu", "cuda" or "hip". Throws with the cause if it or the device is missing. A
+  /// device stays open until the process ends.
+  static Device &get(std::string_view runtime, int ordinal);
+
   virtual ~Device() = default;
   Device(const Device &) = delete;
   Device &operator=(const Device &) = delete;
 
-  /// The name that selects this device's target.
-  virtual std::string chip() const = 0;
-  virtual std::string description() const = 0;
   /// The code stays loaded until the process ends, as a captured graph may still use it.
+  const Launcher &launcher(const KernelBinary &binary);
+
+  /// Throws, naming both, unless code for `wanted` runs here.
+  void checkRuns(const Chip &wanted) const;
+
+  bool isGpu() const { return chip.features.empty(); }
+  /// The name that selects this device's target in the compiler.
+  std::string target() const { return isGpu() ? chip.name : "cpu"; }
+
+  Chip chip;
+  std::string description;
+  int ordinal;
+
+protected:
+  explicit Device(int ordinal) : ordinal(ordinal) {}
+
+  /// May be called from several threads at once.
   virtual Launcher load(const KernelBinary &binary) = 0;
+
+private:
+  OnceMap<std::string, Launcher> launchers;
 };
 
-// Each throws with the cause if its runtime or the device is missing.
+/// How many of our kernels this process has launched, on any device.
+int64_t launchCount();
+
 std::unique_ptr<Device> openHostDevice();
 std::unique_ptr<Device> openCudaDevice(int ordinal);
 std::unique_ptr<Device> openHipDevice(int ordinal);
 
-/// The columns and rows of a grid with at least `blocks` blocks.
-std::pair<unsigned, unsigned> gridFor(int64_t blocks);
+/// A launch as the GPU runtimes take it.
+struct GridLaunch {
+  GridLaunch(std::span<int64_t> arguments, int64_t blocks);
 
-} // namespace fly
+  unsigned columns, rows;
+  /// A kernel has 4 KiB for its arguments.
+  std::array<void *, 512> addresses;
+};
+
+} // namespace fly::runtime

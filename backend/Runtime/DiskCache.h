@@ -1,18 +1,18 @@
-// Compiled kernels on disk, one file each. The cache only ever saves time: an entry that is
-// missing, damaged or not the one asked for is a miss, and a failed write is ignored.
+// Compiled kernels on disk, one Executable each.
 #pragma once
 
-#include "Runtime/KernelBinary.h"
+#include "Runtime/Executable.h"
 
-namespace fly {
+#include <optional>
+
+namespace fly::runtime {
 
 /// $FLY_TORCH_CACHE, or `fly-torch` in the user's cache folder. Empty if there is no such place.
 std::string cacheFolder();
 
-/// Names a kernel's IR, its target and this build.
-std::string cacheKey(StringRef kernel, StringRef target);
+/// None if there is no entry. Throws if it is damaged, or not the one asked for.
+std::optional<KernelBinary> readCache(const std::string &key);
+/// A reader sees the whole entry or none. Throws if it cannot be written.
+void writeCache(const Chip &chip, const KernelBinary &binary);
 
-std::optional<KernelBinary> readCache(StringRef key);
-void writeCache(StringRef key, const KernelBinary &binary);
-
-} // namespace fly
+} // namespace fly::runtime

@@ -1,5 +1,5 @@
 // The part of the HIP runtime API that we use, declared here so that building needs no ROCm.
-// tests/test_abi.py checks it against HIP's own headers.
+// tests/csrc/test_abi.py checks it against HIP's own headers.
 #pragma once
 
 #include <cstddef>

@@ -1,12 +1,8 @@
 #include "Runtime/Device.h"
 #include "Runtime/HipApi.h"
-#include "Support/Library.h"
+#include "Runtime/Library.h"
 
-#include "llvm/ADT/ScopeExit.h"
-
-#include <deque>
-
-namespace fly {
+namespace fly::runtime {
 namespace {
 
 struct HipRuntime {
@@ -25,12 +21,12 @@ struct HipRuntime {
     library.bind(launch, "hipModuleLaunchKernel");
   }
 
-  void check(int status, StringRef doing) const {
+  void check(int status, std::string_view doing) const {
     if (status == 0)
       return;
     // HIP keeps an error until it is taken, and torch would raise it again at its next launch.
     takeLastError();
-    fail("HIP error {0} while {1}: {2}", status, doing, errorString(status));
+    refuse("HIP error ", status, " while ", doing, ": ", errorString(status));
   }
 
   hip::GetErrorString *errorString = nullptr;
@@ -46,40 +42,40 @@ struct HipRuntime {
 
 class HipDevice : public Device {
 public:
-  explicit HipDevice(int ordinal) : ordinal(ordinal) {
+  explicit HipDevice(int ordinal) : Device(ordinal) {
     int count = 0, status = hip.getDeviceCount(&count);
     if (status == hip::kErrorNoDevice || (status == 0 && count == 0))
-      fail("the HIP runtime is installed, but finds no AMD GPU");
+      refuse("the HIP runtime is installed, but finds no AMD GPU");
     hip.check(status, "counting devices");
+    hip::DeviceProperties properties = {};
     hip.check(hip.getProperties(&properties, ordinal), "opening device " + std::to_string(ordinal));
+    chip.name = properties.chip;
+    description = properties.name;
   }
 
-  std::string chip() const override { return properties.chip; }
-  std::string description() const override { return properties.name; }
-
+private:
   Launcher load(const KernelBinary &binary) override {
     void *module = nullptr, *function = nullptr;
+    // HIP may read the image again after this call.
+    auto image = std::make_shared<const std::string>(binary.code);
     onDevice([&] {
-      // HIP may read the image again after this call.
-      hip.check(hip.loadModule(&module, images.emplace_back(binary.code).data()),
-                "loading a kernel");
+      hip.check(hip.loadModule(&module, image->data()), "loading a kernel");
       hip.check(hip.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
     });
-    return [this, function, threads = binary.blockThreads](MutableArrayRef<int64_t> arguments,
-                                                           int64_t work, Queue queue) {
-      SmallVector<void *, 16> addresses(llvm::make_pointer_range(arguments));
-      auto [columns, rows] = gridFor(work);
+    return [this, function, image, threads = binary.blockThreads](std::span<int64_t> arguments,
+                                                                  int64_t work, Queue queue) {
+      GridLaunch grid(arguments, work);
       onDevice([&] {
-        hip.check(hip.launch(function, columns, rows, 1, threads, 1, 1, 0, queue.stream,
-                             addresses.data(), nullptr),
+        hip.check(hip.launch(function, grid.columns, grid.rows, 1, threads, 1, 1, 0, queue.stream,
+                             grid.addresses.data(), nullptr),
                   "launching a kernel");
       });
     };
   }
 
-private:
   /// A module belongs to the current device, and HIP refuses a stream of another one.
-  void onDevice(function_ref<void()> body) const {
+  template <typename Body>
+  void onDevice(Body body) const {
     int current = 0;
     hip.check(hip.getDevice(&current), "reading the current device");
     if (current == ordinal) {
@@ -87,18 +83,16 @@ private:
       return;
     }
     hip.check(hip.setDevice(ordinal), "switching device");
-    llvm::scope_exit restore([&] { hip.setDevice(current); });
+    auto goBack = [&](const int *earlier) { hip.setDevice(*earlier); };
+    std::unique_ptr<int, decltype(goBack)> restore(&current, goBack);
     body();
   }
 
   HipRuntime hip;
-  int ordinal;
-  hip::DeviceProperties properties = {};
-  std::deque<std::string> images;
 };
 
 } // namespace
 
 std::unique_ptr<Device> openHipDevice(int ordinal) { return std::make_unique<HipDevice>(ordinal); }
 
-} // namespace fly
+} // namespace fly::runtime

@@ -1,15 +1,13 @@
-#include "Dialect/Fly.h"
 #include "Runtime/Device.h"
-#include "Support/Error.h"
+#include "Runtime/Library.h"
 
-#include "llvm/ExecutionEngine/Orc/EPCDynamicLibrarySearchGenerator.h"
-#include "llvm/ExecutionEngine/Orc/LLJIT.h"
-#include "llvm/Support/TargetSelect.h"
-#include "llvm/TargetParser/Host.h"
-
+#include <algorithm>
 #include <atomic>
+#include <dlfcn.h>
+#include <fstream>
+#include <sys/utsname.h>
 
-namespace fly {
+namespace fly::runtime {
 namespace {
 
 using Entry = void(const int64_t *arguments, int64_t begin, int64_t end, int32_t *fault,
@@ -26,74 +24,96 @@ void *memoryOfThread(size_t bytes) {
   thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, std::free);
   thread_local size_t capacity = 0;
   if (!memory || capacity < bytes) {
-    capacity = llvm::alignTo(bytes + 1, kLineBytes);
+    capacity = (bytes / kLineBytes + 1) * kLineBytes;
     memory.reset(std::aligned_alloc(kLineBytes, capacity));
   }
   return memory.get();
 }
 
-void run(Entry *entry, const int64_t *arguments, int64_t work, int64_t grain, size_t sharedBytes,
-         Queue queue) {
+struct HostLaunch {
+  Entry *entry;
+  const int64_t *arguments;
+  size_t sharedBytes;
   std::atomic<int32_t> fault = 0;
-  auto body = [&](int64_t begin, int64_t end) {
+
+  static void runRange(int64_t begin, int64_t end, void *context) {
+    auto &launch = *static_cast<HostLaunch *>(context);
     int32_t own = 0;
-    if (void *shared = memoryOfThread(sharedBytes))
-      entry(arguments, begin, end, &own, shared);
+    if (void *shared = memoryOfThread(launch.sharedBytes))
+      launch.entry(launch.arguments, begin, end, &own, shared);
     else
       own = kOutOfMemory;
     // Streaming stores are ordered by nothing less.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (own != 0)
-      fault = own;
-  };
-  if (queue.parallelFor && work > grain)
-    queue.parallelFor(work, grain, body);
-  else
-    body(0, work);
-  if (fault == static_cast<int32_t>(Fault::IndexOutOfRange))
-    throw std::out_of_range("index out of range: an index is out of bounds for its dimension");
-  if (fault == kOutOfMemory)
-    fail("out of memory: a thread needs {0} bytes to work in", sharedBytes);
-  if (fault != 0)
-    fail("ZeroDivisionError: integer division or remainder by zero");
+      launch.fault = own;
+  }
+
+  void run(int64_t work, int64_t grain, Queue queue) {
+    if (queue.parallelFor && work > grain)
+      queue.parallelFor(work, grain, runRange, this);
+    else
+      runRange(0, work, this);
+    if (fault == static_cast<int32_t>(HostFault::IndexOutOfRange))
+      throw std::out_of_range("index out of range: an index is out of bounds for its dimension");
+    if (fault == kOutOfMemory)
+      refuse("out of memory: a thread needs ", sharedBytes, " bytes to work in");
+    if (fault != 0)
+      refuse("ZeroDivisionError: integer division or remainder by zero");
+  }
+};
+
+/// Linux's flags also tell of timers, virtualisation and the like, on which no kernel depends.
+bool isInstructionSet(std::string_view flag) {
+  constexpr std::string_view kFamilies[] = {"abm", "avx",  "bmi",  "f16c", "fma",  "gfni", "movbe",
+                                            "pni", "popc", "sse",  "ssse", "xop",  "tbm",  "apx",
+                                            "sve", "i8mm", "bf16", "fphp", "asimd"};
+  return std::ranges::any_of(kFamilies, [&](auto family) { return flag.starts_with(family); });
+}
+
+Chip readHostChip() {
+  utsname system = {};
+  uname(&system);
+  Chip chip = {system.machine, {system.machine}};
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    std::istringstream value(line.substr(line.find(':') + 1));
+    if (line.starts_with("model name"))
+      std::getline(value >> std::ws, chip.name);
+    if (line.starts_with("flags") || line.starts_with("Features"))
+      for (std::string flag; value >> flag;)
+        if (isInstructionSet(flag))
+          chip.features.push_back(flag);
+  }
+  return chip;
 }
 
 class HostDevice : public Device {
 public:
-  std::string chip() const override { return "cpu"; }
-  std::string description() const override { return llvm::sys::getHostCPUName().str(); }
-
-  Launcher load(const KernelBinary &binary) override {
-    if (!jit) {
-      llvm::InitializeNativeTarget();
-      jit = orFail(llvm::orc::LLJITBuilder().create(), "starting the JIT");
-      // It converts float16 on chips that cannot, and Python does not load it for all to see.
-      jit->getProcessSymbolsJITDylib()->addGenerator(
-          orFail(llvm::orc::EPCDynamicLibrarySearchGenerator::Load(jit->getExecutionSession(),
-                                                                   "libgcc_s.so.1"),
-                 "opening the compiler's support library"));
-    }
-    llvm::Expected<llvm::orc::JITDylib &> library = jit->createJITDylib(std::to_string(loaded++));
-    if (!library)
-      fail("loading {0}: {1}", binary.name, llvm::toString(library.takeError()));
-    if (auto error =
-            jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(binary.code)))
-      fail("loading {0}: {1}", binary.name, llvm::toString(std::move(error)));
-    auto *entry = orFail(jit->lookup(*library, binary.name), "linking a kernel").toPtr<Entry>();
-    int64_t grain = std::max<int64_t>(kElementsForThread / binary.itemSize, 1);
-    return [entry, grain, shared = binary.sharedBytes](MutableArrayRef<int64_t> arguments,
-                                                       int64_t work, Queue queue) {
-      run(entry, arguments.data(), work, grain, shared, queue);
-    };
+  HostDevice() : Device(0) {
+    chip = readHostChip();
+    description = chip.name;
+    // A kernel names no library, so that it loads on any system. It may call these, to convert
+    // float16 or for a remainder, and Python does not load them for all to see.
+    for (const char *library : {"libgcc_s.so.1", "libm.so.6"})
+      dlopen(library, RTLD_LAZY | RTLD_GLOBAL);
   }
 
 private:
-  std::unique_ptr<llvm::orc::LLJIT> jit;
-  int64_t loaded = 0;
+  Launcher load(const KernelBinary &binary) override {
+    Entry *entry = nullptr;
+    Library::openImage(binary.code).bind(entry, binary.name.c_str());
+    int64_t grain =
+        std::max<int64_t>(kElementsForThread / std::max<int64_t>(binary.itemSize, 1), 1);
+    return [entry, grain, shared = static_cast<size_t>(binary.sharedBytes)](
+               std::span<int64_t> arguments, int64_t work, Queue queue) {
+      HostLaunch{entry, arguments.data(), shared}.run(work, grain, queue);
+    };
+  }
 };
 
 } // namespace
 
 std::unique_ptr<Device> openHostDevice() { return std::make_unique<HostDevice>(); }
 
-} // namespace fly
+} // namespace fly::runtime

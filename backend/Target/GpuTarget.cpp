@@ -1,5 +1,7 @@
 #include "Target/GpuTarget.h"
 
+#include "Runtime/KernelBinary.h"
+
 namespace fly {
 
 Machine GpuTarget::gpuMachine(unsigned waveSize, unsigned accessAlignment) {
@@ -21,7 +23,7 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
   return llvm::TypeSwitch<Operation *, Results>(op)
       .Case([&](ThreadIdOp) { return Results({threadId(b)}); })
       .Case([&](BlockIdOp) {
-        Value row = b.mul(b.resize(blockId(b, 'y'), 64), kGridWidth);
+        Value row = b.mul(b.resize(blockId(b, 'y'), 64), runtime::kGridWidth);
         return Results({b.add(row, b.resize(blockId(b, 'x'), 64))});
       })
       .Case([&](BarrierOp) {

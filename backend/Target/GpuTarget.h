@@ -4,10 +4,6 @@
 
 namespace fly {
 
-/// A grid is this many blocks wide, and as tall as it needs to be. That keeps the threads in a row
-/// below 2^32, which HIP requires.
-constexpr int64_t kGridWidth = int64_t(1) << 20;
-
 /// What the GPU families share. Each supplies a few instructions.
 class GpuTarget : public Target {
 public:

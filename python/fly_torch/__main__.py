@@ -7,22 +7,21 @@ from pathlib import Path
 
 import torch
 
-from fly_torch import __version__, _native
+from fly_torch import _C, __version__
 
 
 def _describe(runtime: str, ordinal: int) -> str:
     try:
-        device = _native.request("device", runtime=runtime, ordinal=ordinal)
+        device = _C.device(runtime, ordinal)
     except RuntimeError as error:
         return f"unusable: {error}"
-    return f"{device['description']} ({device['chip']})"
+    return f"{device.description} ({device.chip})"
 
 
 def _info() -> str:
-    info = _native.request("info")
     rows = {
-        "fly-torch": f"{__version__} (build {info['build'][:12]})",
-        "LLVM/MLIR": info["llvm"],
+        "fly-torch": f"{__version__} (build {_C.build_id()[:12]})",
+        "LLVM/MLIR": _C.llvm_version(),
         "torch": torch.__version__,
         "GPU runtime": f"HIP {torch.version.hip}"
         if torch.version.hip
@@ -32,8 +31,8 @@ def _info() -> str:
     }
     for ordinal in range(torch.cuda.device_count()):
         rows[f"device cuda:{ordinal}"] = _describe("hip" if torch.version.hip else "cuda", ordinal)
-    rows["targets"] = ", ".join(info["chips"])
-    rows["cache"] = info["cache"] or "none: set FLY_TORCH_CACHE"
+    rows["targets"] = ", ".join(_C.chips())
+    rows["cache"] = _C.cache_folder() or "none: set FLY_TORCH_CACHE"
     return "".join(f"{label:<15}{value}\n" for label, value in rows.items() if value)
 
 

@@ -2,10 +2,9 @@
 
 import operator
 import re
-import sys
 from typing import Any
 
-from fly_torch import _dlpack, _native
+from fly_torch import _C, _dlpack, _native
 
 
 def _parse_device(device: str) -> tuple[str, int]:
@@ -33,24 +32,26 @@ class Kernel:
     def __init__(self, mlir_text: str) -> None:
         if not isinstance(mlir_text, str):
             raise TypeError(f"Kernel takes IR text, not {type(mlir_text).__name__}")
-        parsed = _native.request("parse_kernel", kernel=mlir_text)
-        self._key: str = parsed["key"]
-        self._name: str = parsed["name"]
-        self._written: list[bool] = parsed["written"]
+        self._text = mlir_text
+        self._parsed = _C.parse_kernel(mlir_text)
+        self._written = self._parsed.written
         # Compiles for this chip instead of the device's own.
         self._chip: str | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._text,)
+
     def __repr__(self) -> str:
-        return f"<fly_torch.Kernel {self._name}>"
+        return f"<fly_torch.Kernel {self._parsed.name}>"
 
     def __call__(self, *arguments: Any, device: str | None = None, stream: int = 0) -> None:
         devices = {_parse_device(device)} if device is not None else set()
         borrowed = []
-        tensors: list[dict[str, object]] = []
+        tensors: list[_C.Layout] = []
         for position, (argument, written) in enumerate(zip(arguments, self._written, strict=False)):
             if not hasattr(argument, "__dlpack__"):
                 address = _as_integer(argument, position, "a DLPack object or an address")
-                tensors.append({"address": address})
+                tensors.append(_C.Layout(address % 2**64))
                 continue
             borrowed.append(_dlpack.borrow(argument, stream))
             if written and not borrowed[-1].writable:
@@ -60,17 +61,9 @@ class Kernel:
         if len(devices) > 1:
             names = " and ".join(f"{runtime}:{ordinal}" for runtime, ordinal in sorted(devices))
             raise ValueError(f"a kernel runs on one device, but got {names}")
-        runtime, ordinal = devices.pop() if devices else ("cpu", 0)
+        place = devices.pop() if devices else ("cpu", 0)
 
-        numbers = enumerate(arguments[len(tensors) :], start=len(tensors))
-        _native.request(
-            "launch_kernel",
-            key=self._key,
-            tensors=tensors,
-            numbers=[_as_integer(number, position, "an integer") for position, number in numbers],
-            runtime=runtime,
-            ordinal=ordinal,
-            stream=stream,
-            chip=self._chip,
-            torch_threads="torch._C" in sys.modules,
-        )
+        rest = enumerate(arguments[len(tensors) :], start=len(tensors))
+        numbers = [_as_integer(number, position, "an integer") for position, number in rest]
+        opened = _C.device(*place)
+        self._parsed.launch(tensors, numbers, opened, self._chip or opened.chip, stream % 2**64)

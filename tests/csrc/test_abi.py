@@ -28,17 +28,22 @@ def compiles(source, *includes):
     assert result.returncode == 0, result.stderr
 
 
-def test_torchs_stable_abi():
+def test_dlpacks_layouts():
     source = """
-        #define TORCH_TARGET_VERSION 0x020b000000000000
-        #include <torch/csrc/stable/c/shim.h>
-        #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
-        #include "StableAbi.h"
-        #define CHECK(name, ...) \\
-          static_assert(Same<decltype(fly::abi::Functions::name), decltype(&name)>::value, #name);
-        FLY_STABLE_ABI(CHECK)
-        static_assert(fly::abi::kVersion == TORCH_VERSION_2_11_0);
+        #include <ATen/dlpack.h>
+        #include "python/DLPack.h"
+        using namespace fly::dlpack;
+        static_assert(DLPACK_MAJOR_VERSION == 1);
+        static_assert(kReadOnlyOrCopied ==
+                      (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED));
     """
+    fields = {"data": "data", "deviceType": "device.device_type", "deviceId": "device.device_id"}
+    fields |= {"rank": "ndim", "code": "dtype.code", "bits": "dtype.bits", "lanes": "dtype.lanes"}
+    fields |= {"sizes": "shape", "strides": "strides", "byteOffset": "byte_offset"}
+    fields = {f"tensor.{ours}": f"dl_tensor.{theirs}" for ours, theirs in fields.items()}
+    for ours, theirs in (fields | {"major": "version.major", "flags": "flags"}).items():
+        source += f"static_assert(offsetof(VersionedTensor, {ours}) =="
+        source += f" offsetof(DLManagedTensorVersioned, {theirs}));\n"
     compiles(source, ROOT / "csrc", Path(torch.__path__[0]) / "include")
 
 

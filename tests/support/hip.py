@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fly_torch
 import torch
-from fly_torch import _native
+from fly_torch import _C
 
 # For a device whose HIP does not know the chip that it is.
 _ACTUAL_CHIP = os.environ.get("FLY_TORCH_TEST_CHIP")
@@ -63,7 +63,7 @@ def absence():
 
 @functools.cache
 def chip():
-    return _ACTUAL_CHIP or _native.request("device", runtime="hip", ordinal=0)["chip"]
+    return _ACTUAL_CHIP or _C.device("hip", 0).chip
 
 
 def call(name, *args):

@@ -3,8 +3,7 @@
 import ctypes
 import functools
 
-from fly_torch import _native
-from fly_torch._frontend import sizes
+from fly_torch import _C
 
 from support.paths import BUILD
 
@@ -39,19 +38,19 @@ def _span(tensor, writable):
 
 def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
     """`edit` may change the LLVM IR, to show what the simulator notices."""
-    built = _native.request("compile", kernel=mlir, chip=chip)
+    built = _C.compile(mlir, chip)
     spans = [_span(each, False) for each in inputs] + [_span(each, True) for each in outputs]
     arguments = [span[0] for span in spans] + list(numbers)
     launch = _Launch(
-        edit(built["llvm"]).encode(),
-        built["name"].encode(),
+        edit(built.llvm).encode(),
+        built.name.encode(),
         (ctypes.c_int64 * len(arguments))(*arguments),
         (ctypes.c_int64 * (3 * len(spans)))(*(field for span in spans for field in span)),
         len(spans),
-        sizes.evaluate(built["work"], numbers),
-        built["threads"],
-        64 if "+wavefrontsize64" in built["llvm"] else 32,
-        built["shared"],
+        built.work(numbers),
+        built.threads,
+        64 if "+wavefrontsize64" in built.llvm else 32,
+        built.shared,
     )
     if fault := _library().flySimulate(ctypes.byref(launch)):
         raise SimulatedFaultError(fault.decode())

@@ -1,6 +1,6 @@
 #include "Target/AMDGPU/AmdgpuTarget.h"
 
-#include "Target/AMDGPU/Linker.h"
+#include "Support/Linker.h"
 #include "Target/AMDGPU/Lookups.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
@@ -124,7 +124,7 @@ public:
   }
 
   std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
-    return linkCodeObject(Target::emitBinary(module, targetMachine));
+    return linkSharedObject(Target::emitBinary(module, targetMachine));
   }
 
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {

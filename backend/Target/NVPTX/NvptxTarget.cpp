@@ -42,7 +42,7 @@ constexpr Chip kChips[] = {
 void makeLargeSharedMemoryDynamic(llvm::Module &module) {
   for (llvm::GlobalVariable &global : llvm::make_early_inc_range(module.globals())) {
     if (global.getAddressSpace() != kSharedAddressSpace ||
-        global.getValueType()->getArrayNumElements() <= kCudaStaticSharedBytes)
+        global.getValueType()->getArrayNumElements() <= runtime::kCudaStaticSharedBytes)
       continue;
     auto *type = llvm::ArrayType::get(global.getValueType()->getArrayElementType(), 0);
     auto *dynamic = new llvm::GlobalVariable(

@@ -16,14 +16,14 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
 
-from fly_torch import _native
+from fly_torch import _C, _native
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
 
 
 @functools.cache
 def _build_identity() -> str:
     """Changes whenever the regions that we write, or how they are read, may."""
-    digest = hashlib.sha256(_native.request("info")["build"].encode())
+    digest = hashlib.sha256(_C.build_id().encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()

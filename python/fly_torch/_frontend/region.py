@@ -10,13 +10,13 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fly_torch import _native
-from fly_torch._dlpack import row_major_strides
+from fly_torch import _C, _native
 from fly_torch._frontend.partition import Group
 from fly_torch._frontend.sizes import (
     Formula,
     Size,
     UnsupportedError,
+    dense_strides,
     evaluate,
     example_of,
     memory_order,
@@ -127,14 +127,14 @@ class _Writer:
             operand, "input" if value_of(operand).device == self.device else "host_scalar"
         )
 
-    def example_launch(self) -> dict[str, object]:
+    def example_launch(self) -> _C.Example:
         sizes = _example_sizes(map(self.sources.__getitem__, self.symbols))
         tensors = []
         for entry in (self.entries[self.positions[tensor]] for tensor in self.tensors):
             shape = [evaluate(size, sizes) for size in entry["shape"]]
-            layout = {"sizes": shape, "strides": row_major_strides(shape)}
-            tensors.append({"address": 0, "dtype": entry["dtype"], **layout})
-        return {"sizes": sizes, "tensors": tensors}
+            strides = dense_strides(shape, range(len(shape)))
+            tensors.append(_C.Layout(0, entry["dtype"], shape, strides))
+        return _C.Example(tensors, sizes)
 
 
 def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Region:
@@ -170,13 +170,9 @@ def write_region(group: Group, sources: dict[sympy.Symbol, SymbolSource]) -> Reg
         "inputs": [writer.positions[tensor] for tensor in writer.tensors],
         "outputs": outputs,
     }
-    text = json.dumps(region, separators=(",", ":"))
-    try:
-        description = _native.request("region", region=text, **writer.example_launch())[
-            "description"
-        ]
-    except _native.NodeError as error:
-        raise RejectedError(owners[error.node], str(error), error.eager_refuses) from None
+    description = _C.describe(json.dumps(region, separators=(",", ":")))
+    if rejection := _C.check_region(description, writer.example_launch()):
+        raise RejectedError(owners[rejection.node], rejection.reason, rejection.eager_refuses)
     symbols = [sources[symbol] for symbol in writer.symbols]
     shapes = [writer.entries[writer.positions[root]]["shape"] for root in group.roots]
     return Region(description, writer.tensors, symbols, list(writer.integers), shapes)

@@ -10,10 +10,9 @@ from torch._dynamo.eval_frame import remove_from_cache
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
-from fly_torch import _native
+from fly_torch import _C
 from fly_torch._frontend.backend import compile_graph
 from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_list
-from fly_torch._frontend.region import dtype_name
 from fly_torch._frontend.rewrite import Fallback
 from fly_torch._ops import is_direct_op
 from fly_torch._ops.planner import run_definition
@@ -24,28 +23,13 @@ def run_natively(call: Call) -> list[torch.Tensor]:
     return list(op(*args)) if returns_list(op) else [op(*args)]
 
 
-def import_call(call: Call, chip: str) -> dict[str, Any]:
-    """The "kernel" that a call runs on a chip, and its "sizes"; or else the "unfused" kernels
-    around the vendor's matrix product."""
-    tensors = [
-        {
-            "address": tensor.data_ptr(),
-            "dtype": dtype_name(tensor.dtype),
-            "sizes": tensor.shape,
-            "strides": tensor.stride(),
-        }
-        for tensor in call.tensors
-    ]
-    sizes = call.numbers[: call.region["symbols"]]
-    return _native.request(
-        "region", region=call.region_text, tensors=tensors, sizes=sizes, chip=chip
-    )
-
-
 def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:
     """The IR that a call runs, and the kernel's integer arguments but for host scalars."""
-    reply = import_call(call, chip)
-    return reply["kernel"], [*reply["sizes"], *call.numbers[call.region["symbols"] :]]
+    sources = _C.sources_of(call.description, chip, call.example())
+    if sources.unfused:
+        raise ValueError("at this batch size the product is left to the vendor's")
+    (kernel,) = sources.kernels
+    return kernel.text, [*kernel.sizes, *call.numbers[call.region["symbols"] :]]
 
 
 def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:

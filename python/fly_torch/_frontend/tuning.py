@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fly_torch import _native
+from fly_torch import _C, _native
 from fly_torch._frontend.calls import Call
 from fly_torch._frontend.partition import Group
 from fly_torch._frontend.products import Product
@@ -46,10 +46,10 @@ def _fastest(regions: list[Region]) -> int:
 
 
 def _record_of(region: Region, device: torch.device) -> Path | None:
-    info = _native.request("info")
-    facts = (info["build"], torch.cuda.get_device_name(device), region.description)
+    folder = _C.cache_folder()
+    facts = (_C.build_id(), torch.cuda.get_device_name(device), region.description)
     key = hashlib.sha256(repr((facts, region.example_sizes())).encode()).hexdigest()
-    return Path(info["cache"], f"{key}.schedule") if info["cache"] else None
+    return Path(folder, f"{key}.schedule") if folder else None
 
 
 def _recall(record: Path) -> int | None:

@@ -1,6 +1,6 @@
-"""Runs a direct op's definition: on real tensors, or to write its program (csrc/Program.h)."""
+"""Runs a direct op's definition: on real tensors, or to write its program (csrc/Interpreter.h)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Interpreter
 from torch.utils._pytree import tree_leaves
 
+from fly_torch import _C
 from fly_torch._frontend.bodies import Body
 from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_list
 from fly_torch._ops import definitions
 from fly_torch._ops.checks import CHECKS
-from fly_torch._ops.thread import on_own_thread
 
 
 def _on_device(call: Call, device: torch.device) -> Call:
@@ -57,54 +57,37 @@ def run_definition(op: str, run_kernel: RunKernel, *args: Any, **kwargs: Any) ->
 class _Recorder:
     def __init__(self) -> None:
         self.slots: list[Tensor] = []
-        self.steps: list[dict[str, Any]] = []
+        self.steps: list[_C.Step] = []
 
-    def argument(self, text: dict[str, Any]) -> Tensor | torch.dtype:
-        dtype: torch.dtype = getattr(torch, text["dtype"])
-        if "sizes" not in text:
-            return dtype
-        layout = text["sizes"], text["strides"]
-        self.slots.append(torch.empty_strided(*layout, dtype=dtype, device=text["device"]))
+    def argument(self, given: Any) -> Any:
+        if isinstance(given, list):
+            return [self.argument(each) for each in given]
+        if not isinstance(given, _C.TensorArgument):
+            return given
+        layout = given.sizes, given.strides
+        self.slots.append(torch.empty_strided(*layout, dtype=given.dtype, device=given.device))
         return self.slots[-1]
 
-    def operand(self, tensor: Tensor) -> dict[str, Any]:
+    def operand(self, tensor: Tensor) -> _C.Operand:
         storages = [each.untyped_storage()._cdata for each in self.slots]
         slot = storages.index(tensor.untyped_storage()._cdata)
         base = self.slots[slot]
         assert base.dtype == tensor.dtype, "a kernel makes every bit-cast"
-        layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        whole = layout == (base.shape, base.stride(), 0)
-        return dict(
-            zip(("sizes", "strides", "offset"), layout, strict=True), slot=slot, whole=whole
-        )
+        layout = (tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return _C.Operand(slot, layout == (base.shape, base.stride(), 0), *layout)
 
     def run_kernel(self, call: Call) -> list[Tensor]:
         inputs = [self.operand(tensor) for tensor in call.tensors]
-        self.steps.append(
-            {"description": call.description, "inputs": inputs, "numbers": call.numbers}
-        )
+        self.steps.append(_C.Step(call.description, inputs, call.numbers))
         outputs = call.allocate_outputs()
         self.slots += outputs
         return outputs
 
 
-def _write_program(op: str, described: list[Any]) -> dict[str, Any]:
+def plan(op: str, arguments: list[Any]) -> _C.Program:
     recorder = _Recorder()
     with FakeTensorMode():
-        args = [_parse(each, recorder.argument) for each in described]
-        results = run_definition(op, recorder.run_kernel, *args)
-    return {
-        "steps": recorder.steps,
-        "outputs": [recorder.operand(result) for result in tree_leaves(results)],
-        "fault": f"fly::{op}: {definitions.FAULTS.get(op, 'a stored index is out of range')}",
-    }
-
-
-def _parse(text: Any, make: Callable[[dict[str, Any]], Any]) -> Any:
-    if isinstance(text, list):
-        return [_parse(each, make) for each in text]
-    return make(text) if isinstance(text, dict) else text
-
-
-def plan(call: dict[str, Any]) -> dict[str, Any]:
-    return on_own_thread(lambda: _write_program(call["op"], call["args"]))
+        results = run_definition(op, recorder.run_kernel, *recorder.argument(arguments))
+    outputs = [recorder.operand(result) for result in tree_leaves(results)]
+    fault = definitions.FAULTS.get(op, "a stored index is out of range")
+    return _C.Program(recorder.steps, outputs, f"fly::{op}: {fault}")

@@ -1,16 +1,17 @@
 """What the backend does with a function."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fly_torch import _native
+from fly_torch import _C
 from fly_torch._frontend.calls import Call
 from fly_torch._frontend.rewrite import Fallback
-from fly_torch._frontend.trace import import_call, run_natively, trace
+from fly_torch._frontend.trace import run_natively, trace
 from fly_torch._tools.figures import Figures, read_figures
 
 
@@ -46,8 +47,7 @@ def _chip_of(call: Call) -> str:
     if call.region["device"] == "cpu":
         return "cpu"
     runtime = "hip" if torch.version.hip else "cuda"
-    device = _native.request("device", runtime=runtime, ordinal=call.region["device_index"])
-    return str(device["chip"])
+    return _C.device(runtime, call.region["device_index"]).chip
 
 
 def _in_order_of(args: Sequence[Any], call: Call) -> Call:
@@ -64,10 +64,10 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
 
 
 def _compile(mlir: str, chip: str) -> KernelReport:
-    built = _native.request("compile", kernel=mlir, chip=chip)
-    asm, sizes = built["assembly"], (built["threads"], built["turn_size"], built["item_size"])
+    built = _C.compile(mlir, chip)
+    asm, sizes = built.assembly, (built.threads, built.turn_size, built.item_size)
     figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
-    return KernelReport(built["name"], mlir, asm, bytes.fromhex(built["binary"]), chip, figures)
+    return KernelReport(built.name, mlir, asm, built.binary, chip, figures)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
@@ -77,21 +77,22 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     default is the device that each kernel's tensors are on.
     """
     if target is not None:
-        _native.request("check_chip", chip=str(target))
-    kernels: dict[tuple[str, str], KernelReport] = {}
-
+        _C.check_chip(str(target))
+    # Each is IR and a chip, once and in order.
+    sources: dict[tuple[str, str], None] = {}
     unfused: list[Fallback] = []
 
     def run_and_record(call: Call) -> list[torch.Tensor]:
         outputs, chip = run_natively(call), target or _chip_of(call)
-        imported = import_call(_in_order_of(args, call), chip)
-        if "unfused" in imported:
+        ordered = _in_order_of(args, call)
+        imported = _C.sources_of(ordered.description, chip, ordered.example())
+        if imported.unfused:
             reason = "at this batch size the vendor's product of decoded weights is faster"
             unfused.append(Fallback("the matrix product", reason, "chosen at launch"))
-        for mlir in imported.get("unfused") or [imported["kernel"]]:
-            if outputs[0].numel() and (mlir, chip) not in kernels:
-                kernels[mlir, chip] = _compile(mlir, chip)
+        sources.update(dict.fromkeys((kernel.text, chip) for kernel in imported.kernels))
         return outputs
 
     _, fallbacks = trace(fn, args, run_and_record)
-    return Report(list(kernels.values()), fallbacks + unfused)
+    with ThreadPoolExecutor() as pool:
+        kernels = list(pool.map(lambda source: _compile(*source), sources))
+    return Report(kernels, fallbacks + unfused)

@@ -1,11 +1,13 @@
 """The kernel cache and Inductor's, damaged, deleted and shared."""
 
+import os
 import shutil
 
 import pytest
 from support.kernels import output_of, run_python, start_python
 
 ADD = """
+    import sys; sys.modules["torch"] = None  # It is slow to import, and not needed.
     import numpy as np, fly_torch
     from support.kernels import add_kernel
     def add(amount):
@@ -54,7 +56,11 @@ def test_an_unwritable_folder_only_costs_time():
 
 
 def test_a_full_disk_only_costs_time(tmp_path):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))"
+    add(1, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    room = entry.stat().st_size - 1
+    entry.unlink()
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
     assert "cannot write" in add(1, tmp_path, limit)
     assert not list(tmp_path.iterdir())
 
@@ -73,10 +79,42 @@ def test_eight_threads_compile_once(tmp_path):
     assert add(4, tmp_path, pool).count("compiled add") == 1
 
 
+def test_one_kernel_compiles_while_another_is_held_up(tmp_path):
+    """The first kernel's entry is a pipe, so its compile waits until the second has been run."""
+    add(5, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.unlink()
+    os.mkfifo(entry)
+    source = f"""{ADD}
+    import signal, threading
+    signal.alarm(100)
+    held = threading.Thread(target=add, args=[5])
+    held.start()
+    with open("{entry}", "wb"):
+        add(6)
+        assert held.is_alive()
+    held.join()
+    """
+    output = run_python(source, FLY_TORCH_CACHE=str(tmp_path), FLY_TORCH_LOG="1")
+    assert output.count("compiled add") == 2
+
+
+def test_an_entry_of_the_first_release_is_not_misread(tmp_path):
+    add(1, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(b"0" * 32 + b'\n{"name":"add","work":1,"item_size":1}\n\x7fELF')
+    assert "compiled add" in add(1, tmp_path)
+
+
+def test_more_kernels_than_file_descriptors(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))"
+    add(0, tmp_path, f"{limit}; [add(amount) for amount in range(20)]")
+
+
 def test_a_child_forked_amid_compiles_can_compile(tmp_path):
     source = f"""{ADD}
     import os, signal, threading
-    link = lambda: fly_torch._native.request("compile", kernel=add_kernel(0), chip="gfx942")
+    link = lambda: fly_torch._C.compile(add_kernel(0), "gfx942")
     link()
     threading.Thread(target=lambda: [add(amount) for amount in range(20)]).start()
     for amount in range(30, 35):

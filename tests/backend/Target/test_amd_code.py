@@ -8,7 +8,7 @@ import subprocess
 import fly_torch
 import pytest
 import torch
-from fly_torch import _native
+from fly_torch import _C
 from fly_torch._frontend.trace import import_kernel, trace
 from fly_torch._tools.explain import _compile
 from fly_torch._tools.figures import read_figures
@@ -56,8 +56,8 @@ def mlir_of(name, batch):
 @pytest.fixture
 def from_binary(tmp_path):
     def read(mlir, chip):
-        built = _native.request("compile", kernel=mlir, chip=chip)
-        binary, path = bytes.fromhex(built["binary"]), tmp_path / "kernel.hsaco"
+        built = _C.compile(mlir, chip)
+        binary, path = bytes.fromhex(built.binary), tmp_path / "kernel.hsaco"
         code_object_v5, shared_object, amdgpu = 3, 3, 224
         assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (
             code_object_v5,
@@ -75,7 +75,7 @@ def from_binary(tmp_path):
         assert f"amdgcn-amd-amdhsa--{chip}" in listing
         # Our runtime passes every argument as eight bytes, and no hidden ones.
         assert set(re.findall(r"\.size: +(\d+)", listing)) == {"8"} and "hidden_" not in listing
-        sizes = built["threads"], built["turn_size"], built["item_size"]
+        sizes = built.threads, built.turn_size, built.item_size
         figures = read_figures(listing, chip, *sizes)
         assert (figures.scratch_bytes, figures.widest_load) == (0, 16)
         assert figures.waves >= 2

@@ -72,7 +72,7 @@ def test_an_op_checks_its_tensors():
     with pytest.raises(RuntimeError, match=r"should be uint8\[8\], but is int8\[7\]"):
         run_natively(Call(description, [random_bits(7, dtype=torch.int8)], []))
     with pytest.raises(RuntimeError, match="damaged"):
-        run_natively(Call("0" * 32 + calls[0].region_text, calls[0].tensors, []))
+        run_natively(Call("0" * 32 + description[32:], calls[0].tensors, []))
     if torch.cuda.is_available():
         with pytest.raises(RuntimeError, match="wrong device"):
             run_natively(Call(description, [random_bits(8).cuda()], []))

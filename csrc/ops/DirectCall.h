@@ -1,0 +1,64 @@
+// One call of a direct op. The first with some format and layouts asks Python for a program; later
+// ones only run it.
+#pragma once
+
+#include "Runtime/Error.h"
+#include "ops/Running.h"
+
+namespace fly {
+
+class DirectCall {
+public:
+  template <typename... Arguments>
+  static std::vector<Tensor> run(std::string_view op, const Arguments &...arguments) {
+    DirectCall call;
+    call.note(op);
+    (call.note(arguments), ...);
+    return call.run([&] { return plan(op, {describe(arguments)...}); });
+  }
+
+private:
+  DirectCall();
+
+  void note(std::string_view text);
+  void note(int64_t number) { facts.push_back(number); }
+  void note(torch::headeronly::ScalarType type) { note(static_cast<int64_t>(type)); }
+  void note(const Tensor &tensor);
+
+  template <typename T>
+  void note(const std::vector<T> &list) {
+    note(std::ssize(list));
+    for (const T &each : list)
+      note(each);
+  }
+
+  template <typename T>
+  void note(const std::optional<T> &value) {
+    note(value.has_value());
+    if (value)
+      note(*value);
+  }
+
+  static TensorArgument describe(const Tensor &tensor);
+  static DirectArgument describe(const std::vector<Tensor> &tensors);
+  static DirectArgument describe(torch::headeronly::ScalarType type) { return &typeOf(type); }
+
+  template <typename T>
+  static DirectArgument describe(const T &value) {
+    return value;
+  }
+
+  template <typename T>
+  static DirectArgument describe(const std::optional<T> &value) {
+    return value ? DirectArgument(describe(*value)) : DirectArgument();
+  }
+
+  static Program plan(std::string_view op, const std::vector<DirectArgument> &arguments);
+  std::vector<Tensor> run(const std::function<Program()> &write);
+
+  /// All that the program depends on.
+  std::vector<int64_t> facts;
+  std::vector<Tensor> slots;
+};
+
+} // namespace fly

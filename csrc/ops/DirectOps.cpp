@@ -1,0 +1,77 @@
+// torch.ops.fly.linear and its kin. Each is a plain-PyTorch function that goes through the
+// compiler.
+#include "ops/DirectCall.h"
+
+namespace fly {
+namespace {
+
+using Parts = std::vector<Tensor>;
+using Shape = std::optional<std::vector<int64_t>>;
+using torch::headeronly::ScalarType;
+
+Tensor unpack(const Tensor &packed, int64_t bits, bool isSigned, bool msbFirst,
+              std::optional<int64_t> count) {
+  return DirectCall::run("unpack", packed, bits, isSigned, msbFirst, count).front();
+}
+
+Tensor pack(const Tensor &values, int64_t bits, bool isSigned, bool msbFirst) {
+  return DirectCall::run("pack", values, bits, isSigned, msbFirst).front();
+}
+
+Tensor dequantize(const Parts &parts, const std::string &format, ScalarType dtype,
+                  const Shape &shape) {
+  return DirectCall::run("dequantize", parts, format, dtype, shape).front();
+}
+
+Parts quantize(const Tensor &weight, const std::string &format) {
+  return DirectCall::run("quantize", weight, format);
+}
+
+Tensor linear(const Tensor &x, const Parts &parts, const std::string &format,
+              const std::optional<Tensor> &bias, const Shape &shape) {
+  return DirectCall::run("linear", x, parts, format, bias, shape).front();
+}
+
+Tensor moeLinear(const Tensor &x, const Parts &parts, const std::string &format,
+                 const Tensor &expertIds, const std::optional<Tensor> &bias, const Shape &shape) {
+  return DirectCall::run("moe_linear", x, parts, format, expertIds, bias, shape).front();
+}
+
+Tensor transposedLinear(const Tensor &x, const Parts &parts, const std::string &format,
+                        const std::optional<Tensor> &expertIds, const Shape &shape) {
+  return DirectCall::run("_transposed_linear", x, parts, format, expertIds, shape).front();
+}
+
+} // namespace
+
+// Exported programs name these, so a schema can only gain arguments that have defaults.
+STABLE_TORCH_LIBRARY(fly, library) {
+  library.def("unpack(Tensor packed, int bits, bool signed=False, bool msb_first=False,"
+              " SymInt? count=None) -> Tensor");
+  library.def("pack(Tensor values, int bits, bool signed=False, bool msb_first=False) -> Tensor");
+  library.def(
+      "dequantize(Tensor[] parts, str format, ScalarType dtype, int[]? shape=None) -> Tensor");
+  library.def("quantize(Tensor weight, str format) -> Tensor[]");
+  library.def("linear(Tensor x, Tensor[] parts, str format, Tensor? bias=None,"
+              " int[]? shape=None) -> Tensor");
+  library.def("moe_linear(Tensor x, Tensor[] parts, str format, Tensor expert_ids,"
+              " Tensor? bias=None, int[]? shape=None) -> Tensor");
+  // `linear`, for a caller who knows that no derivative is wanted.
+  library.def("_forward_linear(Tensor x, Tensor[] parts, str format, Tensor? bias,"
+              " int[]? shape) -> Tensor");
+  library.def("_transposed_linear(Tensor x, Tensor[] parts, str format, Tensor? expert_ids,"
+              " int[]? shape) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
+  library.impl("unpack", TORCH_BOX(&unpack));
+  library.impl("pack", TORCH_BOX(&pack));
+  library.impl("dequantize", TORCH_BOX(&dequantize));
+  library.impl("quantize", TORCH_BOX(&quantize));
+  library.impl("linear", TORCH_BOX(&linear));
+  library.impl("moe_linear", TORCH_BOX(&moeLinear));
+  library.impl("_forward_linear", TORCH_BOX(&linear));
+  library.impl("_transposed_linear", TORCH_BOX(&transposedLinear));
+}
+
+} // namespace fly

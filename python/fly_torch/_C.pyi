@@ -1,0 +1,102 @@
+"""The runtime and, through it, the compiler (csrc/python). Slow functions release the GIL."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+class Layout:
+    """With no dtype it is a bare address."""
+
+    def __init__(
+        self,
+        address: int,
+        dtype: str | None = None,
+        sizes: Sequence[int] = (),
+        strides: Sequence[int] = (),
+    ) -> None: ...
+
+class Device:
+    chip: str
+    description: str
+
+def device(runtime: str, ordinal: int) -> Device: ...
+def cache_folder() -> str: ...
+def launch_count() -> int: ...
+def read_dlpack(capsule: object) -> tuple[Layout, int, int, bool]: ...
+
+class Listing:
+    name: str
+    llvm: str
+    assembly: str
+    binary: bytes
+    threads: int
+    item_size: int
+    turn_size: int
+    shared: int
+    def work(self, sizes: Sequence[int]) -> int: ...
+
+class TextKernel:
+    name: str
+    written: list[bool]
+    def launch(
+        self,
+        layouts: Sequence[Layout],
+        numbers: Sequence[int],
+        device: Device,
+        chip: str,
+        stream: int,
+    ) -> None: ...
+
+def build_id() -> str: ...
+def llvm_version() -> str: ...
+def chips() -> list[str]: ...
+def check_chip(chip: str) -> None: ...
+def compile(kernel: str, chip: str) -> Listing: ...
+def parse_kernel(text: str) -> TextKernel: ...
+
+class Example:
+    def __init__(
+        self, layouts: Sequence[Layout], sizes: Sequence[int], general: bool = False
+    ) -> None: ...
+
+class Rejection:
+    node: int
+    reason: str
+    eager_refuses: bool
+
+class Source:
+    text: str
+    sizes: list[int]
+
+class Sources:
+    kernels: list[Source]
+    unfused: bool
+
+def describe(region: str) -> str: ...
+def check_region(description: str, example: Example) -> Rejection | None: ...
+def sources_of(description: str, chip: str, example: Example) -> Sources: ...
+def build_executable(description: str, chip: str, examples: Sequence[Example]) -> bytes: ...
+
+class TensorArgument:
+    dtype: torch.dtype
+    device: str
+    sizes: list[int]
+    strides: list[int]
+
+class Operand:
+    def __init__(
+        self, slot: int, is_whole: bool, sizes: Sequence[int], strides: Sequence[int], offset: int
+    ) -> None: ...
+
+class Step:
+    def __init__(
+        self, description: str, inputs: Sequence[Operand], numbers: Sequence[int]
+    ) -> None: ...
+
+class Program:
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[Operand], fault: str) -> None: ...
+
+def load_ops() -> None: ...
+def set_planner(planner: Callable[[str, list[Any]], Program]) -> None: ...
+def call_keeping_error(kernel: Callable[..., Any], *arguments: Any) -> Any: ...
