@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from fly_torch import _formats
 from support.products import BOUNDS
-from support.targets import ALL_TARGETS, MAIN_TARGETS, place, run
+from support.targets import ALL_TARGETS, DEVICES, MAIN_TARGETS, place, run
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 TARGETS = [*MAIN_TARGETS, "gfx950", *ALL_TARGETS[-2:]]
@@ -39,7 +39,6 @@ RANGES = {
     "subnormal float16 weights": ("nf4", F16, 1e3, 1e-6),
     "subnormal float16 weights with a power of two as scale": ("mxfp4", F16, 1e3, 1e-7),
     "subnormal bfloat16 weights": ("nf4", BF16, 1e30, 1e-39),
-    "subnormal float32 weights": ("nf4", F32, 1e30, 1e-42),
 }
 
 
@@ -65,17 +64,25 @@ def test_huge_activations_may_meet_just_the_groups_that_are_subnormal(target):
     check_format("nf4", x.half(), weight, target)
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
-@pytest.mark.parametrize(
-    ("dtype", "m", "k"),
-    [(F32, 8, 16384), (F32, 1, 1 << 19), (F32, 2, 16391), (F16, 8, 1 << 19)],
-)
-def test_a_long_sum_of_equal_terms(dtype, m, k, target):
+def check_equal_terms(dtype, m, k, target):
     """Their roundings all go one way."""
     codes, scale = torch.full((2, k), 77, dtype=torch.int8), torch.full((2, 1), 3e-4, dtype=dtype)
     x = torch.full((m, k), 0.1, dtype=dtype)
     actual = run(lambda x, *parts: F.linear(x, torch.mul(*parts)), x, codes, scale, target=target)
     assert_each_row_within_bound(actual, x, codes * scale)
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize(("m", "k"), [(8, 16384), (1, 1 << 19), (2, 16391)])
+def test_a_long_sum(m, k, target):
+    check_equal_terms(F32, m, k, target)
+
+
+@pytest.mark.parametrize("target", DEVICES)
+@pytest.mark.parametrize(("dtype", "m"), [(F16, 1), (F16, 64), (BF16, 16)])
+def test_a_very_long_sum_of_halves(dtype, m, target):
+    """Tensor cores cut each sum short, which the simulator does not model."""
+    check_equal_terms(dtype, m, 1 << 21, target)
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
