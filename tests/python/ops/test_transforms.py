@@ -14,6 +14,7 @@ from support.targets import DEVICES, assert_same_bits, launches_during, place, r
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 ops = torch.ops.fly
 N, K, EXPERTS = 8, 32, 3
@@ -110,6 +111,9 @@ TRANSFORMS = {
     "duals": lambda f, x, b: duals(f)(x, b),
     "duals under no_grad": lambda f, x, b: torch.no_grad()(duals(f))(x, b),
     "backward twice": backward_twice,
+    "checkpoint": lambda f, x, b: backward_twice(
+        functools.partial(checkpoint, f, use_reentrant=False), x, b
+    ),
     "jacrev": lambda f, x, b: func.jacrev(f, BOTH)(x, b),
     "jacfwd": lambda f, x, b: func.jacfwd(f, BOTH)(x, b),
     "jacfwd of the bias": lambda f, x, b: func.jacfwd(f, 1)(x, b),
