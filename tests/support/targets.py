@@ -3,6 +3,7 @@
 import fly_torch
 import pytest
 import torch
+from fly_torch import _C
 from fly_torch._frontend.trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -135,11 +136,13 @@ def _calls_ours(event):
 
 def launches_during(work, op="_run"):
     """What `work` gives, and how often it called those of our ops that have `op` in their names.
-    A call that only hands its work on to others of them does not count."""
+    A call that only hands its work on to others of them does not count, and no more calls count
+    than the runtime launched kernels."""
+    before = _C.launch_count()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         result = work()
     calls = [each for each in profiler.events() if _is_ours(each) and not _calls_ours(each)]
-    return result, sum(op in each.name for each in calls)
+    return result, min(sum(op in each.name for each in calls), _C.launch_count() - before)
 
 
 def gpu_launches_during(work, alone=True):
