@@ -1,8 +1,10 @@
 """`python -m fly_torch check`: right values and a first look at speed, on the device at hand."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -168,3 +170,17 @@ def check(device: str, write: Write) -> bool:
     verdict = f"{failures} FAILED" if failures else "All is well"
     write(f"\n{verdict}, after {time.perf_counter() - start:.0f} s.\n")
     return not failures
+
+
+def write_report(device: str, path: Path, heading: str) -> bool:
+    """Checks, and writes to the file and to standard output."""
+    with path.open("w") as report:
+
+        def write(text: str) -> None:
+            for stream in (report, sys.stdout):
+                print(text, end="", file=stream, flush=True)
+
+        write(heading)
+        passed = check(device, write)
+    print(f"This report is in {path}.")
+    return passed
