@@ -3,10 +3,11 @@ VENV := .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test bench lint format test-sanitized wheel deps clean
+.PHONY: build demo test bench lint format test-sanitized test-installed wheel deps clean
 
 build: deps $(VENV)/installed
-	cmake -S . -B build -G Ninja -DFLY_LIBRARY_DIR=$(CURDIR)/python/fly_torch --log-level=WARNING
+	cmake -S . -B build -G Ninja -DFLY_LIBRARY_DIR=$(CURDIR)/python/fly_torch \
+	  -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
 	cmake --build build
 
 demo: build
@@ -35,8 +36,12 @@ test-sanitized: build
 	scripts/install-system-packages sanitizers
 	scripts/test-sanitized
 
-wheel: deps $(VENV)/installed
-	python -m pip wheel --no-deps --no-build-isolation -w dist .
+test-installed: wheel
+	scripts/test-installed
+
+wheel: build
+	rm -rf build/setuptools dist
+	FLY_TORCH_BUILD=build python -m pip wheel --no-deps --no-build-isolation -w dist .
 
 deps:
 	@PYTHON=$(PYTHON) scripts/install-system-packages build
@@ -45,9 +50,9 @@ deps:
 $(VENV)/installed: pyproject.toml | deps
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install 'torch>=2.11' --group build --group test --group lint
+	$(BIN)/python -m pip install --group build --group test --group lint
 	scripts/link-checkout $(BIN)/python
 	touch $@
 
 clean:
-	rm -rf build dist python/fly_torch/*.so
+	rm -rf build dist python/*.egg-info python/fly_torch/*.so
