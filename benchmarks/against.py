@@ -56,7 +56,10 @@ def timer_of(case: Case, device: str) -> Callable[[], float]:
         return F.linear(x, decode(*parts)) if case.batch else decode(*parts)  # type: ignore[no-any-return]
 
     # The workloads are written for one 16-bit type, which their scales have too.
-    copies = [[each.to(dtype) if each.dtype == torch.bfloat16 else each for each in parts] for parts in copies]
+    copies = [
+        [each.to(dtype) if each.dtype == torch.bfloat16 else each for each in parts]
+        for parts in copies
+    ]
     compiled = torch.compile(function, backend="fly", dynamic=False, options={"strict": True})
 
     def measure() -> float:
@@ -64,7 +67,9 @@ def timer_of(case: Case, device: str) -> Callable[[], float]:
         calls = [functools.partial(compiled, *parts) for parts in copies]
         if device == "cuda":
             return float(tool("timing")["gpu_time"](calls, least=3 if case.batch > 256 else 9))
-        return float(tool("timing")["host_times"]({"": calls[0]}, 1, 10 if case.batch == 1 else 1)[""])
+        return float(
+            tool("timing")["host_times"]({"": calls[0]}, 1, 10 if case.batch == 1 else 1)[""]
+        )
 
     measure()
     return measure

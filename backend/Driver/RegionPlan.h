@@ -40,6 +40,8 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
 struct KernelRequest {
   const RegionGraph *region;
   Specialization specialization;
+
+  bool operator==(const KernelRequest &) const = default;
 };
 
 /// Adds the kernels that it launches to `kernels`.

@@ -1,5 +1,6 @@
 #include "Driver/Regions.h"
 
+#include "Driver/AheadOfTime.h"
 #include "Driver/Compilation.h"
 #include "Driver/Compiler.h"
 #include "Driver/RegionPlan.h"
@@ -145,13 +146,11 @@ public:
                         std::span<const Example> examples) override {
     runtime::DelayFork delay;
     KnownRegion &known = find(description).known;
-    std::set<Choice> chosen;
     std::vector<runtime::Plan> plans;
     std::vector<KernelRequest> requests;
-    for (const Example &example : examples)
-      if (auto [choice, isNew] = chosen.insert(choose(known, chip, example, /*remembers=*/false));
-          isNew)
-        plans.push_back(planFor(known, *choice, example.sizes, requests));
+    for (const auto &[choice, example] : chooseAhead(known, chip, examples))
+      plans.push_back(planFor(known, choice, example->sizes, requests));
+    dropRepeats(requests, plans);
     return assemble(known.whole.region, chip, std::move(plans), requests);
   }
 

@@ -60,7 +60,8 @@ public:
                                                   const std::string &chip,
                                                   std::span<const Tensor> inputs,
                                                   Integers sizes) = 0;
-  /// With a plan for each example, in their order, whatever this process has run.
+  /// With plans for the examples, in their order, whatever this process has run. A size in which
+  /// they differ is not built in.
   virtual Executable buildAhead(std::string_view description, const std::string &chip,
                                 std::span<const Example> examples) = 0;
 

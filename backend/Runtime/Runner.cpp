@@ -43,7 +43,7 @@ const Plan &choosePlan(const Executable &executable, std::span<const Tensor> inp
   std::string given;
   for (const Tensor &input : inputs)
     given += (given.empty() ? "" : ", ") + describe(*input.type, input.sizes);
-  refuse("no kernel was compiled for inputs of these sizes, strides and alignments: ", given);
+  throw NoPlan("no kernel was compiled for the sizes or strides of these inputs: " + given);
 }
 
 } // namespace

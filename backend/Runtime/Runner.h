@@ -3,6 +3,8 @@
 #include "Runtime/Device.h"
 #include "Runtime/RecentMap.h"
 
+#include <stdexcept>
+
 namespace fly::runtime {
 
 /// A `View`, with its formulas worked out.
@@ -29,6 +31,11 @@ public:
 
 protected:
   ~Framework() = default;
+};
+
+/// No plan of the executable serves a call. Nothing has run.
+struct NoPlan : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 /// Runs one piece of a graph on one device, from any number of threads.

@@ -13,6 +13,7 @@ from fly_torch._kernel import Kernel
 if TYPE_CHECKING:
     from fly_torch._checkpoints import from_pretrained
     from fly_torch._formats import register_format
+    from fly_torch._frontend.packages import compile_and_package
     from fly_torch._nn.layers import PackedLinear, quantize_
     from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
     from fly_torch._tools.explain import explain
@@ -22,6 +23,7 @@ __all__ = [
     "Kernel",
     "PackedLinear",
     "RowwiseParallel",
+    "compile_and_package",
     "explain",
     "from_pretrained",
     "quantize_",
@@ -34,6 +36,7 @@ _MODULES = {
     "ColwiseParallel": "_nn.parallel",
     "PackedLinear": "_nn.layers",
     "RowwiseParallel": "_nn.parallel",
+    "compile_and_package": "_frontend.packages",
     "explain": "_tools.explain",
     "from_pretrained": "_checkpoints",
     "quantize_": "_nn.layers",

@@ -21,6 +21,7 @@ SCHEMAS = [
 PARAMETERS = {
     "Kernel": "mlir_text",
     "PackedLinear": "parts format bias shape order",
+    "compile_and_package": "exported package_path inductor_configs",
     "explain": "fn args target",
     "from_pretrained": "name_or_path gguf_file repack",
     "quantize_": "model format skip",
@@ -38,6 +39,11 @@ FIRST_FORMATS = """
 def test_a_schema_takes_what_it_took(text):
     now = getattr(torch.ops.fly, text.partition("(")[0]).default._schema
     assert now.is_backward_compatible_with(torch._C.parse_schema(f"fly::{text}"))
+
+
+def test_the_op_that_packages_call_is_as_it_was():
+    schema = "fly::_launch_v1(str digest, Tensor[] tensors, SymInt[] numbers) -> Tensor[]"
+    assert str(torch.ops.fly._launch_v1.default._schema) == schema
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

@@ -101,6 +101,17 @@ def _without_subclasses(compiled: Any, example_inputs: Sequence[Any]) -> Any:
     return call if positions else compiled
 
 
+def with_our_pass(
+    patches: dict[str, Any],
+    strict: bool = False,
+    record: Callable[[list[Fallback]], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Adds to some changes of Inductor's configuration."""
+    earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
+    tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
+    return patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, earlier, record)}
+
+
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -111,9 +122,7 @@ def compile_graph(
     **compile_options: Any,
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
-    earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
-    tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
-    patches = patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, earlier, record)}
+    patches = with_our_pass(patches, strict, record)
     compiled = compile_fx(module, example_inputs, config_patches=patches, **compile_options)
     return _without_subclasses(compiled, example_inputs)
 

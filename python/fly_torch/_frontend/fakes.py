@@ -27,9 +27,15 @@ class Spec(NamedTuple):
 def without_data() -> Iterator[None]:
     """New tensors are fake and on the CPU, and no mode of the caller's sees them."""
     with (
-        _disable_current_modes(),
-        unset_fake_temporarily(),
+        with_data(),
         FakeTensorMode(allow_non_fake_inputs=True),
         torch.device("cpu"),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def with_data() -> Iterator[None]:
+    """New tensors are real, even while a graph is being traced."""
+    with _disable_current_modes(), unset_fake_temporarily():
         yield

@@ -62,6 +62,9 @@ def _inline_unpacking(graph: Graph) -> None:
 
 
 def prepare_graph(graph: Graph) -> None:
+    # Export checks the operand of every cast, which would have it stored. Inductor drops these too.
+    for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(check)
     _inline_unpacking(graph)
     _write_arguments_last(graph)
     # Asking a decoded tensor for its size would have it stored.

@@ -95,6 +95,9 @@ def test_what_is_not_finite_stays_in_its_own_outputs(target):
 
 
 def test_the_direct_op_keeps_the_bound_too():
-    x, parts = torch.randn(1, 256) * 1e36, torch.ops.fly.quantize(torch.randn(256, 256) * 1e-4, "int8")
+    x, parts = (
+        torch.randn(1, 256) * 1e36,
+        torch.ops.fly.quantize(torch.randn(256, 256) * 1e-4, "int8"),
+    )
     layer = fly_torch.PackedLinear(parts, "int8")
     assert_each_row_within_bound(layer(x), x, layer.weight)
