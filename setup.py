@@ -17,7 +17,7 @@ def run(*command: object) -> None:
 
 
 class BuildWithCMake(build_ext):
-    """FLY_TORCH_BUILD names a build folder that is already configured, and is then used as it is."""
+    """FLY_TORCH_BUILD may name a configured build folder, which is then used as it is."""
 
     def run(self) -> None:
         folder = os.environ.get("FLY_TORCH_BUILD")

@@ -25,6 +25,7 @@ from fly_torch._frontend.launches import Arguments
 
 # As late as can be: by then the layouts are settled, and the constants folded.
 HOOK = "post_grad_custom_post_pass"
+_NEEDED = ("aot_inductor.package_constants_in_so", "use_joint_graph_passes", "use_post_grad_passes")
 
 # By this name AOTInductor knows an executable for no weight, which `load_constants` would ask for.
 _PREFIX = "_tensor_constant_fly_"
@@ -78,7 +79,7 @@ def _constant_before(place: Node, name: str, stored: torch.Tensor) -> Node:
 
 
 def _pass_executables_in(node: Node) -> None:
-    """The bodies of a `cond` or a loop cannot have constants, so theirs become its last operands."""
+    """A body of a `cond` or a loop cannot have constants, so they become its last operands."""
     module = node.graph.owning_module
     named = [
         getattr(module, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr"
@@ -188,6 +189,9 @@ def compile_and_package(
     chip that the program's tensors are on, and for every size that it was exported for. Gives the
     package's path."""
     patches = with_our_pass(dict(inductor_configs or {}))
+    for option in _NEEDED:
+        if not patches.get(option, operator.attrgetter(option)(inductor_config)):
+            raise ValueError(f"a package would not hold our kernels with {option!r} off")
     earlier = patches.get(HOOK, getattr(inductor_config, HOOK)) or []
 
     def last_pass(graph: Graph) -> None:

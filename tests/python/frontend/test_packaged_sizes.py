@@ -1,5 +1,6 @@
 """Which calls the executables of a package serve."""
 
+import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
@@ -82,3 +83,10 @@ def test_a_size_that_needs_a_kernel_for_each_value_must_have_a_small_range():
         assert_same_bits(graph(packed), spread(packed))
     with pytest.raises(RuntimeError, match=r"over 128 kernels.*\n  File "):
         packaged(spread, [random_bits(5)], [{0: Dim("size")}])
+
+
+def test_an_option_that_would_leave_the_kernels_out_is_refused():
+    exported = torch.export.export(torch.nn.Identity(), (random_bits(2),))
+    configs = {"aot_inductor.package_constants_in_so": False}
+    with pytest.raises(ValueError, match="package_constants_in_so"):
+        fly_torch.compile_and_package(exported, inductor_configs=configs)
