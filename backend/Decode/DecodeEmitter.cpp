@@ -44,7 +44,10 @@ Value DecodeEmitter::emit(Value value) {
     return parent->emit(value);
   if (Value known = values.lookup(value))
     return known;
+  Location outer = b.getLoc();
+  b.setLoc(value.getLoc());
   Value result = compute(value);
+  b.setLoc(outer);
   if (analysis.of(value).uniform)
     result = b.lane(result, 0);
   return values[value] = result;

@@ -6,6 +6,8 @@
 
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
+#include "mlir/Pass/Pass.h"
+#include "mlir/Pass/PassInstrumentation.h"
 
 namespace fly {
 namespace {
@@ -14,6 +16,23 @@ bool isIdentifier(StringRef name) {
   return !name.empty() && llvm::isAlpha(name.front()) &&
          llvm::all_of(name, [](char each) { return llvm::isAlnum(each) || each == '_'; });
 }
+
+void logAfter(StringRef step, Operation *module) {
+  if (!loggingEnabled())
+    return;
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module->print(stream, OpPrintingFlags().useLocalScope().enableDebugInfo());
+  log("after " + step + ":\n" + text);
+}
+
+struct PassLog : PassInstrumentation {
+  void runAfterPass(Pass *pass, Operation *module) override { logAfter(pass->getName(), module); }
+  void runAfterPassFailed(Pass *pass, Operation *module) override {
+    runAfterPass(pass, module);
+    module->emitError() << "in " << pass->getName();
+  }
+};
 
 } // namespace
 
@@ -46,18 +65,17 @@ OwningOpRef<ModuleOp> Compilation::parse(StringRef text) {
 }
 
 void Compilation::verify(ModuleOp module, StringRef after) {
-  if (loggingEnabled())
-    log("after " + after + ":\n" + print(module));
+  logAfter(after, module);
   if (failed(mlir::verify(module)))
     fail("invalid IR after {0}: {1}", after, diagnostics);
 }
 
-void Compilation::run(ModuleOp module, ArrayRef<Stage> stages, const Target &target) {
-  for (const Stage &stage : stages) {
-    if (failed(stage.run(module, target)))
-      fail("{0} failed: {1}", stage.name, diagnostics);
-    verify(module, stage.name);
-  }
+void Compilation::run(ModuleOp module, function_ref<void(OpPassManager &)> build) {
+  auto passes = PassManager::on<ModuleOp>(&context);
+  passes.addInstrumentation(std::make_unique<PassLog>());
+  build(passes);
+  if (failed(passes.run(module)))
+    fail("{0}", StringRef(diagnostics).trim());
 }
 
 KernelOp kernelOf(ModuleOp module) { return cast<KernelOp>(module.getBody()->front()); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "Dialect/Fly.h"
 #include "Driver/Stages.h"
 
 namespace fly {
@@ -12,8 +13,8 @@ public:
   /// A verified module that holds one unscheduled kernel.
   OwningOpRef<ModuleOp> parse(StringRef text);
   void verify(ModuleOp module, StringRef after);
-  /// Verifies and logs the IR after each stage.
-  void run(ModuleOp module, ArrayRef<Stage> stages, const Target &target);
+  /// Runs the passes that `build` adds. It verifies and logs the IR after each.
+  void run(ModuleOp module, function_ref<void(OpPassManager &)> build);
 
   MLIRContext context;
 

@@ -70,11 +70,10 @@ std::string keyOf(StringRef kernel, const Target &target) {
   return digest((buildId() + "\n" + target.identity + "\n" + kernel).str());
 }
 
-KernelBinary compile(StringRef text, const Target &target, Listing *listing) {
+KernelBinary compile(StringRef text, const Target &target, StringRef chip, Listing *listing) {
   Compilation compilation;
   OwningOpRef<ModuleOp> module = compilation.parse(text);
-  ArrayRef<Stage> stages = targetStages();
-  compilation.run(*module, stages.take_front(), target);
+  compilation.run(*module, [&](OpPassManager &passes) { buildTilePipeline(passes, chip); });
   KernelOp kernel = kernelOf(*module);
   KernelBinary binary = {.key = keyOf(text, target),
                          .name = kernel.getSymName().str(),
@@ -84,7 +83,7 @@ KernelBinary compile(StringRef text, const Target &target, Listing *listing) {
                          .blockThreads = static_cast<int64_t>(kernel.getThreads().value_or(0))};
   kernel.walk([&](SharedOp shared) { binary.sharedBytes += shared.getBytesAttr().getInt(); });
   auto turnSize = static_cast<int64_t>(kernel.getTurnSize().value_or(0));
-  compilation.run(*module, stages.drop_front(), target);
+  compilation.run(*module, [&](OpPassManager &passes) { buildTargetPipeline(passes, chip); });
   generateCode(*module, target, binary, listing);
   if (listing)
     listing->turnSize = turnSize;
@@ -102,7 +101,7 @@ KernelBinary readOrCompile(StringRef text, const Target &target, StringRef chip)
   } catch (const std::runtime_error &error) {
     log("ignoring the cache's entry " + key + ": " + error.what());
   }
-  KernelBinary binary = compile(text, target, nullptr);
+  KernelBinary binary = compile(text, target, chip, nullptr);
   log("compiled " + binary.name + " for " + chip);
   try {
     runtime::writeCache(describeChip(chip), binary);
@@ -127,7 +126,7 @@ std::vector<KernelBinary> compileKernels(ArrayRef<std::string> kernels, StringRe
 
 Listing listKernel(StringRef kernel, StringRef chip) {
   Listing listing;
-  onCompilerThread([&] { listing.binary = compile(kernel, *createTarget(chip), &listing); });
+  onCompilerThread([&] { listing.binary = compile(kernel, *createTarget(chip), chip, &listing); });
   return listing;
 }
 

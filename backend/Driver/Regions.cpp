@@ -37,7 +37,7 @@ std::vector<std::string> importKernels(ArrayRef<KernelRequest> requests) {
     Compilation compilation;
     OwningOpRef<ModuleOp> module = importRegion(&compilation.context, *region, specialization);
     compilation.verify(*module, "import");
-    compilation.run(*module, algorithmStages(), *createTarget("cpu"));
+    compilation.run(*module, buildKernelPipeline);
     kernelOf(*module).setSymName(nameOf(*region, print(*module)));
     texts[position] = print(*module);
   });

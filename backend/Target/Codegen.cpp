@@ -3,6 +3,8 @@
 #include "Support/Error.h"
 #include "Target/Target.h"
 
+#include "llvm/CodeGen/MachineModuleInfo.h"
+#include "llvm/CodeGen/TargetPassConfig.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
@@ -41,11 +43,23 @@ void runPasses(llvm::Module &module, llvm::TargetMachine &targetMachine, StringR
 }
 
 std::string emitCode(llvm::Module &module, llvm::TargetMachine &targetMachine,
-                     llvm::CodeGenFileType fileType) {
+                     llvm::CodeGenFileType fileType, std::unique_ptr<llvm::Pass> afterSelection) {
   SmallString<0> code;
   llvm::raw_svector_ostream stream(code);
   llvm::legacy::PassManager passes;
-  if (targetMachine.addPassesToEmitFile(passes, stream, nullptr, fileType))
+  // The pass manager owns what it is given.
+  auto *machineCode = new llvm::MachineModuleInfoWrapperPass(&targetMachine);
+  llvm::TargetPassConfig *config = targetMachine.createPassConfig(passes);
+  config->setDisableVerify(true);
+  passes.add(config);
+  passes.add(machineCode);
+  bool cannotSelect = config->addISelPasses();
+  if (afterSelection)
+    passes.add(afterSelection.release());
+  config->addMachinePasses();
+  config->setInitialized();
+  if (cannotSelect || targetMachine.addAsmPrinter(passes, stream, nullptr, fileType,
+                                                  machineCode->getMMI().getContext()))
     fail("LLVM cannot emit code for {0}", targetMachine.getTargetCPU());
   passes.run(module);
   return std::string(code);

@@ -2,6 +2,8 @@
 
 #include "Prelude.h"
 
+#include "llvm/Pass.h"
+
 namespace fly {
 
 /// The triple's back end must have been initialised.
@@ -10,8 +12,10 @@ std::unique_ptr<llvm::TargetMachine> createTargetMachine(StringRef triple, Strin
 
 void runPasses(llvm::Module &module, llvm::TargetMachine &targetMachine, StringRef pipeline);
 
-/// Runs the back end, which leaves `module` unfit for another run.
+/// Runs the back end, which leaves `module` unfit for another run. `afterSelection` sees the
+/// machine instructions first.
 std::string emitCode(llvm::Module &module, llvm::TargetMachine &targetMachine,
-                     llvm::CodeGenFileType fileType);
+                     llvm::CodeGenFileType fileType,
+                     std::unique_ptr<llvm::Pass> afterSelection = nullptr);
 
 } // namespace fly

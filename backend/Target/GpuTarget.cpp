@@ -40,7 +40,7 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
       .Case([&](AssertOp check) {
         // As in eager, a bad index stops the kernel and a zero divisor gives some value.
         if (check.getFault() == Fault::IndexOutOfRange)
-          b.ifThen(b.bitXor(check.getCondition(), 1), [&] { b.intrinsic("llvm.trap", Type()); });
+          b.ifThen(b.bitXor(check.getCondition(), 1), [&] { LLVM::Trap::create(b); });
         return Results(std::in_place);
       })
       .Case([&](LookupOp lookup) -> Results {

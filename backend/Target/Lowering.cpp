@@ -1,6 +1,7 @@
 #include "Target/Lowering.h"
 
 #include "Target/Portable.h"
+#include "Transforms/Transforms.h"
 
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
@@ -11,6 +12,10 @@
 #include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
 #include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/LLVMTranslationInterface.h"
 
 namespace fly {
 namespace {
@@ -35,6 +40,7 @@ public:
     for (Operation *op : allocations)
       op->erase();
     kernel.erase();
+    cleanUp(function->getParentOp());
   }
 
 private:
@@ -158,6 +164,14 @@ Value hostParameter(Operation *op, HostParameter which) {
 
 void lowerKernel(KernelOp kernel, const Target &target) { KernelLowering(kernel, target).run(); }
 
+void registerLLVMDialects(DialectRegistry &registry) {
+  registry.insert<cf::ControlFlowDialect>();
+  registerBuiltinDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+}
+
+void Target::registerDialects(DialectRegistry &registry) const { registerLLVMDialects(registry); }
+
 LogicalResult convertToLLVM(ModuleOp module) {
   MLIRContext *context = module.getContext();
   LLVMTypeConverter types(context);
@@ -171,6 +185,9 @@ LogicalResult convertToLLVM(ModuleOp module) {
   populateVectorToLLVMConversionPatterns(types, patterns);
   LLVMConversionTarget target(*context);
   target.addLegalOp<ModuleOp>();
+  target.markUnknownOpDynamicallyLegal([](Operation *op) {
+    return isa_and_present<LLVMTranslationDialectInterface>(op->getDialect());
+  });
   return applyFullConversion(module, target, std::move(patterns));
 }
 

@@ -11,7 +11,10 @@ namespace fly {
 /// thread's `fly.shared` memory.
 void lowerKernel(KernelOp kernel, const Target &target);
 
-/// Converts the upstream dialects that remain.
+/// What `convertToLLVM` builds, with the translations to LLVM IR.
+void registerLLVMDialects(DialectRegistry &registry);
+
+/// Converts the upstream dialects that remain, but for the chip's own.
 LogicalResult convertToLLVM(ModuleOp module);
 
 /// The parameters of a CPU kernel.

@@ -33,6 +33,12 @@ inline Value asPair(Builder &b, Value word, Type half) {
   return LLVM::BitcastOp::create(b, Builder::withLanes(half, 2), word);
 }
 
+/// The same value, in a register of the class that `constraint` names. It emits nothing, and LLVM
+/// cannot see through it; no op has that effect.
+inline Value inRegister(Builder &b, Value value, char constraint) {
+  return b.assembly("", llvm::formatv("={0},0", constraint).str(), value.getType(), value);
+}
+
 Value extendBFloat(Builder &builder, Value value);
 
 /// Rounds to nearest even in integer arithmetic, and keeps subnormals.

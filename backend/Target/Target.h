@@ -15,6 +15,9 @@ public:
   Target(const Target &) = delete;
   Target &operator=(const Target &) = delete;
 
+  /// Those that its lowering builds, with their translations to LLVM IR.
+  virtual void registerDialects(DialectRegistry &registry) const;
+
   /// Builds the chip's own code for `op`, and gives the values that replace its results. None
   /// leaves the op to the portable lowering.
   virtual std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const = 0;

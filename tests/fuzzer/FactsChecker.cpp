@@ -2,6 +2,7 @@
 // what ValueFacts claims of it.
 #include "Analysis/Evaluate.h"
 #include "Analysis/ValueFacts.h"
+#include "Dialect/Builder.h"
 #include "Driver/Compilation.h"
 #include "Support/Error.h"
 

@@ -1,6 +1,7 @@
 // Written from the PTX and AMD instruction set manuals, and sharing no code with the compiler.
 #include "Intrinsics.h"
 
+#include "Hazards.h"
 #include "Matrices.h"
 #include "Threads.h"
 
@@ -170,7 +171,15 @@ void fmaLanes(const uint32_t *in, uint32_t *out) {
 void thread(const uint32_t *, uint32_t *out) { *out = position().thread; }
 void blockX(const uint32_t *, uint32_t *out) { *out = position().blockX; }
 void blockY(const uint32_t *, uint32_t *out) { *out = position().blockY; }
-void barrier(const uint32_t *, uint32_t *) { waitForBlock(); }
+void barrier(const uint32_t *, uint32_t *) {
+  waitForBlock();
+  hazards::passBarrier();
+}
+template <void (*Note)()>
+void noting(const uint32_t *, uint32_t *) {
+  Note();
+}
+void waitForGroups(const uint32_t *in, uint32_t *) { hazards::wait(*in); }
 void nothing(const uint32_t *, uint32_t *) {}
 void trap(const uint32_t *, uint32_t *) { fault("the kernel trapped"); }
 
@@ -186,8 +195,10 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.barrier.cta.sync.aligned.all", barrier},
       {"llvm.nvvm.shfl.sync.bfly.i32", nvidiaButterfly},
       {"llvm.nvvm.shfl.sync.idx.i32", nvidiaShuffle},
-      {"fence.proxy.async.shared::cta;", nothing},
-      {"wgmma.wait_group.sync.aligned 0;", nothing},
+      {"llvm.nvvm.fence.proxy.async.shared_cta", noting<hazards::fenceProxy>},
+      {"llvm.nvvm.wgmma.fence.sync.aligned", noting<hazards::fenceRegisters>},
+      {"llvm.nvvm.wgmma.commit_group.sync.aligned", noting<hazards::commit>},
+      {"llvm.nvvm.wgmma.wait_group.sync.aligned", waitForGroups},
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},

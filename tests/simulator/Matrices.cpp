@@ -2,6 +2,7 @@
 // and which entry of D a lane's register holds, as the chips' manuals do.
 #include "Matrices.h"
 
+#include "Hazards.h"
 #include "Threads.h"
 
 #include <algorithm>
@@ -80,8 +81,6 @@ void multiply(const uint32_t *in, uint32_t *out) {
   }
 }
 
-thread_local std::span<char> sharedMemory;
-
 /// One warp's quarter of a wgmma. B lies in matrices of 8 columns by 8 terms, with no swizzle.
 template <uint32_t Columns, float (*Widen)(uint32_t)>
 void multiplyInGroup(const uint32_t *in, uint32_t *out) {
@@ -90,8 +89,12 @@ void multiplyInGroup(const uint32_t *in, uint32_t *out) {
   uint32_t low = in[kSums + 4], high = in[kSums + 5];
   if (high > kFieldBits)
     fault("only descriptors with no swizzle are modelled");
+  std::span<char> sharedMemory = hazards::sharedMemory();
   size_t start = (low * 16 - reinterpret_cast<uintptr_t>(sharedMemory.data())) & kAddressBits;
   size_t nextTerms = (low >> 16 & kFieldBits) * 16, nextColumns = high * 16;
+  // Each lane of the warp answers for some of the matrices.
+  for (size_t matrix = position().thread % 32; matrix < Columns / 4; matrix += 32)
+    hazards::readShared(start + matrix / 2 * nextColumns + matrix % 2 * nextTerms, 128);
   for (uint32_t r = 0; r < kSums; ++r) {
     auto [i, j] = Nvidia::d(position().thread % 32, r % 4);
     auto sum = std::bit_cast<float>(in[r]);
@@ -121,8 +124,6 @@ Model findGroupModel(std::string_view text) {
 }
 
 } // namespace
-
-void setSharedMemory(std::span<char> memory) { sharedMemory = memory; }
 
 Model findMatrixModel(std::string_view name) {
   static const std::map<std::string_view, Model> kModels = {

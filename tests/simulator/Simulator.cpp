@@ -1,10 +1,11 @@
 // Runs a GPU kernel's optimised LLVM IR on the host, lane by lane. Intrinsics become calls of their
 // models, and every access is checked for bounds and alignment. What the GPU's own back end does
 // with the IR is not covered.
+#include "Hazards.h"
 #include "Intrinsics.h"
-#include "Matrices.h"
 #include "Threads.h"
 
+#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/AsmParser/Parser.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
@@ -47,6 +48,8 @@ void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t 
         return address >= span.begin && address + bytes <= span.end && span.writable >= writes;
       }))
     fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
+  if (writes)
+    hazards::writeMemory(address, bytes);
 }
 
 /// A host without bfloat16 instructions calls this, and takes the low half of the register.
@@ -70,7 +73,11 @@ public:
   }
 
   void run() {
-    for (Instruction *each : to_vector(make_pointer_range(instructions(kernel)))) {
+    auto original = to_vector(make_pointer_range(instructions(kernel)));
+    for (auto [site, each] : enumerate(original))
+      if (isWgmma(each))
+        watchRegisters(*cast<CallInst>(each), site);
+    for (Instruction *each : original) {
       b.SetInsertPoint(each);
       if (isa<LoadInst, StoreInst>(each))
         guard(*each);
@@ -100,6 +107,42 @@ private:
   static StringRef nameOf(CallInst &call) {
     auto *assembly = dyn_cast<InlineAsm>(call.getCalledOperand());
     return assembly ? assembly->getAsmString() : call.getCalledFunction()->getName();
+  }
+
+  static bool isWgmma(Value *value) {
+    auto *call = dyn_cast<CallInst>(value);
+    return call && call->isInlineAsm() && nameOf(*call).starts_with("wgmma.mma_async");
+  }
+
+  /// A register is written where its value is defined, and read where that is used. Sums may pass
+  /// straight from one wgmma to the next.
+  void watchRegisters(CallInst &wgmma, uint64_t site) {
+    auto note = [&](void (*event)(uint64_t), BasicBlock::iterator before) {
+      b.SetInsertPoint(before);
+      callHost(reinterpret_cast<uintptr_t>(event), b.getInt64(site));
+    };
+    // The last operand is a descriptor, which is read at once.
+    for (Value *operand : drop_end(wgmma.args())) {
+      auto *field = dyn_cast<ExtractValueInst>(operand);
+      if (auto *write = dyn_cast<Instruction>(operand);
+          write && !(field && isWgmma(field->getAggregateOperand())))
+        note(hazards::writeOperand, *write->getInsertionPointAfterDef());
+    }
+    note(hazards::start, wgmma.getIterator());
+
+    SetVector<Instruction *> reads;
+    for (auto uses = to_vector(make_pointer_range(wgmma.uses())); !uses.empty();) {
+      Use &use = *uses.pop_back_val();
+      auto *user = cast<Instruction>(use.getUser());
+      if (isa<ExtractValueInst>(user))
+        append_range(uses, make_pointer_range(user->uses()));
+      else if (auto *phi = dyn_cast<PHINode>(user))
+        reads.insert(phi->getIncomingBlock(use)->getTerminator());
+      else if (!isWgmma(user))
+        reads.insert(user);
+    }
+    for (Instruction *read : reads)
+      note(hazards::readSums, read->getIterator());
   }
 
   void callHost(uintptr_t function, ArrayRef<Value *> arguments) {
@@ -140,8 +183,8 @@ private:
       b.CreateAlignedStore(argument, word(next), Align(4));
       next += divideCeil(bytesOf(argument->getType()), 4);
     }
-    // Waiting changes no register here, because a started instruction has run at once.
-    bool keepsOperands = name.empty() || name.starts_with("wgmma.wait_group");
+    // Empty assembly only hides its operands from LLVM.
+    bool keepsOperands = name.empty();
     callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
     if (!instruction.getType()->isVoidTy())
       instruction.replaceAllUsesWith(b.CreateAlignedLoad(
@@ -207,12 +250,12 @@ std::string simulate(const Launch &launch) {
     if (isShared)
       shared.emplace_back(address.toPtr<char *>(), bytes);
   }
-  setSharedMemory(shared.empty() ? std::span<char>() : shared.front());
 
   auto *entry = orThrow(jit->lookup("launch")).toPtr<void(const uint64_t *)>();
   for (int64_t block = 0; block < launch.blocks; ++block) {
     for (std::span<char> memory : shared)
       std::ranges::fill(memory, '\xCD');
+    hazards::startBlock(shared.empty() ? std::span<char>() : shared.front(), launch.threads);
     std::string fault = runBlock([&] { entry(launch.arguments); }, launch.threads, launch.waveSize,
                                  block % kGridWidth, block / kGridWidth);
     if (!fault.empty())

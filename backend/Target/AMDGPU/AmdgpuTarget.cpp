@@ -2,13 +2,11 @@
 
 #include "Support/Linker.h"
 #include "Target/AMDGPU/Lookups.h"
+#include "Target/AMDGPU/Rocdl.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
 #include "Target/Portable.h"
 
-#include "llvm/IR/InstIterator.h"
-#include "llvm/IR/Instructions.h"
-#include "llvm/IR/MemoryModelRelaxationAnnotations.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -62,36 +60,44 @@ public:
   explicit AmdgpuTarget(const Chip &chip)
       : GpuTarget(chip.name.str(), machineOf(chip)), chip(chip) {}
 
+  void registerDialects(DialectRegistry &registry) const override {
+    Target::registerDialects(registry);
+    rocdl::registerDialect(registry);
+  }
+
   std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
     if (auto await = dyn_cast<AwaitOp>(op)) {
+      // A use that emits nothing, so that LLVM counts the reads and places the wait.
       Value bits = await.getValue();
       b.assembly("", "v", Type(), b.resize(bits, 32), /*hasEffects=*/true);
       return SmallVector<Value>();
     }
-    Value result =
-        llvm::TypeSwitch<Operation *, Value>(op)
-            .Case([&](LookupOp lookup) {
-              Value entries = lookUpByConversion(b, lookup, *this);
-              return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
-            })
-            .Case([&](FmaPairOp fma) {
-              Value pair = multiplyAdd(b, fma);
-              return LLVM::BitcastOp::create(b, fma.getType(), pair);
-            })
-            .Case([&](DotPairOp dot) {
-              auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
-              operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
-              return b.intrinsic(dot.getElement().isBF16() ? "llvm.amdgcn.fdot2.f32.bf16"
-                                                           : "llvm.amdgcn.fdot2",
-                                 dot.getType(), operands);
-            })
-            .Case(
-                [&](math::FmaOp) { return chip.waveSize == 64 ? inPairs(b, "fma", op) : Value(); })
-            .Case([&](arith::TruncFOp round) {
-              bool hasPair = chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
-              return hasPair ? inPairs(b, "fptrunc", op) : Value();
-            })
-            .Default(Value());
+    Value result = llvm::TypeSwitch<Operation *, Value>(op)
+                       .Case([&](LookupOp lookup) {
+                         Value entries = lookUpByConversion(b, lookup, *this);
+                         return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
+                       })
+                       .Case([&](FmaPairOp fma) {
+                         Value pair = multiplyAdd(b, fma);
+                         return LLVM::BitcastOp::create(b, fma.getType(), pair);
+                       })
+                       .Case([&](DotPairOp dot) {
+                         // ROCDL has no op for this.
+                         auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
+                         operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
+                         return b.intrinsic(dot.getElement().isBF16() ? "llvm.amdgcn.fdot2.f32.bf16"
+                                                                      : "llvm.amdgcn.fdot2",
+                                            dot.getType(), operands);
+                       })
+                       .Case([&](math::FmaOp) {
+                         return chip.waveSize == 64 ? inPairs<LLVM::VPFmaOp>(b, op) : Value();
+                       })
+                       .Case([&](arith::TruncFOp round) {
+                         bool hasPair =
+                             chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
+                         return hasPair ? inPairs<LLVM::VPFPTruncOp>(b, op) : Value();
+                       })
+                       .Default(Value());
     return result ? SmallVector<Value>{result} : GpuTarget::lower(b, op);
   }
 
@@ -112,12 +118,6 @@ public:
     entry.addFnAttr("uniform-work-group-size", "true");
     entry.getParent()->addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version",
                                      kCodeObjectVersion);
-    // A barrier orders only shared memory, and must not wait for reads that are ahead of it.
-    for (llvm::Instruction &each : llvm::instructions(entry))
-      if (isa<llvm::FenceInst>(each))
-        each.setMetadata(
-            llvm::LLVMContext::MD_mmra,
-            llvm::MMRAMetadata::getTagMD(entry.getContext(), "amdgpu-synchronize-as", "local"));
     // A loop that tests first would get copies of its sums on the way out. The attributor finds
     // that the kernel needs none of the hidden arguments.
     return (kFunctionPasses + ",function(loop(loop-rotate),simplifycfg),amdgpu-attributor").str();
@@ -127,6 +127,7 @@ public:
     return linkSharedObject(Target::emitBinary(module, targetMachine));
   }
 
+  /// ROCDL has no op for this.
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {
     return b.intrinsic("llvm.amdgcn.perm", b.getI32Type(), {high, low, selector});
   }
@@ -136,51 +137,27 @@ public:
     APInt kept, flipped;
     if (!matchPattern(mask, m_ConstantInt(&kept)) || !matchPattern(flip, m_ConstantInt(&flipped)))
       return GpuTarget::maskAndFlip(b, word, mask, flip);
-    Value masked = b.bitAnd(word, b.assembly("", "=s,0", mask.getType(), mask));
+    Value masked = b.bitAnd(word, inRegister(b, mask, 's'));
     if (kept.intersects(flipped) || flipped.isZero())
       return b.bitXor(masked, flip);
-    return b.bitOr(masked, b.assembly("", "=v,0", flip.getType(), flip));
+    return b.bitOr(masked, inRegister(b, flip, 'v'));
   }
   unsigned selectorSpacing() const override { return 8; }
 
 protected:
-  Value threadId(Builder &b) const override {
-    return b.intrinsic("llvm.amdgcn.workitem.id.x", b.getI32Type());
-  }
-  Value blockId(Builder &b, char axis) const override {
-    return b.intrinsic(std::string("llvm.amdgcn.workgroup.id.") + axis, b.getI32Type());
-  }
-  void barrier(Builder &b) const override {
-    LLVM::FenceOp::create(b, LLVM::AtomicOrdering::release, "workgroup");
-    b.intrinsic("llvm.amdgcn.s.barrier", Type());
-    LLVM::FenceOp::create(b, LLVM::AtomicOrdering::acquire, "workgroup");
-  }
+  Value threadId(Builder &b) const override { return rocdl::threadId(b); }
+  Value blockId(Builder &b, char axis) const override { return rocdl::blockId(b, axis); }
+  void barrier(Builder &b) const override { rocdl::barrier(b); }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
-    Type i32 = b.getI32Type();
-    // Within four lanes, DPP names each one's source. Within 32, a swizzle masks and flips them.
-    if (mask < 4)
-      return b.intrinsic("llvm.amdgcn.update.dpp", i32,
-                         {value, value, b.integer(i32, 0xE4 ^ mask * 0x55), b.integer(i32, 0xF),
-                          b.integer(i32, 0xF), b.integer(b.getI1Type(), 1)});
     if (mask < 32)
-      return b.intrinsic("llvm.amdgcn.ds.swizzle", i32, {value, b.integer(i32, mask << 10 | 0x1F)});
+      return rocdl::shuffleXor(b, value, mask);
     Value source = b.bitXor(b.bitAnd(threadId(b), machine.waveSize - 1), mask);
-    return b.intrinsic("llvm.amdgcn.ds.bpermute", b.getI32Type(), {b.mul(source, 4), value});
+    return rocdl::readLane(b, value, b.mul(source, 4));
   }
 
   Value matrixStep(Builder &b, MatrixStepOp step) const override {
-    const MatrixInstruction &row = step.getRow();
-    StringRef name = row.op.split('.').second;
-    Type element = row.takesBits ? b.getI16Type() : row.weights(b.getContext());
-    SmallVector<Value> operands;
-    for (Value words : {step.getWeights(), step.getActivations()})
-      operands.push_back(
-          LLVM::BitcastOp::create(b, Builder::withLanes(element, row.unit.depth), words));
-    operands.push_back(step.getSums());
-    // MFMA's three modifiers, which would broadcast between lanes.
-    if (name.starts_with("mfma"))
-      operands.append(3, b.integer(b.getI32Type(), 0));
-    return b.intrinsic(("llvm.amdgcn." + name).str(), step.getType(), operands);
+    return rocdl::multiply(b, step.getRow(), step.getWeights(), step.getActivations(),
+                           step.getSums());
   }
 
 private:
@@ -213,19 +190,22 @@ private:
     APInt factor;
     if (fma.getElement().isF16() && matchPattern(fma->getOperand(1), m_ConstantInt(&factor)) &&
         (factor == 0x3C003C00 || factor == 0xBC00BC00))
-      return packed(b, factor.isNegative() ? "fsub" : "fadd", type, {pairs[2], pairs[0]});
-    return packed(b, "fma", type, pairs);
+      return factor.isNegative() ? packed<LLVM::VPFSubOp>(b, type, {pairs[2], pairs[0]})
+                                 : packed<LLVM::VPFAddOp>(b, type, {pairs[2], pairs[0]});
+    return packed<LLVM::VPFmaOp>(b, type, pairs);
   }
 
   /// An op on two lanes. In its predicated form it is not taken apart with other vectors.
-  static Value packed(Builder &b, const std::string &name, Type type, SmallVector<Value> operands) {
+  template <typename Predicated>
+  static Value packed(Builder &b, Type type, SmallVector<Value> operands) {
     operands.append(
         {b.integer(Builder::withLanes(b.getI1Type(), 2), 1), b.integer(b.getI32Type(), 2)});
-    return b.intrinsic("llvm.vp." + name, type, operands);
+    return Predicated::create(b, TypeRange(type), operands);
   }
 
   /// Null for an odd number of lanes.
-  static Value inPairs(Builder &b, const std::string &name, Operation *op) {
+  template <typename Predicated>
+  static Value inPairs(Builder &b, Operation *op) {
     Type type = op->getResult(0).getType();
     if (laneCount(type) % 2 != 0)
       return {};
@@ -234,12 +214,12 @@ private:
       if (!operand.getDefiningOp<vector::BroadcastOp>())
         return two;
       // Of one value LLVM makes a pair with any register, and then waits for a read into that one.
-      return b.assembly("", "=v,0", two.getType(), b.slice(operand, 0, 2));
+      return inRegister(b, b.slice(operand, 0, 2), 'v');
     };
     SmallVector<Value> lanes;
     for (unsigned lane = 0; lane < laneCount(type); lane += 2) {
-      Value pair = packed(
-          b, name, Builder::withLanes(getElementTypeOrSelf(type), 2),
+      Value pair = packed<Predicated>(
+          b, Builder::withLanes(getElementTypeOrSelf(type), 2),
           llvm::map_to_vector(op->getOperands(), [&](Value each) { return pairAt(each, lane); }));
       lanes.append({b.lane(pair, 0), b.lane(pair, 1)});
     }

@@ -1,5 +1,6 @@
 #include "Target/AMDGPU/Lookups.h"
 
+#include "Target/AMDGPU/Rocdl.h"
 #include "Target/Portable.h"
 
 namespace fly {
@@ -77,7 +78,7 @@ private:
 
   /// The slots of one instruction each build it, and LLVM keeps one.
   Value convert(Value operand, unsigned slot) {
-    Type f32 = b.getF32Type(), pair = Builder::withLanes(f32, 2);
+    Type f32 = b.getF32Type();
     Value scale = b.real(f32, conversion.scale);
     auto scaled = [&](Value value) { return b.binary<arith::MulFOp>(value, scale); };
     CodeFormat format = conversion.format;
@@ -85,21 +86,10 @@ private:
       return scaled(
           arith::UIToFPOp::create(b, f32, b.bitAnd(b.shiftRight(operand, slot * 8), 0xFF)));
     if (format == CodeFormat::E2M1)
-      return b.lane(b.intrinsic("llvm.amdgcn.cvt.scalef32.pk.f32.fp4", pair,
-                                {operand, scale, b.integer(b.getI32Type(), slot / 2)}),
-                    slot % 2);
+      return b.lane(rocdl::widenFloat4Pair(b, operand, slot / 2, scale), slot % 2);
     if (slotBits == 6)
-      return b.lane(b.intrinsic(format == CodeFormat::E2M3
-                                    ? "llvm.amdgcn.cvt.scalef32.pk32.f32.fp6"
-                                    : "llvm.amdgcn.cvt.scalef32.pk32.f32.bf6",
-                                Builder::withLanes(f32, slots), {operand, scale}),
-                    slot);
-    // Whether these mean OCP or FNUZ is the chip's affair, and `Machine::conversions` says which.
-    bool isE4M3 = format == CodeFormat::E4M3 || format == CodeFormat::E4M3Fnuz;
-    return scaled(
-        b.lane(b.intrinsic(isE4M3 ? "llvm.amdgcn.cvt.pk.f32.fp8" : "llvm.amdgcn.cvt.pk.f32.bf8",
-                           pair, {operand, b.integer(b.getI1Type(), slot / 2)}),
-               slot % 2));
+      return b.lane(rocdl::widenFloat6(b, format, operand, scale), slot);
+    return scaled(b.lane(rocdl::widenFloat8Pair(b, format, operand, slot / 2), slot % 2));
   }
 
   Builder &b;
@@ -131,7 +121,7 @@ Value lookUpAcrossWave(Builder &b, LookupOp lookup, Value thread) {
     Value address = unpack && unpack.getWidth() == width
                         ? extractBits(b, unpack, unpack.getPositions()[lane], width, /*at=*/2)
                         : b.shiftLeft(b.resize(b.lane(lookup.getCodes(), lane), 32), 2);
-    results.push_back(b.intrinsic("llvm.amdgcn.ds.bpermute", b.getI32Type(), {address, entry}));
+    results.push_back(rocdl::readLane(b, entry, address));
   }
   return b.bitcast(b.fromLanes(results), getElementTypeOrSelf(lookup.getType()));
 }

@@ -1,3 +1,5 @@
+// The x86vector dialect has none of these permutes, nor the conversion of two vectors at once, so
+// they are intrinsics by name.
 #include "Target/CPU/VectorLowering.h"
 
 #include "Target/Portable.h"
@@ -100,7 +102,7 @@ Value widenFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsi
     Value wide = b.resize(bytes, bits);
     // Keeps LLVM from shifting the bytes first, which x86 has no instruction for.
     if (bits > 8 && unpack.getWidth() < 8)
-      wide = b.assembly("", "=v,0", wide.getType(), wide);
+      wide = inRegister(b, wide, 'v');
     parts.push_back(b.shiftRight(wide, positions[lane] % 8));
   }
   return b.concatenate(parts);

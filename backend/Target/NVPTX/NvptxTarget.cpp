@@ -3,12 +3,13 @@
 #include "Runtime/KernelBinary.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
+#include "Target/NVPTX/Nvvm.h"
 #include "Target/NVPTX/Operands.h"
 #include "Target/NVPTX/TensorCores.h"
+#include "Target/NVPTX/WideNegations.h"
 #include "Target/Portable.h"
 
 #include "llvm/IR/IRBuilder.h"
-#include "llvm/Support/Regex.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -78,24 +79,15 @@ void replaceTrapsWithAssertions(llvm::Function &entry) {
   }
 }
 
-/// NVIDIA's assembler takes the 16-bit negation and magnitude of -32768 to be 32768 when it widens
-/// them. LLVM makes these instructions from many patterns, so they are replaced last of all.
-std::string withWrappingNegations(StringRef ptx) {
-  llvm::Regex narrow("(neg|abs)\\.s16[[:space:]]+([^,]+), ([^;]+);");
-  std::string result;
-  for (StringRef line : llvm::split(ptx.rtrim('\n'), '\n'))
-    result += (line.contains(".s16") ? narrow.sub("{ .reg .b32 wide; cvt.s32.s16 wide, \\3; "
-                                                  "\\1.s32 wide, wide; cvt.u16.u32 \\2, wide; }",
-                                                  line)
-                                     : line.str()) +
-              "\n";
-  return result;
-}
-
 class NvptxTarget : public GpuTarget {
 public:
   explicit NvptxTarget(const Chip &chip)
       : GpuTarget(chip.name.str(), machineOf(chip)), chip(chip) {}
+
+  void registerDialects(DialectRegistry &registry) const override {
+    Target::registerDialects(registry);
+    nvvm::registerDialect(registry);
+  }
 
   std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
     auto round = dyn_cast<arith::TruncFOp>(op);
@@ -109,11 +101,11 @@ public:
     if (auto wait = dyn_cast<MatrixWaitOp>(op))
       return SmallVector<Value>{waitForWgmma(b, wait)};
     if (isa<MatrixFenceOp>(op)) {
-      fenceForWgmma(b);
+      nvvm::fenceSharedWrites(b);
       return SmallVector<Value>();
     }
     if (auto uniform = dyn_cast<UniformOp>(op))
-      return SmallVector<Value>{shuffle(b, "idx", uniform.getValue(), 0)};
+      return SmallVector<Value>{nvvm::readFirstLane(b, uniform.getValue())};
     return GpuTarget::lower(b, op);
   }
 
@@ -144,12 +136,15 @@ public:
 
   std::string emitAssembly(llvm::Module &module,
                            llvm::TargetMachine &targetMachine) const override {
-    return withWrappingNegations(Target::emitAssembly(module, targetMachine));
+    return emitCode(module, targetMachine, llvm::CodeGenFileType::AssemblyFile,
+                    createWideNegationsPass(targetMachine));
   }
 
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {
-    return b.intrinsic("llvm.nvvm.prmt", b.getI32Type(), {low, high, selector});
+    return nvvm::permuteBytes(b, low, high, selector);
   }
+
+  /// Neither NVVM nor LLVM has a load with this cache policy.
   Value readOnce(Builder &b, ReadOp read, Value address) const override {
     if (totalBits(read.getType()) != 128)
       return {};
@@ -162,7 +157,7 @@ public:
     return startWgmma(b, op, activations);
   }
 
-  /// The assembler would not merge two ops that each have a constant.
+  /// The assembler would not merge two ops that each have a constant, and NVVM has no lop3.
   Value maskAndFlip(Builder &b, Value word, Value mask, Value flip) const override {
     APInt earlier, bits;
     // LLVM cannot see that assembly makes an earlier mask needless.
@@ -177,17 +172,11 @@ public:
   unsigned selectorSpacing() const override { return 4; }
 
 protected:
-  Value threadId(Builder &b) const override {
-    return b.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x", b.getI32Type());
-  }
-  Value blockId(Builder &b, char axis) const override {
-    return b.intrinsic(std::string("llvm.nvvm.read.ptx.sreg.ctaid.") + axis, b.getI32Type());
-  }
-  void barrier(Builder &b) const override {
-    b.intrinsic("llvm.nvvm.barrier.cta.sync.aligned.all", Type(), b.integer(b.getI32Type(), 0));
-  }
+  Value threadId(Builder &b) const override { return nvvm::threadId(b); }
+  Value blockId(Builder &b, char axis) const override { return nvvm::blockId(b, axis); }
+  void barrier(Builder &b) const override { nvvm::barrier(b); }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
-    return shuffle(b, "bfly", value, mask);
+    return nvvm::shuffleXor(b, value, mask);
   }
 
   Value matrixStep(Builder &b, MatrixStepOp step) const override { return emitMma(b, step); }
@@ -204,12 +193,7 @@ private:
     return machine;
   }
 
-  static Value shuffle(Builder &b, const std::string &mode, Value value, int64_t lane) {
-    Type i32 = b.getI32Type();
-    return b.intrinsic("llvm.nvvm.shfl.sync." + mode + ".i32", i32,
-                       {b.integer(i32, -1), value, b.integer(i32, lane), b.integer(i32, 31)});
-  }
-
+  /// NVVM has no op for this, and LLVM's own fma would be taken apart with the other vectors.
   static Value fmaPair(Builder &b, FmaPairOp fma) {
     Type half = fma.getElement();
     auto operands =
@@ -226,12 +210,12 @@ private:
     auto unpack = lookup.getCodes().getDefiningOp<UnpackOp>();
     if (!conversion || conversion->scale != 1 || !unpack || unpack.getWidth() != 8)
       return {};
-    StringRef name = conversion->format == CodeFormat::E4M3 ? "llvm.nvvm.e4m3x2.to.f16x2.rn"
-                                                            : "llvm.nvvm.e5m2x2.to.f16x2.rn";
+    Type float8 = conversion->format == CodeFormat::E4M3 ? Type(b.getType<Float8E4M3FNType>())
+                                                         : b.getType<Float8E5M2Type>();
     Value values = b.fromLanes(llvm::map_to_vector(unpack.getPositions(), [&](int64_t bit) {
       unsigned half = bit / 8 % 2;
       Value codes = b.resize(extractBits(b, unpack, bit - 8 * int64_t(half), 16), 16);
-      Value pair = b.intrinsic(name, Builder::withLanes(b.getF16Type(), 2), codes);
+      Value pair = nvvm::widenFloat8Pair(b, codes, float8);
       return arith::ExtFOp::create(b, b.getF32Type(), b.lane(pair, half)).getResult();
     }));
     Value bits = elementBits(lookup.getType()) == 16 ? b.topHalves(values) : b.asBits(values);
@@ -240,11 +224,10 @@ private:
 
   static Value roundInPairs(Builder &b, arith::TruncFOp round) {
     Type half = getElementTypeOrSelf(round.getType());
-    StringRef name = half.isBF16() ? "llvm.nvvm.ff2bf16x2.rn" : "llvm.nvvm.ff2f16x2.rn";
     SmallVector<Value> lanes;
     for (unsigned lane = 0; lane < laneCount(round.getType()); lane += 2) {
-      Value pair = b.intrinsic(name, Builder::withLanes(half, 2),
-                               {b.lane(round.getIn(), lane + 1), b.lane(round.getIn(), lane)});
+      Value second = b.lane(round.getIn(), lane + 1);
+      Value pair = nvvm::roundPair(b, b.lane(round.getIn(), lane), second, half);
       lanes.append({b.lane(pair, 0), b.lane(pair, 1)});
     }
     return b.fromLanes(lanes);

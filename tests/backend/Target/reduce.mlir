@@ -8,14 +8,14 @@
 !one = !fly.memref<ui8, ():(), align 16>
 
 // A wave of 64 takes six shuffles and a warp five; then the block meets.
-// AMD-COUNT-2:    llvm.amdgcn.update.dpp
-// AMD-COUNT-3:    llvm.amdgcn.ds.swizzle
-// AMD:            llvm.amdgcn.ds.bpermute
+// AMD-COUNT-2:    rocdl.update.dpp
+// AMD-COUNT-3:    rocdl.ds_swizzle
+// AMD:            rocdl.ds_bpermute
 // AMD-NEXT:       llvm.trunc
-// AMD:            llvm.amdgcn.s.barrier
-// NVIDIA-COUNT-5: llvm.nvvm.shfl.sync.bfly.i32
+// AMD:            rocdl.s.barrier
+// NVIDIA-COUNT-5: nvvm.shfl.sync bfly
 // NVIDIA-NOT:     shfl
-// NVIDIA:         llvm.nvvm.barrier
+// NVIDIA:         nvvm.barrier0
 // EARLY:          must be scheduled first
 fly.kernel @largest(%in: !row, %out: !one) {
   %c0 = arith.constant 0 : index

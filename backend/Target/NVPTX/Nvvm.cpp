@@ -1,0 +1,90 @@
+#include "Target/NVPTX/Nvvm.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
+
+namespace fly::nvvm {
+namespace {
+
+Value shuffle(ImplicitLocOpBuilder &b, NVVM::ShflKind kind, Value value, int64_t lane) {
+  auto word = [&](int64_t bits) { return arith::ConstantIntOp::create(b, bits, 32); };
+  Value everyLane = word(-1), source = word(lane), lastLane = word(31);
+  return NVVM::ShflOp::create(b, value.getType(), everyLane, value, source, lastLane, kind,
+                              UnitAttr());
+}
+
+} // namespace
+
+void registerDialect(DialectRegistry &registry) { registerNVVMDialectTranslation(registry); }
+
+Value threadId(ImplicitLocOpBuilder &b) { return NVVM::ThreadIdXOp::create(b, b.getI32Type()); }
+
+Value blockId(ImplicitLocOpBuilder &b, char axis) {
+  if (axis == 'x')
+    return NVVM::BlockIdXOp::create(b, b.getI32Type());
+  return NVVM::BlockIdYOp::create(b, b.getI32Type());
+}
+
+void barrier(ImplicitLocOpBuilder &b) { NVVM::Barrier0Op::create(b); }
+
+Value shuffleXor(ImplicitLocOpBuilder &b, Value value, int64_t mask) {
+  return shuffle(b, NVVM::ShflKind::bfly, value, mask);
+}
+
+Value readFirstLane(ImplicitLocOpBuilder &b, Value value) {
+  return shuffle(b, NVVM::ShflKind::idx, value, 0);
+}
+
+Value permuteBytes(ImplicitLocOpBuilder &b, Value low, Value high, Value selector) {
+  return NVVM::PermuteOp::create(b, b.getI32Type(), low, high, selector,
+                                 NVVM::PermuteMode::DEFAULT);
+}
+
+Value widenFloat8Pair(ImplicitLocOpBuilder &b, Value codes, Type float8) {
+  Value bytes = LLVM::BitcastOp::create(b, VectorType::get(2, b.getI8Type()), codes);
+  return NVVM::ConvertF8x2ToF16x2Op::create(b, VectorType::get(2, b.getF16Type()), bytes,
+                                            /*relu=*/false, float8);
+}
+
+Value roundPair(ImplicitLocOpBuilder &b, Value first, Value second, Type half) {
+  auto round = [&]<typename Op>() -> Value {
+    return Op::create(b, VectorType::get(2, half), second, first, /*random_bits=*/Value(),
+                      NVVM::FPRoundingMode::RN);
+  };
+  return half.isBF16() ? round.operator()<NVVM::ConvertF32x2ToBF16x2Op>()
+                       : round.operator()<NVVM::ConvertF32x2ToF16x2Op>();
+}
+
+std::string nameOf(Type type) {
+  const char *kind = type.isUnsignedInteger() ? "u"
+                     : type.isInteger()       ? "s"
+                     : type.isBF16()          ? "bf"
+                                              : "f";
+  return kind + std::to_string(type.getIntOrFloatBitWidth());
+}
+
+Value mma(ImplicitLocOpBuilder &b, const MatrixInstruction &row, Type result, ValueRange weights,
+          ValueRange activations, ValueRange sums) {
+  auto typeOf = [&](TypeGetter type) {
+    return NVVM::symbolizeMMATypes(nameOf(type(b.getContext()))).value();
+  };
+  std::array<int64_t, 3> shape = {row.unit.rows(), row.unit.columns, row.unit.terms()};
+  return NVVM::MmaOp::create(b, result, weights, activations, sums, shape, /*b1Op=*/std::nullopt,
+                             /*intOverflow=*/std::nullopt,
+                             std::array{typeOf(row.weights), typeOf(row.activations)},
+                             std::array{NVVM::MMALayout::row, NVVM::MMALayout::col});
+}
+
+void wgmmaFence(ImplicitLocOpBuilder &b) { NVVM::WgmmaFenceAlignedOp::create(b); }
+
+void wgmmaCommit(ImplicitLocOpBuilder &b) { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
+
+void wgmmaWaitForAll(ImplicitLocOpBuilder &b) { NVVM::WgmmaWaitGroupSyncOp::create(b, 0); }
+
+void fenceSharedWrites(ImplicitLocOpBuilder &b) {
+  NVVM::FenceProxyOp::create(
+      b, NVVM::ProxyKind::async_shared,
+      NVVM::SharedSpaceAttr::get(b.getContext(), NVVM::SharedSpace::shared_cta));
+}
+
+} // namespace fly::nvvm

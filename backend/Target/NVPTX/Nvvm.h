@@ -1,0 +1,38 @@
+// The NVVM dialect's ops. Its header is slow to compile, so Nvvm.cpp alone includes it.
+#pragma once
+
+#include "Dialect/MatrixInstructions.h"
+
+namespace fly::nvvm {
+
+void registerDialect(DialectRegistry &registry);
+
+Value threadId(ImplicitLocOpBuilder &builder);
+/// `axis` is 'x' or 'y'.
+Value blockId(ImplicitLocOpBuilder &builder, char axis);
+void barrier(ImplicitLocOpBuilder &builder);
+
+/// The whole warp takes part in these.
+Value shuffleXor(ImplicitLocOpBuilder &builder, Value value, int64_t mask);
+Value readFirstLane(ImplicitLocOpBuilder &builder, Value value);
+
+Value permuteBytes(ImplicitLocOpBuilder &builder, Value low, Value high, Value selector);
+/// Two 8-bit floats in an `i16`, as two `f16`.
+Value widenFloat8Pair(ImplicitLocOpBuilder &builder, Value codes, Type float8);
+/// Two `f32` as two 16-bit floats, each the nearest.
+Value roundPair(ImplicitLocOpBuilder &builder, Value first, Value second, Type half);
+
+/// What PTX calls a storage type.
+std::string nameOf(Type type);
+
+/// The operands are lists of registers, and the result is a struct of them.
+Value mma(ImplicitLocOpBuilder &builder, const MatrixInstruction &row, Type result,
+          ValueRange weights, ValueRange activations, ValueRange sums);
+
+void wgmmaFence(ImplicitLocOpBuilder &builder);
+void wgmmaCommit(ImplicitLocOpBuilder &builder);
+void wgmmaWaitForAll(ImplicitLocOpBuilder &builder);
+/// Orders this thread's writes to shared memory before a wgmma's reads.
+void fenceSharedWrites(ImplicitLocOpBuilder &builder);
+
+} // namespace fly::nvvm
