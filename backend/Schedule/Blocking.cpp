@@ -1,20 +1,31 @@
 #include "Schedule/Blocking.h"
 
+#include "Schedule/BlockingFormula.h"
+#include "Support/Log.h"
+
 namespace fly {
 namespace {
 
-// Cycles of one multiprocessor, fitted to 1,256 timings of six formats on an H100. For want of
+// Cycles of one multiprocessor, fitted on an H100 (benchmarks/fit_cycles.py). For want of
 // measurements, other chips use them too, in proportion to their lanes.
 constexpr double kFittedLanes = 128;
 
 /// For each 4,096 weights; the steps also for each 8 columns.
-constexpr double kPairDecode = 65, kOtherDecode = 162, kWaveStep = 13.3, kGroupStep = 9.4;
+constexpr Fitted kPairDecode = {"kPairDecode", 65}, kOtherDecode = {"kOtherDecode", 162},
+                 kWaveStep = {"kWaveStep", 13.3}, kGroupStep = {"kGroupStep", 9.4};
 /// For each 256 activations, and for each tile of rows in a turn.
-constexpr double kStaging = 5.6, kAddressing = 16;
+constexpr Fitted kStaging = {"kStaging", 5.6}, kAddressing = {"kAddressing", 16};
 /// What a turn and a block wait for, where no other block fills the gap.
-constexpr double kTurnLatency = 270, kBlockLatency = 1250;
+constexpr Fitted kTurnLatency = {"kTurnLatency", 270}, kBlockLatency = {"kBlockLatency", 1250};
 /// The parts of a turn's work that nothing hides: in one wave, among resident blocks, at the end.
-constexpr double kWaveShare = 0.65, kBlockShare = 0.25, kLastShare = 0.5;
+constexpr Fitted kWaveShare = {"kWaveShare", 0.65}, kBlockShare = {"kBlockShare", 0.25},
+                 kLastShare = {"kLastShare", 0.5};
+
+// Registers of a thread, fitted to what NVIDIA's assembler gives it (benchmarks/fit_registers.py).
+constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kOtherRegisters", 70};
+/// For each weight of a turn that started steps still read, and for each staged word.
+constexpr Fitted kInFlightRegisters = {"kInFlightRegisters", 0.225},
+                 kStagedRegisters = {"kStagedRegisters", 1.7};
 
 constexpr int64_t kMaxRegisters = 255;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
@@ -37,36 +48,53 @@ public:
   bool fits() const {
     return threads >= kMinThreads && threads <= kMaxThreads &&
            sharedBytes() <= machine.sharedBytes &&
-           registers() <=
+           wholeRegisters() <=
                std::min(kMaxRegisters,
                         machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
            (!blocking.grouped() || blocking.rowWaves % blocking.instruction->waves == 0);
   }
 
-  double cycles() const {
+  template <typename Number>
+  Number cycles() const {
+    using std::pow;
     int64_t rows = blocking.rows();
     double blocks =
         shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
-    int64_t resident = std::min(machine.registerFile / (threads * registers()),
+    int64_t resident = std::min(machine.registerFile / (threads * wholeRegisters()),
                                 machine.sharedBytes / sharedBytes());
     double rounds = std::ceil(blocksEach / resident);
 
-    double step = blocking.grouped() ? kGroupStep : kWaveStep;
-    double decode = shape.decodesPairs ? kPairDecode : kOtherDecode;
-    double turn = shape.accumulators * rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
-                  kStaging * blocking.columns * termsInTurn / 256 +
-                  kAddressing * waves * blocking.rowTiles * shape.accumulators;
-    turn *= kFittedLanes / machine.lanesInCycle;
-    double working = blocksEach * turn * (1 + kBlockShare / std::min<double>(resident, blocksEach));
-    double waiting = rounds * (kTurnLatency + kWaveShare * turn / waves);
-    double computing =
-        ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * kBlockLatency;
+    Number step(blocking.grouped() ? kGroupStep : kWaveStep);
+    Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
+    Number turn = shape.accumulators * rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
+                  Number(kStaging) * blocking.columns * termsInTurn / 256 +
+                  Number(kAddressing) * waves * blocking.rowTiles * shape.accumulators;
+    turn = turn * (kFittedLanes / machine.lanesInCycle);
+    Number working =
+        blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident, blocksEach));
+    Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
+    Number computing =
+        ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * Number(kBlockLatency);
     double bytes =
         shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (machine.bytesInCycle * machine.processors);
     // The two overlap, though not wholly.
-    return std::pow(std::pow(computing, 4) + std::pow(reading, 4), 0.25) + kLastShare * turn;
+    return pow(pow(computing, 4) + pow(reading, 4), 0.25) + Number(kLastShare) * turn;
+  }
+
+  /// Of a thread: its sums, two turns of codes, a turn of activations, and the decoded weights that
+  /// started steps still read.
+  template <typename Number>
+  Number registers() const {
+    int64_t tiles = shape.accumulators * blocking.rowTiles;
+    double weights = tiles * unit.rowsPerLine * blocking.terms;
+    int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
+    double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
+    return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
+           weights * shape.codeBits / 16 +
+           Number(kInFlightRegisters) * (blocking.grouped() ? weights : 0) +
+           Number(kStagedRegisters) * staged;
   }
 
 private:
@@ -80,16 +108,7 @@ private:
     return std::max(staged, sums);
   }
 
-  /// Of a thread: its sums, two turns of codes, a turn of activations, and the decoded weights that
-  /// started steps still read.
-  int64_t registers() const {
-    int64_t tiles = shape.accumulators * blocking.rowTiles;
-    double weights = tiles * unit.rowsPerLine * blocking.terms;
-    int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
-    double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
-    return std::lround((shape.decodesPairs ? 36 : 70) + sums + weights * shape.codeBits / 16 +
-                       (blocking.grouped() ? 0.225 * weights : 0) + 1.7 * staged);
-  }
+  int64_t wholeRegisters() const { return std::lround(registers<double>()); }
 
   const Machine &machine;
   const MatrixUnit &unit;
@@ -146,11 +165,23 @@ std::vector<Blocking> rankBlockings(const Machine &machine,
           for (int64_t terms : shape.tileSizes) {
             Blocking blocking = {instruction, unit, columns, tiles, rowWaves, termWaves, terms};
             if (Estimate estimate(machine, shape, blocking); estimate.fits())
-              ranked.emplace(estimate.cycles(), blocking);
+              ranked.emplace(estimate.cycles<double>(), blocking);
           }
   }
   auto blockings = llvm::make_second_range(ranked);
   return {blockings.begin(), blockings.end()};
+}
+
+void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking) {
+  if (!loggingEnabled())
+    return;
+  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms",
+                    blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
+                    blocking.terms));
+  Estimate estimate(machine, shape, blocking);
+  json::Value formulas = json::Object{{"cycles", estimate.cycles<Formula>()},
+                                      {"registers", estimate.registers<Formula>()}};
+  log(llvm::formatv("estimate: {0}", formulas));
 }
 
 } // namespace fly

@@ -45,4 +45,7 @@ std::vector<Blocking> rankBlockings(const Machine &machine,
                                     ArrayRef<const MatrixInstruction *> instructions,
                                     const ProductShape &shape);
 
+/// Logs the blocking that was chosen, and the formulas of its estimates.
+void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking);
+
 } // namespace fly

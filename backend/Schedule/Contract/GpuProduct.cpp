@@ -4,7 +4,6 @@
 #include "Schedule/Contract/GpuMainLoop.h"
 #include "Schedule/Contract/SumExchange.h"
 #include "Schedule/Schedule.h"
-#include "Support/Log.h"
 
 namespace fly {
 namespace {
@@ -92,15 +91,13 @@ bool scheduleGpuProduct(Product &product) {
   SmallVector<const MatrixInstruction *> instructions;
   if (product.op.getTypicalM() > machine.dotColumns)
     instructions = machine.matrixInstructions(product.operandType(), product.operandType());
-  std::vector<Blocking> ranked =
-      rankBlockings(machine, instructions, shapeOf(product, plans, packedAcrossRows));
+  ProductShape shape = shapeOf(product, plans, packedAcrossRows);
+  std::vector<Blocking> ranked = rankBlockings(machine, instructions, shape);
   if (ranked.empty())
     return false;
 
   const Blocking &blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
-  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms",
-                    blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
-                    blocking.terms));
+  logBlocking(machine, shape, blocking);
   TermPlan plan = plans.at(blocking.terms);
   plan.order = cheapestOrder(product, plan);
   GpuDivision work(product, blocking, plan);
