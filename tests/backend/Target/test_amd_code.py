@@ -57,7 +57,7 @@ def mlir_of(name, batch):
 def from_binary(tmp_path):
     def read(mlir, chip):
         built = _C.compile(mlir, chip)
-        binary, path = bytes.fromhex(built.binary), tmp_path / "kernel.hsaco"
+        binary, path = built.binary, tmp_path / "kernel.hsaco"
         code_object_v5, shared_object, amdgpu = 3, 3, 224
         assert (binary[8], *struct.unpack_from("<HH", binary, 16)) == (
             code_object_v5,
