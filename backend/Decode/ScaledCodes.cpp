@@ -180,8 +180,8 @@ Value ScaledCodes::fma(Value left, Value right, Value addend) {
 /// Beside 2^16 times itself, a float32 keeps only a bfloat16's bits, rounded to nearest even.
 Value ScaledCodes::roundToBFloat(Value values) {
   overflows = true;
-  Value shift = b.real(b.getF32Type(), 0x1p16), back = b.real(b.getF32Type(), -0x1p16);
-  return fma(values, shift, fma(values, back, values));
+  Value shift = b.real(b.getF32Type(), 0x1p16), back = b.real(b.getF32Type(), 1 - 0x1p16);
+  return fma(values, shift, evaluate({.values = values, .scale = back}));
 }
 
 Value ScaledCodes::emit() {

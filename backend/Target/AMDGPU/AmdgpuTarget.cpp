@@ -72,32 +72,32 @@ public:
       b.assembly("", "v", Type(), b.resize(bits, 32), /*hasEffects=*/true);
       return SmallVector<Value>();
     }
-    Value result = llvm::TypeSwitch<Operation *, Value>(op)
-                       .Case([&](LookupOp lookup) {
-                         Value entries = lookUpByConversion(b, lookup, *this);
-                         return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
-                       })
-                       .Case([&](FmaPairOp fma) {
-                         Value pair = multiplyAdd(b, fma);
-                         return LLVM::BitcastOp::create(b, fma.getType(), pair);
-                       })
-                       .Case([&](DotPairOp dot) {
-                         // ROCDL has no op for this.
-                         auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
-                         operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
-                         return b.intrinsic(dot.getElement().isBF16() ? "llvm.amdgcn.fdot2.f32.bf16"
-                                                                      : "llvm.amdgcn.fdot2",
-                                            dot.getType(), operands);
-                       })
-                       .Case([&](math::FmaOp) {
-                         return chip.waveSize == 64 ? inPairs<LLVM::VPFmaOp>(b, op) : Value();
-                       })
-                       .Case([&](arith::TruncFOp round) {
-                         bool hasPair =
-                             chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
-                         return hasPair ? inPairs<LLVM::VPFPTruncOp>(b, op) : Value();
-                       })
-                       .Default(Value());
+    Value result =
+        llvm::TypeSwitch<Operation *, Value>(op)
+            .Case([&](LookupOp lookup) {
+              Value entries = lookUpByConversion(b, lookup, *this);
+              return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
+            })
+            .Case([&](FmaPairOp fma) {
+              Value pair = multiplyAdd(b, fma);
+              return LLVM::BitcastOp::create(b, fma.getType(), pair);
+            })
+            .Case([&](DotPairOp dot) {
+              // ROCDL has no op for this.
+              auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
+              operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
+              return b.intrinsic(dot.getElement().isBF16() ? "llvm.amdgcn.fdot2.f32.bf16"
+                                                           : "llvm.amdgcn.fdot2",
+                                 dot.getType(), operands);
+            })
+            .Case([&](math::FmaOp fma) {
+              return chip.waveSize == 64 ? inPairs<LLVM::VPFmaOp>(b, op) : withoutLiteral(b, fma);
+            })
+            .Case([&](arith::TruncFOp round) {
+              bool hasPair = chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
+              return hasPair ? inPairs<LLVM::VPFPTruncOp>(b, op) : Value();
+            })
+            .Default(Value());
     return result ? SmallVector<Value>{result} : GpuTarget::lower(b, op);
   }
 
@@ -181,6 +181,17 @@ private:
 
   static SmallVector<Value> asPairs(Builder &b, ValueRange words, Type half) {
     return llvm::map_to_vector(words, [&](Value word) { return asPair(b, word, half); });
+  }
+
+  /// RDNA issues two ops at once only if they have one literal between them, so a constant factor
+  /// goes into a register. Null if there is none, or if LLVM can make a plain multiply of the op.
+  static Value withoutLiteral(Builder &b, math::FmaOp fma) {
+    std::optional<APInt> bits = splatValue(fma.getB());
+    if (!bits || bits->getBitWidth() != 32 || splatValue(fma.getC()))
+      return {};
+    Value factor = inRegister(b, b.constant(b.getF32Type(), *bits), 's');
+    return math::FmaOp::create(b, fma.getA(), b.broadcast(factor, laneCount(fma.getType())),
+                               fma.getC());
   }
 
   /// Without the multiply, if it is by 1 or -1.
