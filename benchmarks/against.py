@@ -6,9 +6,9 @@ and then one at a time is timed.
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 import os
-import runpy
 import statistics
 import sys
 import tempfile
@@ -33,43 +33,39 @@ class Case(NamedTuple):
     dtype: str
 
 
-@functools.cache
-def tool(name: str) -> dict[str, Any]:
+def tool(name: str) -> Any:
     """This checkout's, whichever build is being timed."""
-    return runpy.run_path(str(PACKAGE / f"fly_torch/_tools/{name}.py"))
+    return importlib.import_module(name)
 
 
 @functools.cache
-def copies_of(workload: str, device: str) -> list[Sequence[torch.Tensor]]:
+def copies_of(workload: str, device: str, dtype: torch.dtype) -> list[list[torch.Tensor]]:
+    def make() -> list[torch.Tensor]:
+        parts = tool("workloads").WORKLOADS[workload].make(*SHAPES[device], device)
+        return [each.to(dtype) if each.dtype == torch.bfloat16 else each for each in parts]
+
     torch.manual_seed(0)
-    make = functools.partial(tool("workloads")["WORKLOADS"][workload].make, *SHAPES[device], device)
     size = sum(part.nbytes for part in make())
-    return [make()] if device == "cpu" else tool("timing")["rotation"](make, size)
+    return [make()] if device == "cpu" else tool("timing").rotation(make, size)
 
 
 def timer_of(case: Case, device: str) -> Callable[[], float]:
-    decode, dtype = tool("workloads")["WORKLOADS"][case.workload].decode, getattr(torch, case.dtype)
+    workloads, timing, dtype = tool("workloads"), tool("timing"), getattr(torch, case.dtype)
+    decode = workloads.WORKLOADS[case.workload].decode
     x = torch.randn(case.batch, SHAPES[device][1], dtype=dtype, device=device)
-    copies = copies_of(case.workload, device)
 
-    def function(*parts: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, decode(*parts)) if case.batch else decode(*parts)  # type: ignore[no-any-return]
+    def function(*parts: torch.Tensor) -> Any:
+        return F.linear(x, decode(*parts)) if case.batch else decode(*parts)
 
-    # The workloads are written for one 16-bit type, which their scales have too.
-    copies = [
-        [each.to(dtype) if each.dtype == torch.bfloat16 else each for each in parts]
-        for parts in copies
-    ]
     compiled = torch.compile(function, backend="fly", dynamic=False, options={"strict": True})
+    calls = [functools.partial(compiled, *each) for each in copies_of(case.workload, device, dtype)]
 
     def measure() -> float:
-        decode.__globals__["BF16"] = dtype
-        calls = [functools.partial(compiled, *parts) for parts in copies]
+        # What the workloads round to.
+        workloads.BF16 = dtype
         if device == "cuda":
-            return float(tool("timing")["gpu_time"](calls, least=3 if case.batch > 256 else 9))
-        return float(
-            tool("timing")["host_times"]({"": calls[0]}, 1, 10 if case.batch == 1 else 1)[""]
-        )
+            return float(timing.gpu_time(calls, least=3 if case.batch > 256 else 9))
+        return float(timing.host_times({"": calls[0]}, 1, 10 if case.batch == 1 else 1)[""])
 
     measure()
     return measure
@@ -78,7 +74,7 @@ def timer_of(case: Case, device: str) -> Callable[[], float]:
 def serve(package: str, cases: Sequence[Case], device: str, driver: Connection) -> None:
     sys.path.insert(0, package)
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    tool("timing")["keep_freed_memory"]()
+    tool("timing").keep_freed_memory()
     timers = {case: timer_of(case, device) for case in cases}
     driver.send(sys.modules["fly_torch"].__file__)
     while case := driver.recv():
@@ -114,7 +110,8 @@ def compare(packages: Sequence[Path], groups: Sequence[Sequence[Case]], options:
 
 
 def main() -> None:
-    workloads = list(tool("workloads")["WORKLOADS"])
+    sys.path.append(str(PACKAGE / "fly_torch/_tools"))
+    workloads = list(tool("workloads").WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the folder that holds the other fly_torch")
     parser.add_argument("--device", choices=SHAPES, default="cpu")

@@ -15,7 +15,7 @@ def matrix(storage, rows, columns):
 
 
 def contract(m, n, k, lhs, rhs, weights, result, decode=""):
-    """Each of `weights` matrices of bytes is decoded from %byteN to %weightN, and %sumN is stored."""
+    """`decode` makes %weightN of the Nth matrix's %byteN. Each sum is stored as it is."""
     x, codes, out = matrix(lhs, m, k), matrix("i8" if decode else rhs, n, k), matrix(result, m, n)
 
     def each(text, joint="\n"):
@@ -25,7 +25,8 @@ def contract(m, n, k, lhs, rhs, weights, result, decode=""):
         return f"%a = arith.muli {row}, {length} : index\n %at = arith.addi %a, {column} : index"
 
     return f"""
-      fly.kernel @products(%x: {x}, {each(f"%codesN: {codes}", ",")}, {each(f"%outN: {out}", ",")}) {{
+      fly.kernel @products(%x: {x}, {each(f"%codesN: {codes}", ",")},
+                           {each(f"%outN: {out}", ",")}) {{
         %one = arith.constant 1 : index
         %m = arith.constant {m} : index
         %n = arith.constant {n} : index
