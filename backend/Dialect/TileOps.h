@@ -9,12 +9,12 @@ namespace fly {
 LogicalResult verifyTileLevel(Operation *op, bool needsThreads);
 
 template <typename Op>
-struct TileLevel : OpTrait::TraitBase<Op, TileLevel> {
+struct TileLevel : OpTrait::TraitBase<Op, TileLevel> { // NOLINT(bugprone-crtp-*)
   static LogicalResult verifyTrait(Operation *op) { return verifyTileLevel(op, false); }
 };
 
 template <typename Op>
-struct OnGpu : OpTrait::TraitBase<Op, OnGpu> {
+struct OnGpu : OpTrait::TraitBase<Op, OnGpu> { // NOLINT(bugprone-crtp-*)
   static LogicalResult verifyTrait(Operation *op) { return verifyTileLevel(op, true); }
 };
 
