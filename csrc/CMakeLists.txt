@@ -19,7 +19,7 @@ add_library(fly_ops SHARED ${ops_sources})
 target_include_directories(fly_ops PRIVATE .)
 target_include_directories(fly_ops SYSTEM PRIVATE "${torch_folder}/include")
 target_compile_definitions(fly_ops PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
-target_compile_options(fly_ops PRIVATE -O2)
+target_compile_options(fly_ops PRIVATE -O2 -fno-plt)
 target_link_libraries(fly_ops PRIVATE fly_runtime "${torch_folder}/lib/libtorch_cpu.so")
 ship(fly_ops)
 

@@ -5,18 +5,26 @@
 #include <algorithm>
 #include <cstring>
 #include <memory_resource>
+#include <utility>
 
 namespace fly::runtime {
 namespace {
 
-template <typename List>
-void appendSymbols(List &list, std::span<const Tensor> inputs, Integers sizes) {
-  list.insert(list.end(), sizes.begin(), sizes.end());
+size_t countSymbols(std::span<const Tensor> inputs, Integers sizes) {
+  size_t count = sizes.size();
+  for (const Tensor &input : inputs)
+    count += 1 + 2 * input.sizes.size();
+  return count;
+}
+
+/// Gives their end.
+int64_t *writeSymbols(int64_t *next, std::span<const Tensor> inputs, Integers sizes) {
+  next = append(next, sizes);
   for (const Tensor &input : inputs) {
-    list.push_back(alignmentOf(input.data));
-    list.insert(list.end(), input.sizes.begin(), input.sizes.end());
-    list.insert(list.end(), input.strides.begin(), input.strides.end());
+    *next++ = alignmentOf(input.data);
+    next = append(append(next, input.sizes), input.strides);
   }
+  return next;
 }
 
 void checkInputs(const Executable &executable, std::span<const Tensor> inputs) {
@@ -49,8 +57,8 @@ const Plan &choosePlan(const Executable &executable, std::span<const Tensor> inp
 } // namespace
 
 std::vector<int64_t> symbolsOf(std::span<const Tensor> inputs, Integers sizes) {
-  std::vector<int64_t> symbols;
-  appendSymbols(symbols, inputs, sizes);
+  std::vector<int64_t> symbols(countSymbols(inputs, sizes));
+  writeSymbols(symbols.data(), inputs, sizes);
   return symbols;
 }
 
@@ -60,6 +68,7 @@ struct Runner::BoundPlan {
     size_t buffer;
     const ScalarType *type;
     std::vector<int64_t> sizes, strides;
+    bool isFirstResult;
   };
 
   struct BoundArgument {
@@ -87,7 +96,8 @@ struct Runner::BoundPlan {
         return;
       const Buffer &wanted = plan.buffers.at(buffer - inputs.size());
       action.before.push_back({buffer, wanted.type, evaluate(wanted.sizes, symbols),
-                               evaluate(wanted.strides, symbols)});
+                               evaluate(wanted.strides, symbols),
+                               !outputs.empty() && std::cmp_equal(outputs.front(), buffer)});
     };
     for (size_t position = 0; position < plan.steps.size(); ++position) {
       Action &action = actions[position];
@@ -147,8 +157,8 @@ struct Runner::BoundPlan {
     };
     std::pmr::vector<int64_t> arguments(&memory);
     for (const Action &action : actions) {
-      for (const auto &[buffer, type, sizes, strides] : action.before) {
-        addresses[buffer] = framework.allocate(buffer, *type, sizes, strides);
+      for (const auto &[buffer, type, sizes, strides, isFirstResult] : action.before) {
+        addresses[buffer] = framework.allocate(buffer, *type, sizes, strides, isFirstResult);
         if (alignmentOf(addresses[buffer]) < kFullAlignment)
           refuse("the allocator gave memory that is not aligned to 16 bytes");
       }
@@ -189,12 +199,13 @@ void Runner::run(std::span<const Tensor> inputs, Integers numbers, Framework &fr
   // A warm call stays off the heap.
   std::array<int64_t, 256> room;
   std::pmr::monotonic_buffer_resource memory(room.data(), sizeof(room));
-  std::pmr::vector<int64_t> facts(&memory);
-  facts.reserve(room.size() / 2);
-  appendSymbols(facts, inputs, sizes);
-  for (const Tensor &input : inputs)
-    facts.insert(facts.end(), {reinterpret_cast<intptr_t>(input.type), std::ssize(input.sizes)});
-  facts.push_back(std::ssize(inputs));
+  std::pmr::vector<int64_t> facts(countSymbols(inputs, sizes) + 2 * inputs.size() + 1, &memory);
+  int64_t *next = writeSymbols(facts.data(), inputs, sizes);
+  for (const Tensor &input : inputs) {
+    *next++ = reinterpret_cast<intptr_t>(input.type);
+    *next++ = std::ssize(input.sizes);
+  }
+  *next = std::ssize(inputs);
 
   std::shared_ptr<const BoundPlan> plan = plans.get(facts, [&] {
     std::shared_ptr<const Executable> executable = source(inputs, sizes);

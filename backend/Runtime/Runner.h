@@ -19,8 +19,8 @@ class Framework {
 public:
   /// Throws if the input is not on the device, or for a host scalar on the CPU.
   virtual void checkPlace(size_t input, bool isHostScalar) = 0;
-  virtual void *allocate(size_t buffer, const ScalarType &type, Integers sizes,
-                         Integers strides) = 0;
+  virtual void *allocate(size_t buffer, const ScalarType &type, Integers sizes, Integers strides,
+                         bool isFirstResult) = 0;
   /// Kernels in the queue may still be using it.
   virtual void release(size_t buffer) = 0;
   /// Makes the buffer the call's next result.

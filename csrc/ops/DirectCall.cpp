@@ -1,5 +1,7 @@
 #include "ops/DirectCall.h"
 
+#include <list>
+
 namespace fly {
 namespace {
 
@@ -20,10 +22,7 @@ ReadyProgram prepare(Program program) {
 
 } // namespace
 
-DirectCall::DirectCall() {
-  facts.reserve(96);
-  slots.reserve(8);
-}
+DirectCall::DirectCall() : facts(&memory), slots(memory, 8) { facts.reserve(96); }
 
 void DirectCall::note(std::string_view text) {
   note(std::ssize(text));
@@ -34,13 +33,13 @@ void DirectCall::note(std::string_view text) {
 
 void DirectCall::note(const Tensor &tensor) {
   runtime::Tensor layout = layoutOf(tensor);
-  Place place = Place::of(tensor);
-  for (int64_t fact : {reinterpret_cast<int64_t>(layout.type), int64_t(place.type),
-                       int64_t(place.index), std::ssize(layout.sizes)})
-    facts.push_back(fact);
-  facts.insert(facts.end(), layout.sizes.begin(), layout.sizes.end());
-  facts.insert(facts.end(), layout.strides.begin(), layout.strides.end());
-  slots.push_back(tensor);
+  auto [type, index] = Place::of(tensor);
+  size_t start = facts.size();
+  facts.resize(start + 4 + 2 * layout.sizes.size());
+  int64_t head[] = {reinterpret_cast<int64_t>(layout.type), type, index, std::ssize(layout.sizes)};
+  runtime::append(runtime::append(runtime::append(&facts[start], head), layout.sizes),
+                  layout.strides);
+  slots.add(tensor, layout);
 }
 
 TensorArgument DirectCall::describe(const Tensor &tensor) {
@@ -70,28 +69,39 @@ Program DirectCall::plan(std::string_view op, const std::vector<DirectArgument> 
 std::vector<Tensor> DirectCall::run(const std::function<Program()> &write) {
   std::shared_ptr<const ReadyProgram> ready = programs.get(facts, [&] { return prepare(write()); });
   const Program &program = ready->program;
-  // A result is never the tensor of an argument.
-  auto tensorsOf = [&](const std::vector<Program::Operand> &operands, int64_t firstUsable) {
-    std::vector<Tensor> tensors;
-    tensors.reserve(operands.size());
-    for (const auto &[slot, isWhole, sizes, strides, offset] : operands)
-      tensors.push_back(isWhole && slot >= firstUsable
-                            ? slots.at(slot)
-                            : viewOf(slots.at(slot), sizes, strides, offset));
-    return tensors;
-  };
-  int64_t argumentCount = std::ssize(slots);
+  int64_t argumentCount = std::ssize(slots.owners);
+  // Its elements stay in place as it grows.
+  std::pmr::list<Tensor> made(&memory);
   for (size_t position = 0; position < program.steps.size(); ++position) {
     const Program::Step &step = program.steps[position];
-    std::vector<Tensor> inputs = tensorsOf(step.inputs, 0);
+    Inputs inputs(memory, step.inputs.size());
+    for (const auto &[slot, isWhole, sizes, strides, offset] : step.inputs) {
+      const runtime::Tensor &whole = slots.layouts.at(slot);
+      void *data =
+          whole.data ? static_cast<char *>(whole.data) + offset * whole.type->bytes : nullptr;
+      inputs.add(*slots.owners[slot], {data, whole.type, sizes, strides});
+    }
     try {
-      for (Tensor &output : fly::run(*ready->runners[position], inputs, step.numbers))
-        slots.push_back(std::move(output));
+      if (program.outputs.size() == 1 && position + 1 == program.steps.size() &&
+          program.outputs.front().slot == std::ssize(slots.owners))
+        return fly::run(*ready->runners[position], inputs, step.numbers, &program.outputs.front());
+      for (Tensor &output : fly::run(*ready->runners[position], inputs, step.numbers)) {
+        made.push_back(std::move(output));
+        slots.add(made.back(), layoutOf(made.back()));
+      }
     } catch (const std::out_of_range &error) {
       throw std::out_of_range(program.fault + ": " + error.what());
     }
   }
-  return tensorsOf(program.outputs, argumentCount);
+  std::vector<Tensor> results;
+  results.reserve(program.outputs.size());
+  for (const auto &[slot, isWhole, sizes, strides, offset] : program.outputs) {
+    const Tensor &owner = *slots.owners.at(slot);
+    // A result is never the tensor of an argument.
+    results.push_back(isWhole && slot >= argumentCount ? owner
+                                                       : viewOf(owner, sizes, strides, offset));
+  }
+  return results;
 }
 
 } // namespace fly

@@ -14,7 +14,8 @@ public:
     DirectCall call;
     call.note(op);
     (call.note(arguments), ...);
-    return call.run([&] { return plan(op, {describe(arguments)...}); });
+    auto write = [&] { return plan(op, {describe(arguments)...}); };
+    return call.run(std::ref(write));
   }
 
 private:
@@ -56,9 +57,11 @@ private:
   static Program plan(std::string_view op, const std::vector<DirectArgument> &arguments);
   std::vector<Tensor> run(const std::function<Program()> &write);
 
+  CallMemory memory;
   /// All that the program depends on.
-  std::vector<int64_t> facts;
-  std::vector<Tensor> slots;
+  std::pmr::vector<int64_t> facts;
+  /// See `Program`.
+  Inputs slots;
 };
 
 } // namespace fly

@@ -1,5 +1,6 @@
 // torch.ops.fly.linear and its kin. Each is a plain-PyTorch function that goes through the
 // compiler.
+#include "ops/Autograd.h"
 #include "ops/DirectCall.h"
 
 namespace fly {
@@ -8,6 +9,9 @@ namespace {
 using Parts = std::vector<Tensor>;
 using Shape = std::optional<std::vector<int64_t>>;
 using torch::headeronly::ScalarType;
+
+constexpr std::string_view kDequantize = "dequantize", kQuantize = "quantize", kLinear = "linear",
+                           kMoeLinear = "moe_linear", kTransposedLinear = "_transposed_linear";
 
 Tensor unpack(const Tensor &packed, int64_t bits, bool isSigned, bool msbFirst,
               std::optional<int64_t> count) {
@@ -20,26 +24,26 @@ Tensor pack(const Tensor &values, int64_t bits, bool isSigned, bool msbFirst) {
 
 Tensor dequantize(const Parts &parts, const std::string &format, ScalarType dtype,
                   const Shape &shape) {
-  return DirectCall::run("dequantize", parts, format, dtype, shape).front();
+  return DirectCall::run(kDequantize, parts, format, dtype, shape).front();
 }
 
 Parts quantize(const Tensor &weight, const std::string &format) {
-  return DirectCall::run("quantize", weight, format);
+  return DirectCall::run(kQuantize, weight, format);
 }
 
 Tensor linear(const Tensor &x, const Parts &parts, const std::string &format,
               const std::optional<Tensor> &bias, const Shape &shape) {
-  return DirectCall::run("linear", x, parts, format, bias, shape).front();
+  return DirectCall::run(kLinear, x, parts, format, bias, shape).front();
 }
 
 Tensor moeLinear(const Tensor &x, const Parts &parts, const std::string &format,
                  const Tensor &expertIds, const std::optional<Tensor> &bias, const Shape &shape) {
-  return DirectCall::run("moe_linear", x, parts, format, expertIds, bias, shape).front();
+  return DirectCall::run(kMoeLinear, x, parts, format, expertIds, bias, shape).front();
 }
 
 Tensor transposedLinear(const Tensor &x, const Parts &parts, const std::string &format,
                         const std::optional<Tensor> &expertIds, const Shape &shape) {
-  return DirectCall::run("_transposed_linear", x, parts, format, expertIds, shape).front();
+  return DirectCall::run(kTransposedLinear, x, parts, format, expertIds, shape).front();
 }
 
 } // namespace
@@ -72,6 +76,15 @@ STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
   library.impl("moe_linear", TORCH_BOX(&moeLinear));
   library.impl("_forward_linear", TORCH_BOX(&linear));
   library.impl("_transposed_linear", TORCH_BOX(&transposedLinear));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fly, Autograd, library) {
+  library.impl("dequantize", TORCH_BOX((&Autograd<kDequantize, dequantize>::kernel)));
+  library.impl("quantize", TORCH_BOX((&Autograd<kQuantize, quantize>::kernel)));
+  library.impl("linear", TORCH_BOX((&Autograd<kLinear, linear>::kernel)));
+  library.impl("moe_linear", TORCH_BOX((&Autograd<kMoeLinear, moeLinear>::kernel)));
+  library.impl("_transposed_linear",
+               TORCH_BOX((&Autograd<kTransposedLinear, transposedLinear>::kernel)));
 }
 
 } // namespace fly

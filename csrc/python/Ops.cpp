@@ -49,12 +49,13 @@ void loadOps() {
 }
 
 /// Stands around a Python kernel that C++ calls through the dispatcher.
-py::object callKeepingError(const py::function &kernel, const py::args &arguments) {
+py::object callKeepingError(const py::function &kernel, const py::object &standIn,
+                            const py::args &arguments) {
   try {
     return kernel(*arguments);
   } catch (const py::error_already_set &) {
     keptError = std::current_exception();
-    return py::none();
+    return standIn;
   }
 }
 

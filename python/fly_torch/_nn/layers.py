@@ -66,9 +66,11 @@ class PackedLinear(Packed):
         return x.index_select(-1, self.order)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        bias = None if bias is None else bias.to(x.dtype)
+        device = x.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+        if bias is not None and bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)
         op = torch.ops.fly.linear if _may_be_differentiated() else torch.ops.fly._forward_linear
         result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
         return result

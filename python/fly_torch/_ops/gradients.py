@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
+from fly_torch import _C
 from fly_torch._frontend.dispatch import Derivative, below_autograd, is_transformed, never_traced
 from fly_torch._ops.products import PRODUCTS, Product
 
 ops = torch.ops.fly
-_library = torch.library.Library("fly", "IMPL")
+_library = torch.library.Library("fly_autograd", "FRAGMENT")
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -119,8 +120,12 @@ def _quantize(keys: Any, weight: Tensor, format: str) -> list[Tensor]:
 
 
 def register() -> None:
+    """Each op's own Autograd kernel (csrc/ops/Autograd.h) calls its twin here, if it must."""
     kernels: dict[str, Callable[..., Any]] = {"dequantize": _dequantize, "quantize": _quantize}
     for name in PRODUCTS.keys() - {"_forward_linear"}:
         kernels[name] = functools.partial(_product, getattr(ops, name).default, PRODUCTS[name])
     for name, kernel in kernels.items():
-        _library.impl(name, kernel, "Autograd", with_keyset=True)
+        _library.define(str(getattr(ops, name).default._schema).removeprefix("fly::"))
+        kept = functools.partial(_C.call_keeping_error, kernel, [] if name == "quantize" else None)
+        _library.impl(name, kept, "Autograd", with_keyset=True)
+    _library.impl("reaches_device", torch.library.fallthrough_kernel, "Autograd")

@@ -1,0 +1,94 @@
+"""What our runtime asks of the CUDA driver, against a stand-in with two GPUs of different chips."""
+
+import subprocess
+
+import pytest
+from support.kernels import run_python
+
+STAND_IN = """
+    #include <cstdio>
+    #include <cstdlib>
+    #include <cstring>
+    static thread_local long contexts[4], depth;
+    extern "C" {
+    int retained, loadStatus;
+    char launched[256];
+    int cuInit(unsigned) { return 0; }
+    int cuGetErrorString(int, const char **text) { *text = "as CUDA puts it"; return 0; }
+    int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < 2 ? 0 : 101; }
+    int cuDeviceGetName(char *name, int, int) { strcpy(name, "stand-in"); return 0; }
+    int cuDeviceGetAttribute(int *value, int which, int device) {
+      *value = which == 75 ? 9 - device : 0;
+      return 0;
+    }
+    int cuDevicePrimaryCtxRetain(long *context, int device) {
+      ++retained;
+      *context = 100 + device;
+      return 0;
+    }
+    int cuCtxGetCurrent(long *context) { *context = contexts[depth]; return 0; }
+    int cuCtxPushCurrent_v2(long context) { contexts[++depth] = context; return 0; }
+    int cuCtxPopCurrent_v2(long *context) { *context = contexts[depth--]; return 0; }
+    int cuModuleLoadDataEx(long *module, const char *ptx, unsigned, int *, char **values) {
+      *module = contexts[depth] << 8 | atoi(strstr(ptx, ".target sm_") + 11);
+      strcpy(values[0], "the assembler's log");
+      return loadStatus;
+    }
+    int cuModuleGetFunction(long *function, long module, const char *) {
+      *function = module;
+      return 0;
+    }
+    int cuFuncSetAttribute(long, int, int) { return 0; }
+    int cuLaunchKernel(long function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned,
+                       unsigned, unsigned, long stream, long **arguments, void *) {
+      sprintf(launched, "%ld %ld %ld %u %u %u %ld %ld %ld %ld", function >> 8, contexts[depth],
+              function & 255, x, y, threads, stream, *arguments[0], *arguments[1], *arguments[2]);
+      return 0;
+    }
+    long pushed() { return depth; }
+    }
+"""
+
+
+@pytest.fixture(scope="module")
+def with_stand_in(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cuda") / "libcuda.so.test"
+    command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", path]
+    subprocess.run(command, input=STAND_IN, text=True, check=True)
+    prelude = f"""
+        import sys; sys.modules["torch"] = None  # It would load the real driver.
+        import ctypes, fly_torch, pytest
+        from support.kernels import add_kernel
+        cuda = ctypes.CDLL("{path}")
+        kernel = fly_torch.Kernel(add_kernel(1, wide=True))
+    """
+    return lambda source: run_python(prelude + source)
+
+
+def test_each_gpu_gets_its_own_code_in_its_own_context(with_stand_in):
+    with_stand_in("""
+        retained = ctypes.c_int.in_dll(cuda, "retained")
+        assert fly_torch._C.device("cuda", 0).chip == "sm_90" and retained.value == 0
+        for ordinal, chip in [(1, 80), (0, 90), (1, 80)]:
+            kernel(16, 1 << 40, 9, device=f"cuda:{ordinal}", stream=1 << 41)
+            launched = (ctypes.c_char * 256).in_dll(cuda, "launched").value.split()
+            context = 100 + ordinal
+            expected = [context, context, chip, 1, 1, 128, 1 << 41, 16, 1 << 40, 9]
+            assert list(map(int, launched)) == expected
+            assert cuda.pushed() == 0
+        assert retained.value == 2
+    """)
+
+
+def test_an_error_has_the_drivers_words_and_can_be_retried(with_stand_in):
+    with_stand_in("""
+        with pytest.raises(RuntimeError, match="CUDA error 101 while opening device 2"):
+            kernel(16, 64, 9, device="cuda:2")
+        status = ctypes.c_int.in_dll(cuda, "loadStatus")
+        status.value = 218
+        with pytest.raises(RuntimeError, match="loading a kernel: as CUDA puts it the assembler's"):
+            kernel(16, 64, 9, device="cuda")
+        status.value = 0
+        kernel(16, 64, 9, device="cuda")
+        assert cuda.pushed() == 0 and fly_torch._C.launch_count() == 1
+    """)
