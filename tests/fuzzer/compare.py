@@ -96,6 +96,8 @@ def shrink(program, fails):
 
 
 def report(program, judge):
-    small = shrink(program, lambda each: judge(each).failure)
+    """Shrinks to a program that fails with the same kind of error."""
+    kind = judge(program).failure.partition(":")[0]
+    small = shrink(program, lambda each: judge(each).failure.startswith(f"{kind}:"))
     inputs = "".join(f"# v{number}: {each}\n" for number, each in enumerate(small.inputs))
     return f"{inputs}{small.source()}{judge(small).failure[:600]}"
