@@ -49,7 +49,7 @@ class TestOnDevice:
             bytes_[:0],
             bytes_[:, :37],
         ):
-            check_compiled(compiled, unpack, packed, scale)
+            check_compiled(compiled, unpack, packed, scale, launches=int(packed.numel() > 0))
 
     def test_one_graph_serves_every_alignment(self, device):
         compiled, scale = compile_fly(unpack), torch.randn(1, device=device)
