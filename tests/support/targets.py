@@ -23,7 +23,7 @@ def _level(name, *capabilities):
     return pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} CPU"))
 
 
-# "cpu" and "cuda" run through the real ops, CPU levels through `Kernel`, and chips in the simulator.
+# "cpu" and "cuda" run through the real ops, CPU levels as a `Kernel`, and chips in the simulator.
 # "hip" runs on a HIP device, and in the simulator too.
 MAIN_TARGETS = ["cpu", "gfx942", "sm_90", GPU]
 ALL_TARGETS = [

@@ -119,6 +119,14 @@ def test_dynamo_does_not_compile_the_planner():
     assert torch.equal(result, codes.float())
 
 
+def test_a_profile_shows_the_call_and_not_its_planning():
+    format, codes = new_format(), random_bits(8, 32)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        ops.dequantize([codes], format, torch.float32).neg()
+    names = {event.name for event in profiler.events()}
+    assert {"fly::dequantize", "aten::neg"} <= names and "aten::mul" not in names
+
+
 def test_the_thread_that_planned_first_may_end():
     run_python("""
         import threading, fly_torch, torch
