@@ -9,20 +9,23 @@ std::mutex tables;
 /// It prefers readers, so a thread may wait for others that take it too.
 pthread_rwlock_t slowWork = PTHREAD_RWLOCK_INITIALIZER;
 
-[[maybe_unused]] const int kRegistered = pthread_atfork(
-    [] {
-      pthread_rwlock_wrlock(&slowWork);
-      tables.lock();
-    },
-    [] {
-      tables.unlock();
-      pthread_rwlock_unlock(&slowWork);
-    },
-    [] {
-      tables.unlock();
-      // The lock knows its writer by a thread id, which the child does not have.
-      pthread_rwlock_init(&slowWork, nullptr);
-    });
+void beforeFork() {
+  pthread_rwlock_wrlock(&slowWork);
+  tables.lock();
+}
+
+void inParent() {
+  tables.unlock();
+  pthread_rwlock_unlock(&slowWork);
+}
+
+void inChild() {
+  tables.unlock();
+  // The lock knows its writer by a thread id, which the child does not have.
+  pthread_rwlock_init(&slowWork, nullptr);
+}
+
+[[maybe_unused]] const int kRegistered = pthread_atfork(beforeFork, inParent, inChild);
 
 } // namespace
 

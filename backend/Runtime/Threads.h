@@ -56,8 +56,8 @@ private:
 /// A table that is never destroyed, as other threads may use it while the process ends. Made as
 /// its library loads, so no fork can interrupt that.
 template <typename Table>
-Table &lasting() {
-  return *new Table;
+Table &lasting() noexcept {
+  return *new Table; // NOLINT(bugprone-unhandled-exception-at-new)
 }
 
 } // namespace fly::runtime

@@ -15,6 +15,7 @@ auto &programs = runtime::lasting<runtime::RecentMap<ReadyProgram, 4096>>();
 
 ReadyProgram prepare(Program program) {
   std::vector<runtime::Runner *> runners;
+  runners.reserve(program.steps.size());
   for (Program::Step &step : program.steps)
     runners.push_back(&runnerOf(std::exchange(step.description, {})));
   return {std::move(program), std::move(runners)};

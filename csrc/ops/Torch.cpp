@@ -15,6 +15,7 @@ using torch::headeronly::ScalarType;
 
 std::atomic<Interpreter *> attached = nullptr;
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): they only read torch's constants.
 const int32_t kCpu = aoti_torch_device_type_cpu(), kGpu = aoti_torch_device_type_cuda();
 
 /// Torch's codes, in the order of `runtime::ScalarType::all`.
@@ -27,6 +28,7 @@ const std::vector<int32_t> kTypeCodes = [] {
     codes.push_back(to<int32_t>(from(type)));
   return codes;
 }();
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 const runtime::ScalarType &typeOfCode(int32_t code) {
   auto known = std::ranges::find(kTypeCodes, code);

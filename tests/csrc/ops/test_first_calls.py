@@ -53,6 +53,12 @@ class FunctionWatch(OnlyOurs, TorchFunctionMode):
     __torch_function__ = OnlyOurs.watch
 
 
+@contextlib.contextmanager
+def suspended_function_mode():
+    with FunctionWatch(), torch._C.DisableTorchFunction():
+        yield
+
+
 STATES = {
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
     "default_device": lambda: torch.device("meta"),
@@ -61,7 +67,7 @@ STATES = {
     "function_mode": FunctionWatch,
     "inference_mode": torch.inference_mode,
     "no_dispatch": torch._C._DisableTorchDispatch,
-    "no_torch_function": torch._C.DisableTorchFunction,
+    "no_torch_function": suspended_function_mode,
     "saved_tensor_hooks": lambda: torch.autograd.graph.saved_tensors_hooks(refuse, refuse),
 }
 

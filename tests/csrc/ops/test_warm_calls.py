@@ -94,6 +94,16 @@ def test_what_lies_below_autograd_still_sees_a_warm_call():
     assert seen == [ops.linear.default]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [2, 150])
+def test_a_result_is_made_in_its_final_shape(rows, device):
+    """At the larger batch, torch's own product writes it."""
+    codes, scales = place([torch.randint(-9, 9, (16, 64)).char(), torch.ones(16, 1)], device)
+    x = torch.randint(-4, 5, (3, rows, 64), device=device).float()[1:]
+    actual = ops.linear(x, [codes, scales], "int8")
+    assert torch.equal(actual, x @ codes.float().T) and actual.is_contiguous()
+
+
 def test_an_error_keeps_its_words_on_the_way_through_python():
     x, experts, format, ids = example("moe_linear", "cpu")
     with pytest.raises(IndexError, match="an expert id"):
