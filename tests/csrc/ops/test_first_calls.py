@@ -216,10 +216,10 @@ def test_a_formats_own_exception_arrives(error, trains):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("trains", [False, True])
 def test_out_of_memory_raises_what_eager_raises(trains, device):
-    codes = torch.zeros(1, 32, dtype=torch.uint8, device=device).expand(1 << 24, 32)
-    x = torch.zeros(1, 32, device=device, requires_grad=trains).expand(1 << 24, 32)
+    codes = torch.zeros(1, 32, dtype=torch.uint8, device=device).expand(1 << 14, 32)
+    x = torch.zeros(1, 32, device=device, requires_grad=trains).expand(1 << 34, 32)
     with pytest.raises(RuntimeError) as eagers:
-        torch.empty(1 << 24, 1 << 24, device=device)
+        torch.empty(1 << 34, 1 << 14, device=device)
     with pytest.raises(RuntimeError) as ours:
         ops.linear(x, [codes], new_format())
     assert ours.type is eagers.type
