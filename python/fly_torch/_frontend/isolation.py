@@ -53,7 +53,7 @@ def _isolated() -> Iterator[None]:
             undo.callback(setattr, torch._C, guard, getattr(torch._C, guard))
             setattr(torch._C, guard, lambda: None)
         with (
-            torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+            torch._C._EnableTorchFunction(),
             _disable_current_modes(),
             temporarily_clear_interpreter_stack(),
             no_python_dispatcher(),
