@@ -107,6 +107,8 @@ def compare(packages: Sequence[Path], groups: Sequence[Sequence[Case]], options:
             label = f"{case.workload} {case.dtype} {case.batch or 'decode'}"
             cells = "".join(f"{statistics.median(each):>10.1f}" for each in times)
             print(f"{label:<28}{cells}{ratio:>8.3f}{'  MISSED' * (ratio > SLOWEST)}", flush=True)
+        for worker in pair:
+            worker.send(None)
 
 
 def main() -> None:
