@@ -1,22 +1,28 @@
 set(generated)
 file(GLOB definitions CONFIGURE_DEPENDS Dialect/*.td)
-function(tablegen output generator)
-  set(path "${CMAKE_CURRENT_BINARY_DIR}/Dialect/${output}")
-  add_custom_command(OUTPUT "${path}"
-    COMMAND "${MLIR_TBLGEN}" ${generator} -I "${LLVM_PREFIX}/include" -I "${CMAKE_CURRENT_SOURCE_DIR}"
-      "${CMAKE_CURRENT_SOURCE_DIR}/Dialect/Fly.td" -o "${path}" --write-if-changed
-    DEPENDS ${definitions})
-  set(generated ${generated} "${path}" PARENT_SCOPE)
-endfunction()
 file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/Dialect")
-tablegen(FlyDialect.h.inc -gen-dialect-decls)
-tablegen(FlyDialect.cpp.inc -gen-dialect-defs)
-tablegen(FlyEnums.h.inc -gen-enum-decls)
-tablegen(FlyEnums.cpp.inc -gen-enum-defs)
-tablegen(FlyTypes.h.inc -gen-typedef-decls)
-tablegen(FlyTypes.cpp.inc -gen-typedef-defs)
-tablegen(FlyOps.h.inc -gen-op-decls)
-tablegen(FlyOps.cpp.inc -gen-op-defs)
+# A file that comes out the same is not written, so editing one dialect does not rebuild the other.
+function(tablegen dialect part generator)
+  set(suffixes h cpp)
+  set(kinds decls defs)
+  foreach(suffix kind IN ZIP_LISTS suffixes kinds)
+    set(path "${CMAKE_CURRENT_BINARY_DIR}/Dialect/${dialect}${part}.${suffix}.inc")
+    add_custom_command(OUTPUT "${path}"
+      COMMAND "${MLIR_TBLGEN}" -gen-${generator}-${kind} -I "${LLVM_PREFIX}/include"
+        -I "${CMAKE_CURRENT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}/Dialect/${dialect}.td"
+        -o "${path}" --write-if-changed
+      DEPENDS ${definitions})
+    list(APPEND generated "${path}")
+  endforeach()
+  set(generated ${generated} PARENT_SCOPE)
+endfunction()
+foreach(dialect Fly Graph)
+  tablegen(${dialect} Dialect dialect)
+  tablegen(${dialect} Enums enum)
+  tablegen(${dialect} Types typedef)
+  tablegen(${dialect} Ops op)
+endforeach()
+tablegen(Graph Attributes attrdef)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/(tools/[^/]*|Runtime/[^/]*|Driver/Entry.cpp)$")

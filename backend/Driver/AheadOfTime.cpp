@@ -1,5 +1,7 @@
 #include "Driver/AheadOfTime.h"
 
+#include "Support/Error.h"
+
 namespace fly {
 
 std::vector<std::pair<Choice, const runtime::Example *>>

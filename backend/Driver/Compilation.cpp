@@ -43,7 +43,12 @@ Compilation::Compilation() : context(MLIRContext::Threading::DISABLED) {
   context.loadAllAvailableDialects();
   context.printOpOnDiagnostic(false);
   context.getDiagEngine().registerHandler([this](Diagnostic &diagnostic) {
-    if (auto place = dyn_cast<FileLineColLoc>(diagnostic.getLocation()))
+    // Text that is parsed has no file, and a user's line has no column.
+    auto place = dyn_cast<FileLineColLoc>(diagnostic.getLocation());
+    if (place && place.getColumn() == 0)
+      diagnostics +=
+          llvm::formatv("{0}, line {1}: ", place.getFilename().getValue(), place.getLine());
+    else if (place)
       diagnostics += llvm::formatv("line {0}, column {1}: ", place.getLine(), place.getColumn());
     diagnostics += diagnostic.str() + "\n";
   });

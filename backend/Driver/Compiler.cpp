@@ -70,12 +70,13 @@ std::string keyOf(StringRef kernel, const Target &target) {
   return digest((buildId() + "\n" + target.identity + "\n" + kernel).str());
 }
 
-KernelBinary compile(StringRef text, const Target &target, StringRef chip, Listing *listing) {
+KernelBinary compile(const KernelText &text, const Target &target, StringRef chip,
+                     Listing *listing) {
   Compilation compilation;
-  OwningOpRef<ModuleOp> module = compilation.parse(text);
+  OwningOpRef<ModuleOp> module = compilation.parse(text.located);
   compilation.run(*module, [&](OpPassManager &passes) { buildTilePipeline(passes, chip); });
   KernelOp kernel = kernelOf(*module);
-  KernelBinary binary = {.key = keyOf(text, target),
+  KernelBinary binary = {.key = keyOf(text.plain, target),
                          .name = kernel.getSymName().str(),
                          .code = "",
                          .work = formulaOfAffine(kernel.getWorkAttr().getValue().getResult(0)),
@@ -91,8 +92,8 @@ KernelBinary compile(StringRef text, const Target &target, StringRef chip, Listi
 }
 
 /// The disk only ever saves time: a bad entry is a miss, and a failed write is ignored.
-KernelBinary readOrCompile(StringRef text, const Target &target, StringRef chip) {
-  std::string key = keyOf(text, target);
+KernelBinary readOrCompile(const KernelText &text, const Target &target, StringRef chip) {
+  std::string key = keyOf(text.plain, target);
   try {
     if (std::optional<KernelBinary> binary = runtime::readCache(key)) {
       log("read " + binary->name + " from the cache");
@@ -113,20 +114,21 @@ KernelBinary readOrCompile(StringRef text, const Target &target, StringRef chip)
 
 } // namespace
 
-std::vector<KernelBinary> compileKernels(ArrayRef<std::string> kernels, StringRef chip) {
+std::vector<KernelBinary> compileKernels(ArrayRef<KernelText> kernels, StringRef chip) {
   std::vector<KernelBinary> binaries(kernels.size());
   onCompilerThreads(kernels.size(), [&](size_t position) {
     std::unique_ptr<Target> target = createTarget(chip);
-    StringRef text = kernels[position];
-    binaries[position] =
-        compiled.get(keyOf(text, *target), [&] { return readOrCompile(text, *target, chip); });
+    const KernelText &text = kernels[position];
+    binaries[position] = compiled.get(keyOf(text.plain, *target),
+                                      [&] { return readOrCompile(text, *target, chip); });
   });
   return binaries;
 }
 
 Listing listKernel(StringRef kernel, StringRef chip) {
   Listing listing;
-  onCompilerThread([&] { listing.binary = compile(kernel, *createTarget(chip), chip, &listing); });
+  KernelText text = {kernel.str(), kernel.str()};
+  onCompilerThread([&] { listing.binary = compile(text, *createTarget(chip), chip, &listing); });
   return listing;
 }
 

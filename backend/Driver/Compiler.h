@@ -6,8 +6,13 @@
 
 namespace fly {
 
+/// The caches know a kernel by its plain text, and errors and logs by the user's source lines.
+struct KernelText {
+  std::string plain, located;
+};
+
 /// Takes each kernel from memory or the disk cache, and compiles the rest in parallel.
-std::vector<runtime::KernelBinary> compileKernels(ArrayRef<std::string> kernels, StringRef chip);
+std::vector<runtime::KernelBinary> compileKernels(ArrayRef<KernelText> kernels, StringRef chip);
 
 /// Always compiles.
 runtime::Listing listKernel(StringRef kernel, StringRef chip);

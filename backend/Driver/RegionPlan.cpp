@@ -12,20 +12,28 @@ using Formulas = std::vector<SizeFormula>;
 
 SizeFormula constant(int64_t value) { return SizeFormula::constant(value); }
 
-runtime::Buffer bufferOf(const RegionNode &node, ArrayRef<int64_t> order) {
-  Formulas strides(order.size());
+runtime::Buffer bufferOf(const ShapeFormula &shape, const KernelInterface::Output &output) {
+  Formulas strides(shape.size());
   SizeFormula stride = constant(1);
-  for (int64_t dim : llvm::reverse(order)) {
+  for (int64_t dim : llvm::reverse(output.order)) {
     strides[dim] = stride;
-    stride = stride * SizeFormula::combine(SizeFormula::Kind::Max, node.shape[dim], constant(1));
+    stride = stride * SizeFormula::combine(SizeFormula::Kind::Max, shape[dim], constant(1));
   }
-  return {&runtime::ScalarType::named(node.dtype->name),
-          {node.shape.begin(), node.shape.end()},
-          strides};
+  return {&runtime::ScalarType::named(output.dtype->name), shape, strides};
 }
 
-runtime::Buffer productBuffer(const RegionGraph &region) {
-  return bufferOf(*region.product(), region.outputs.front().order);
+/// What a step of an unfused product makes.
+std::vector<runtime::Buffer> buffersOf(const KernelInterface &whole,
+                                       const UnfusedProduct::Step &step) {
+  if (const auto *multiply = std::get_if<UnfusedProduct::Multiply>(&step)) {
+    auto rowMajor = llvm::seq(std::ssize(whole.shape));
+    return {bufferOf(whole.shape, {multiply->dtype, {rowMajor.begin(), rowMajor.end()}})};
+  }
+  std::vector<runtime::Buffer> buffers;
+  const KernelInterface &part = std::get<UnfusedProduct::Part>(step).interface;
+  for (const KernelInterface::Output &output : part.outputs)
+    buffers.push_back(bufferOf(part.shape, output));
+  return buffers;
 }
 
 SizeFormula countOf(ArrayRef<SizeFormula> shape) {
@@ -34,13 +42,14 @@ SizeFormula countOf(ArrayRef<SizeFormula> shape) {
 
 class Planner {
 public:
-  Planner(const RegionGraph &region, runtime::Integers sizes, std::vector<KernelRequest> &kernels)
+  Planner(const KernelInterface &region, runtime::Integers sizes,
+          std::vector<KernelRequest> &kernels)
       : sizes(sizes), kernels(kernels) {
     int64_t symbol = region.symbolCount;
-    for (int64_t node : region.inputs) {
+    for (const KernelInterface::Input &input : region.inputs) {
       View &view = views.emplace_back(View{std::ssize(views)});
       alignments.push_back(SizeFormula::symbol(symbol++));
-      for (const SizeFormula &size : region.nodes[node].shape) {
+      for (const SizeFormula &size : input.shape) {
         requireEqual(SizeFormula::symbol(symbol++), size);
         view.sizes.push_back(size);
       }
@@ -61,20 +70,21 @@ public:
     return views.back().buffer;
   }
 
-  std::vector<int64_t> addOutputs(const RegionGraph &region) {
+  std::vector<int64_t> addOutputs(const KernelInterface &region) {
     std::vector<int64_t> outputs;
-    for (const RegionOutput &output : region.outputs)
-      outputs.push_back(add(bufferOf(region.nodes[output.node], output.order)));
+    for (const KernelInterface::Output &output : region.outputs)
+      outputs.push_back(add(bufferOf(region.shape, output)));
     return outputs;
   }
 
   /// Takes and gives buffers.
-  std::vector<int64_t> launch(const RegionGraph &region, const Specialization &specialization,
+  std::vector<int64_t> launch(const Fused &source, const Specialization &specialization,
                               ArrayRef<size_t> inputs) {
+    const KernelInterface &region = source.interface;
     std::vector<int64_t> outputs = addOutputs(region);
     std::vector<Argument> arguments, scalars;
-    for (auto [node, buffer] : llvm::zip_equal(region.inputs, inputs)) {
-      if (region.nodes[node].op == "input")
+    for (auto [input, buffer] : llvm::zip_equal(region.inputs, inputs)) {
+      if (!input.isHostScalar)
         arguments.push_back({Argument::Kind::Address, static_cast<int64_t>(buffer)});
       else
         scalars.push_back({Argument::Kind::HostScalar, static_cast<int64_t>(buffer)});
@@ -90,7 +100,7 @@ public:
       arguments.push_back({Argument::Kind::Integer, integer});
     llvm::append_range(arguments, scalars);
     plan.steps.emplace_back(runtime::Launch{std::ssize(kernels), arguments});
-    kernels.push_back({&region, specialization});
+    kernels.push_back({&source, specialization});
     return outputs;
   }
 
@@ -109,7 +119,7 @@ private:
   }
 
   /// Gives the symbols that are passed at launch.
-  Formulas guardSizes(const RegionGraph &region, const Specialization &specialization) {
+  Formulas guardSizes(const KernelInterface &region, const Specialization &specialization) {
     Formulas passed;
     for (auto [position, fixed] : llvm::enumerate(specialization.symbols)) {
       SizeFormula symbol = SizeFormula::symbol(static_cast<int64_t>(position));
@@ -117,12 +127,12 @@ private:
       if (!fixed)
         requireNarrow(specialization, passed.emplace_back(symbol));
     }
-    for (const RegionNode &node : region.nodes) {
+    for (const ShapeFormula &shape : region.shapes) {
       // A smaller size has had its symbols built in.
-      for (const SizeFormula &size : node.shape)
+      for (const SizeFormula &size : shape)
         if (size.evaluate(sizes) > 1)
           require({size, 2});
-      requireNarrow(specialization, countOf(node.shape));
+      requireNarrow(specialization, countOf(shape));
     }
     return passed;
   }
@@ -157,33 +167,36 @@ private:
   Formulas alignments;
 };
 
-void planUnfused(Planner &planner, const KnownRegion &known, const Choice &choice) {
-  const UnfusedProduct &parts = *known.parts;
-  // The buffer after the inputs is the product, as `RegionPart` has it.
-  int64_t result = planner.add(productBuffer(known.whole.region));
-  int64_t weights = planner.launch(known.decode->region, *choice.decode, parts.decode.inputs)[0];
-  runtime::Product product = {{planner.views[result]}};
-  for (std::optional<size_t> operand : parts.operands)
-    product.views.push_back(planner.views[operand.value_or(weights)]);
-  planner.plan.steps.emplace_back(product);
-  planner.plan.outputs = parts.epilogue ? planner.launch(known.epilogue->region, *choice.epilogue,
-                                                         parts.epilogue->inputs)
-                                        : std::vector{result};
+void planUnfused(Planner &planner, const KnownRegion &known, ArrayRef<Specialization> parts) {
+  size_t next = 0;
+  for (const UnfusedProduct::Step &step : known.unfused->steps) {
+    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step)) {
+      planner.launch(known.parts[next], parts[next], part->inputs);
+      ++next;
+      continue;
+    }
+    int64_t result = planner.add(buffersOf(known.whole.interface, step).front());
+    runtime::Product product = {{planner.views[result]}};
+    for (size_t input : std::get<UnfusedProduct::Multiply>(step).inputs)
+      product.views.push_back(planner.views[input]);
+    planner.plan.steps.emplace_back(product);
+  }
+  planner.plan.outputs.assign(known.unfused->outputs.begin(), known.unfused->outputs.end());
 }
 
 } // namespace
 
-KnownRegion::KnownRegion(RegionGraph graph) : whole(std::move(graph)) {
-  if (!whole.region.product())
+KnownRegion::KnownRegion(StringRef description, graph::KernelOp kernel)
+    : whole(description.str(), KernelInterface(kernel)) {
+  if (!whole.interface.product)
     return;
-  parts.emplace(whole.region);
-  decode.emplace(parts->decode.region);
-  if (parts->epilogue)
-    epilogue.emplace(parts->epilogue->region);
+  for (const UnfusedProduct::Step &step : unfused.emplace(kernel).steps)
+    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step))
+      parts.emplace_back(part->description, part->interface);
 }
 
 Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, bool remembers) {
-  const RegionGraph &region = known.whole.region;
+  const KernelInterface &whole = known.whole.interface;
   auto specialize = [&](Fused &fused, ArrayRef<TensorView> inputs) {
     if (!remembers)
       return fused.specializer.specialize(inputs, call.sizes, call.general);
@@ -191,47 +204,49 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
     return fused.specializer.specialize(inputs, call.sizes);
   };
   Choice choice;
-  if (llvm::is_contained(evaluate(region.nodes[region.outputs[0].node].shape, call.sizes), 0))
+  if (llvm::is_contained(evaluate(whole.shape, call.sizes), 0))
     return choice;
   SmallVector<TensorView> views = viewsOf(call.inputs);
   choice.whole = specialize(known.whole, views);
-  if (!known.parts || !prefersUnfused(region, *choice.whole, createTarget(chip)->machine))
+  if (!whole.product || !prefersUnfused(*whole.product, *choice.whole, createTarget(chip)->machine))
     return choice;
 
-  runtime::Buffer product = productBuffer(region);
-  std::vector<int64_t> sizes = evaluate(product.sizes, call.sizes);
-  std::vector<int64_t> strides = evaluate(product.strides, call.sizes);
-  views.push_back({nullptr, region.product()->dtype, sizes, strides});
-  auto inputsOf = [&](const RegionPart &part) {
-    return llvm::map_to_vector(part.inputs, [&](size_t input) { return views[input]; });
-  };
-  choice.decode = specialize(*known.decode, inputsOf(known.parts->decode));
-  if (known.epilogue)
-    choice.epilogue = specialize(*known.epilogue, inputsOf(*known.parts->epilogue));
+  std::deque<std::vector<int64_t>> layouts;
+  std::vector<Specialization> &parts = choice.parts.emplace();
+  for (const UnfusedProduct::Step &step : known.unfused->steps) {
+    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step)) {
+      auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
+      parts.push_back(specialize(known.parts[parts.size()], inputs));
+    }
+    for (const runtime::Buffer &buffer : buffersOf(whole, step))
+      views.push_back({nullptr, &DType::named(buffer.type->name),
+                       layouts.emplace_back(evaluate(buffer.sizes, call.sizes)),
+                       layouts.emplace_back(evaluate(buffer.strides, call.sizes))});
+  }
   return choice;
 }
 
 runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::Integers sizes,
                       std::vector<KernelRequest> &kernels) {
-  const RegionGraph &region = known.whole.region;
+  const KernelInterface &region = known.whole.interface;
   Planner planner(region, sizes, kernels);
   if (!choice.whole) {
-    planner.require({countOf(region.nodes[region.outputs[0].node].shape), 0, 0});
+    planner.require({countOf(region.shape), 0, 0});
     planner.plan.outputs = planner.addOutputs(region);
     return planner.plan;
   }
-  if (const RegionNode *product = region.product()) {
+  if (region.product) {
     int64_t batch = choice.whole->batch;
-    Guard served = {batchAndRows(*product).first, batch / 2 + 1};
-    if (!choice.decode && batch < kLargestBatch)
+    Guard served = {region.product->batch, batch / 2 + 1};
+    if (!choice.parts && batch < kLargestBatch)
       served.most = batch;
     planner.require(served);
   }
-  if (choice.decode)
-    planUnfused(planner, known, choice);
+  if (choice.parts)
+    planUnfused(planner, known, *choice.parts);
   else
-    planner.plan.outputs =
-        planner.launch(region, *choice.whole, llvm::to_vector(llvm::seq(region.inputs.size())));
+    planner.plan.outputs = planner.launch(known.whole, *choice.whole,
+                                          llvm::to_vector(llvm::seq(region.inputs.size())));
   return planner.plan;
 }
 

@@ -5,31 +5,36 @@
 #include "Driver/UnfusedProduct.h"
 #include "Runtime/Regions.h"
 
+#include <deque>
+
 namespace fly {
 
-/// A region or a part of one, which becomes one kernel for each specialisation.
+/// A `graph.kernel`, which becomes one `fly.kernel` for each specialisation.
 struct Fused {
-  explicit Fused(RegionGraph graph) : region(std::move(graph)), specializer(region) {}
+  Fused(std::string description, KernelInterface interface)
+      : description(std::move(description)), interface(std::move(interface)),
+        specializer(this->interface) {}
 
-  const RegionGraph region;
+  const std::string description;
+  const KernelInterface interface;
   Specializer specializer;
 };
 
 struct KnownRegion {
-  explicit KnownRegion(RegionGraph graph);
+  KnownRegion(StringRef description, graph::KernelOp kernel);
 
   Fused whole;
-  /// If the region has a product.
-  std::optional<UnfusedProduct> parts;
-  std::optional<Fused> decode, epilogue;
+  /// If the region has products: its steps without them, and the kernels among those.
+  std::optional<UnfusedProduct> unfused;
+  std::deque<Fused> parts;
 };
 
 /// What a call runs. Two calls with equal choices share a plan.
 struct Choice {
   /// None if the outputs are empty.
   std::optional<Specialization> whole;
-  /// Only if the product is left to the framework.
-  std::optional<Specialization> decode, epilogue;
+  /// Of each part, if the products are left to the framework.
+  std::optional<std::vector<Specialization>> parts;
 
   auto operator<=>(const Choice &) const = default;
 };
@@ -38,7 +43,7 @@ struct Choice {
 Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, bool remembers);
 
 struct KernelRequest {
-  const RegionGraph *region;
+  const Fused *source;
   Specialization specialization;
 
   bool operator==(const KernelRequest &) const = default;

@@ -3,14 +3,15 @@
 #include "Driver/AheadOfTime.h"
 #include "Driver/Compilation.h"
 #include "Driver/Compiler.h"
+#include "Driver/Description.h"
+#include "Driver/FuseGraph.h"
 #include "Driver/RegionPlan.h"
 #include "Driver/Targets.h"
 #include "Driver/Threads.h"
 #include "Driver/Views.h"
 #include "Import/Importer.h"
 #include "Support/Digest.h"
-
-#include "llvm/Support/Base64.h"
+#include "Support/Error.h"
 
 namespace fly {
 namespace {
@@ -20,46 +21,42 @@ using runtime::Example, runtime::Executable;
 static_assert(kDigestLength == runtime::kDescriptionDigestLength);
 
 /// A name that says something in a profile: the dtypes that go in and come out.
-std::string nameOf(const RegionGraph &region, StringRef text) {
+std::string nameOf(const KernelInterface &region, StringRef text) {
   std::string name = "fly_";
   if (!region.inputs.empty())
-    name += (region.nodes[region.inputs.front()].dtype->name + "_to_").str();
-  return (name + region.nodes[region.outputs.front().node].dtype->name + "_" +
-          digest(text).substr(0, 8))
-      .str();
+    name += (region.inputs.front().dtype->name + "_to_").str();
+  return (name + region.outputs.front().dtype->name + "_" + digest(text).substr(0, 8)).str();
 }
 
 /// The text of each `fly.kernel`, which is the same for every chip.
-std::vector<std::string> importKernels(ArrayRef<KernelRequest> requests) {
-  std::vector<std::string> texts(requests.size());
+std::vector<KernelText> importKernels(ArrayRef<KernelRequest> requests) {
+  std::vector<KernelText> texts(requests.size());
   onCompilerThreads(requests.size(), [&](size_t position) {
-    const auto &[region, specialization] = requests[position];
+    const auto &[source, specialization] = requests[position];
     Compilation compilation;
-    OwningOpRef<ModuleOp> module = importRegion(&compilation.context, *region, specialization);
+    OwningOpRef<ModuleOp> module =
+        importKernel(*parseDescription(compilation.context, source->description), specialization);
     compilation.verify(*module, "import");
     compilation.run(*module, buildKernelPipeline);
-    kernelOf(*module).setSymName(nameOf(*region, print(*module)));
-    texts[position] = print(*module);
+    kernelOf(*module).setSymName(nameOf(source->interface, print(*module)));
+    texts[position] = {print(*module), printWithLocations(*module)};
   });
   return texts;
 }
 
-RegionGraph parseDescription(StringRef description) {
-  std::vector<char> text;
-  if (llvm::errorToBool(llvm::decodeBase64(description.substr(kDigestLength), text)) ||
-      !description.starts_with(digest({text.data(), text.size()})))
-    fail("a kernel's description is damaged; delete Inductor's cache");
-  return RegionGraph::parse({text.data(), text.size()});
+template <typename Use>
+auto withKernel(std::string_view description, Use use) {
+  MLIRContext context(MLIRContext::Threading::DISABLED);
+  return use(*parseDescription(context, description));
 }
 
-Executable assemble(const RegionGraph &region, StringRef chip, std::vector<runtime::Plan> plans,
+Executable assemble(const KernelInterface &region, StringRef chip, std::vector<runtime::Plan> plans,
                     ArrayRef<KernelRequest> requests) {
   Executable executable = {describeChip(chip), region.symbolCount, region.integerCount};
-  for (int64_t id : region.inputs) {
-    const RegionNode &node = region.nodes[id];
-    executable.inputs.push_back({&runtime::ScalarType::named(node.dtype->name),
-                                 std::ssize(node.shape), node.op != "input"});
-  }
+  executable.fault = region.fault;
+  for (const KernelInterface::Input &input : region.inputs)
+    executable.inputs.push_back({&runtime::ScalarType::named(input.dtype->name),
+                                 std::ssize(input.shape), input.isHostScalar});
   std::vector<runtime::KernelBinary> binaries = compileKernels(importKernels(requests), chip);
   std::vector<runtime::KernelBinary> &distinct = executable.kernels;
   for (runtime::Plan &plan : plans) {
@@ -80,47 +77,76 @@ Executable assemble(const RegionGraph &region, StringRef chip, std::vector<runti
 
 class RegionCompiler final : public runtime::Regions {
 public:
-  std::string describe(std::string_view region) override {
-    return digest(region) + llvm::encodeBase64(region);
+  runtime::FusedGraph fuse(std::string_view module) override {
+    runtime::DelayFork delay;
+    runtime::FusedGraph fused;
+    onCompilerThread([&] { fused = fuseGraph(module); });
+    return fused;
+  }
+
+  std::string onDevice(std::string_view description, const std::string &device,
+                       runtime::Integers hostScalars) override {
+    return withKernel(description, [&](graph::KernelOp kernel) {
+      kernel.setDevice(device);
+      kernel.setHostScalars(ArrayRef(hostScalars.data(), hostScalars.size()));
+      return describe(kernel);
+    });
+  }
+
+  std::string reordered(std::string_view description, runtime::Integers order) override {
+    return withKernel(description, [&](graph::KernelOp kernel) {
+      reorderTensors(kernel, {order.data(), order.size()});
+      return describe(kernel);
+    });
+  }
+
+  std::string withVariant(std::string_view description, runtime::Integers sizes,
+                          int64_t variant) override {
+    return withKernel(description, [&](graph::KernelOp kernel) {
+      for (graph::ProductOp product : kernel.getOps<graph::ProductOp>()) {
+        product.setTunedBatch(
+            typicalBatch(*KernelInterface(kernel).product, {sizes.data(), sizes.size()}));
+        product.setVariant(variant);
+      }
+      return describe(kernel);
+    });
   }
 
   Signature signatureOf(std::string_view description) override {
-    const RegionGraph &region = find(description).known.whole.region;
-    return {region.onGpu ? std::optional<int>(region.deviceIndex) : std::nullopt,
-            region.symbolCount, region.integerCount};
+    const KernelInterface &region = find(description).known.whole.interface;
+    int ordinal = 0;
+    StringRef(region.device).split(':').second.consumeInteger(10, ordinal);
+    return {region.device == "cpu" ? std::nullopt : std::optional(ordinal), region.symbolCount,
+            region.integerCount};
   }
 
-  std::optional<Rejection> check(std::string_view description, const Example &example) override {
-    RegionGraph region = parseDescription(description);
-    Specialization specialization =
-        Specializer(region).specialize(viewsOf(example.inputs), example.sizes, example.general);
-    try {
-      onCompilerThread([&] {
-        Compilation compilation;
-        importRegion(&compilation.context, region, specialization);
-      });
-    } catch (const NodeError &error) {
-      return Rejection{error.node, error.what(), error.eagerRefuses};
-    }
-    return std::nullopt;
+  Interface interfaceOf(std::string_view description) override {
+    const KernelInterface &region = find(description).known.whole.interface;
+    Interface interface = {
+        region.device, region.symbolCount, region.shape, {}, region.product.has_value()};
+    for (const KernelInterface::Output &output : region.outputs)
+      interface.outputs.push_back({output.dtype->name.str(), output.order});
+    return interface;
   }
 
   Sources sourcesOf(std::string_view description, const std::string &chip,
                     const Example &example) override {
     runtime::DelayFork delay;
-    KnownRegion &known = find(description).known;
+    // A like region that came before has other source lines.
+    std::unique_ptr<Entry> entry = read(description);
+    KnownRegion &known = entry->known;
     Choice choice = choose(known, chip, example, /*remembers=*/false);
     std::vector<KernelRequest> requests;
     runtime::Plan plan = planFor(known, choice, example.sizes, requests);
-    std::vector<std::string> texts = importKernels(requests);
+    std::vector<KernelText> texts = importKernels(requests);
     std::vector<int64_t> symbols = runtime::symbolsOf(example.inputs, example.sizes);
-    Sources sources = {.unfused = choice.decode.has_value()};
+    Sources sources = {.unfused = choice.parts.has_value()};
     for (const runtime::Step &step : plan.steps) {
       const auto *launch = std::get_if<runtime::Launch>(&step);
       if (!launch)
         continue;
-      Sources::Kernel &kernel =
-          sources.kernels.emplace_back(Sources::Kernel{texts[launch->kernel]});
+      const auto &[plain, located] = texts[launch->kernel];
+      Sources::Kernel &kernel = sources.kernels.emplace_back(Sources::Kernel{plain, located});
       for (const runtime::Argument &argument : launch->arguments)
         if (argument.kind == runtime::Argument::Kind::Size)
           kernel.sizes.push_back(argument.value.evaluate(symbols));
@@ -138,7 +164,7 @@ public:
       std::vector<KernelRequest> requests;
       runtime::Plan plan = planFor(entry.known, choice, sizes, requests);
       return std::make_shared<const Executable>(
-          assemble(entry.known.whole.region, chip, {plan}, requests));
+          assemble(entry.known.whole.interface, chip, {plan}, requests));
     });
   }
 
@@ -151,20 +177,27 @@ public:
     for (const auto &[choice, example] : chooseAhead(known, chip, examples))
       plans.push_back(planFor(known, choice, example->sizes, requests));
     dropRepeats(requests, plans);
-    return assemble(known.whole.region, chip, std::move(plans), requests);
+    return assemble(known.whole.interface, chip, std::move(plans), requests);
   }
 
 private:
   struct Entry {
-    explicit Entry(RegionGraph graph) : known(std::move(graph)) {}
+    Entry(StringRef description, graph::KernelOp kernel) : known(description, kernel) {}
 
     KnownRegion known;
     runtime::OnceMap<std::pair<std::string, Choice>, std::shared_ptr<const Executable>> built;
   };
 
+  static std::unique_ptr<Entry> read(std::string_view description) {
+    runtime::DelayFork delay;
+    return withKernel(description, [&](graph::KernelOp kernel) {
+      return std::make_unique<Entry>(description, kernel);
+    });
+  }
+
   Entry &find(std::string_view description) {
     return *entries.get(std::string(description.substr(0, kDigestLength)),
-                        [&] { return std::make_unique<Entry>(parseDescription(description)); });
+                        [&] { return read(description); });
   }
 
   runtime::OnceMap<std::string, std::unique_ptr<Entry>> entries;

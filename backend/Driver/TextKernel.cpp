@@ -49,7 +49,8 @@ public:
     }
     arguments.append(numbers);
     const runtime::KernelBinary &binary = binaries.get({chip, alignments}, [&] {
-      return compileKernels(withAlignments(text, alignments), chip).front();
+      std::string aligned = withAlignments(text, alignments);
+      return compileKernels(KernelText{aligned, aligned}, chip).front();
     });
     const runtime::Launcher &launcher = device.launcher(binary);
     if (int64_t work = binary.work.evaluate(numbers); work > 0)

@@ -5,26 +5,36 @@
 #include "Import/Specialization.h"
 #include "Target/Machine.h"
 
+#include <variant>
+
 namespace fly {
 
-bool prefersUnfused(const RegionGraph &region, const Specialization &specialization,
+bool prefersUnfused(const KernelInterface::Product &product, const Specialization &specialization,
                     const Machine &machine);
 
-struct RegionPart {
-  RegionGraph region;
-  /// Where its inputs are among those of the whole. One past the last is the product.
-  SmallVector<size_t> inputs;
-};
-
-/// A region, cut before and after its product.
+/// A kernel, cut before and after each of its products. Buffers are numbered: first the kernel's
+/// inputs, and then the results of each step.
 struct UnfusedProduct {
-  explicit UnfusedProduct(const RegionGraph &region);
+  explicit UnfusedProduct(graph::KernelOp kernel);
 
-  RegionPart decode;
-  /// None if the product is the region's result.
-  std::optional<RegionPart> epilogue;
-  /// Where the product's operands are among the region's inputs; none for the weights.
-  SmallVector<std::optional<size_t>, 3> operands;
+  /// A kernel that takes all the size symbols and integers of the whole.
+  struct Part {
+    std::string description;
+    KernelInterface interface;
+    SmallVector<size_t> inputs;
+  };
+
+  /// The vendor's product of two matrices, and perhaps a bias. Its result is row-major, and has the
+  /// shape of the kernel's outputs.
+  struct Multiply {
+    const DType *dtype;
+    SmallVector<size_t, 3> inputs;
+  };
+
+  using Step = std::variant<Part, Multiply>;
+
+  std::vector<Step> steps;
+  SmallVector<size_t> outputs;
 };
 
 } // namespace fly

@@ -1,15 +1,17 @@
 #include "Import/ElementImporter.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 namespace fly {
 namespace {
 
-using OperandKind = RegionOperand::Kind;
+using graph::dtypeOf, graph::Reduction;
 
-ReduceKind reduceKind(StringRef op, const DType &dtype) {
+ReduceKind reduceKind(Reduction reduction, const DType &dtype) {
   // The sum of bools, as a bool, is whether any is set.
-  if (op == "sum" && !dtype.isBool())
+  if (reduction == Reduction::sum_ && !dtype.isBool())
     return ReduceKind::Sum;
-  bool smallest = op.ends_with("min");
+  bool smallest = reduction == Reduction::amin_ || reduction == Reduction::argmin_;
   if (dtype.isFloat())
     return smallest ? ReduceKind::MinFloat : ReduceKind::MaxFloat;
   if (dtype.isSigned())
@@ -19,81 +21,44 @@ ReduceKind reduceKind(StringRef op, const DType &dtype) {
 
 } // namespace
 
-IndexExpr RegionBindings::size(const SizeFormula &formula) const {
-  using Kind = SizeFormula::Kind;
-  if (formula.operands.empty())
-    return formula.isConstant() ? formula.value : symbols[formula.value];
-  IndexExpr left = size(formula.operands[0]), right = size(formula.operands[1]);
-  if (left.asConstant() && right.asConstant())
-    return SizeFormula{
-        formula.kind,
-        0,
-        {SizeFormula::constant(left.getConstant()), SizeFormula::constant(right.getConstant())}}
-        .evaluate({});
-  if (formula.kind == Kind::Add || formula.kind == Kind::Multiply)
-    return formula.kind == Kind::Add ? left + right : left * right;
-  if (right.range().high <= 0)
-    unsupported("a symbolic size is divided by a negative number");
-  return formula.kind == Kind::Modulo ? left.mod(right) : left.floorDiv(right);
-}
-
-Indices RegionBindings::shape(const RegionNode &node) const {
-  return llvm::map_to_vector<4>(node.shape, [&](const SizeFormula &each) { return size(each); });
-}
-
-ElementImporter::ElementImporter(Builder &builder, IndexEmitter &indices, const RegionGraph &region,
-                                 const RegionBindings &bindings)
-    : b(builder), indices(indices), region(region), bindings(bindings),
+ElementImporter::ElementImporter(Builder &builder, IndexEmitter &indices, EagerSetting setting,
+                                 const Bindings &bindings)
+    : b(builder), indices(indices), setting(setting), bindings(bindings),
       nextId(bindings.firstFreeId) {}
 
-ElementImporter::Handler ElementImporter::handlerFor(StringRef op) {
-  return llvm::StringSwitch<Handler>(op)
-      .Case("input", &ElementImporter::input)
-      .Case("host_scalar", &ElementImporter::hostScalar)
-      .Case("constant", &ElementImporter::constant)
-      .Case("empty", &ElementImporter::empty)
-      .Case("iota", &ElementImporter::iota)
-      .Case("reshape", &ElementImporter::reshape)
-      .Case("permute", &ElementImporter::permute)
-      .Case("slice", &ElementImporter::slice)
-      .Case("flip", &ElementImporter::flip)
-      .Case("repeat", &ElementImporter::repeat)
-      .Case("unfold", &ElementImporter::unfold)
-      .Case("bitcast", &ElementImporter::bitcast)
-      .Case("cat", &ElementImporter::cat)
-      .Case("set_slice", &ElementImporter::setSlice)
-      .Case("index", &ElementImporter::index)
-      .Case("gather", &ElementImporter::gather)
-      .Cases({"sum", "amin", "amax", "argmin", "argmax"}, &ElementImporter::reduce)
-      .Case("product", &ElementImporter::matrixProduct)
-      .Default(&ElementImporter::pointwise);
-}
-
-TypedValue ElementImporter::element(int64_t id, ArrayRef<IndexExpr> at) {
-  const RegionNode &node = region.nodes[id];
-  std::pair key(id, std::vector<IndexExpr::Key>());
+TypedValue ElementImporter::element(Value tensor, ArrayRef<IndexExpr> at) {
+  std::pair key(tensor.getAsOpaquePointer(), std::vector<IndexExpr::Key>());
   for (const IndexExpr &index : at)
     key.second.push_back(index.key());
   if (auto found = built.elements.find(key); found != built.elements.end())
     return found->second;
-  try {
-    Request request = {node, id, at, bindings.shape(node)};
-    // Code that never runs may still ask for an element of an empty tensor.
-    Handler handler =
-        llvm::is_contained(request.shape, 0) ? &ElementImporter::empty : handlerFor(node.op);
-    TypedValue result = (this->*handler)(request);
-    return built.elements[key] = result;
-  } catch (NodeError &error) {
-    if (error.node < 0)
-      error.node = id;
-    throw;
-  }
+  // A load has the line of the op that reads it.
+  Location outer = b.getLoc();
+  b.setLoc(tensor.getDefiningOp() ? tensor.getLoc() : outer);
+  TypedValue result = dispatch(tensor, at);
+  b.setLoc(outer);
+  return built.elements[key] = result;
+}
+
+TypedValue ElementImporter::dispatch(Value tensor, ArrayRef<IndexExpr> at) {
+  Request request = {tensor.getDefiningOp(), at, bindings.shapeOf(tensor)};
+  // Code that never runs may still ask for an element of an empty tensor.
+  if (llvm::is_contained(request.shape, 0) || isa_and_present<graph::EmptyOp>(request.op))
+    return {{}, &dtypeOf(tensor)};
+  if (!request.op)
+    return argument(tensor, at);
+  return llvm::TypeSwitch<Operation *, TypedValue>(request.op)
+      .Case<graph::ConstantOp, graph::IotaOp, graph::ReduceOp, graph::ProductOp, graph::ReshapeOp,
+            graph::PermuteOp, graph::SliceOp, graph::FlipOp, graph::RepeatOp, graph::UnfoldOp,
+            graph::BitcastOp, graph::CatOp, graph::SetSliceOp, graph::IndexOp, graph::GatherOp>(
+          [&](auto op) { return import(op, request); })
+      .Default([&](Operation *) { return pointwise(request); });
 }
 
 Indices ElementImporter::addCounters(Block &body, ArrayRef<IndexExpr> extents) {
   Indices counters;
   for (const IndexExpr &extent : extents) {
-    indices.bind(nextId, body.addArgument(b.getIndexType(), b.getLoc()));
+    indices.bind(nextId, body.addArgument(b.getIndexType(), b.getUnknownLoc()));
     counters.push_back(IndexExpr::counter(nextId++, extent));
   }
   return counters;
@@ -105,12 +70,12 @@ SmallVector<Value> ElementImporter::emitAll(ArrayRef<IndexExpr> expressions) {
 }
 
 Indices ElementImporter::operandShape(const Request &request, size_t position) const {
-  return bindings.shape(region.nodes[request.node.operands[position].value]);
+  return bindings.shapeOf(request.op->getOperand(position));
 }
 
 TypedValue ElementImporter::operand(const Request &request, size_t position,
                                     ArrayRef<IndexExpr> at) {
-  return element(request.node.operands[position].value, at);
+  return element(request.op->getOperand(position), at);
 }
 
 TypedValue ElementImporter::broadcastOperand(const Request &request, size_t position,
@@ -122,41 +87,35 @@ TypedValue ElementImporter::broadcastOperand(const Request &request, size_t posi
   return operand(request, position, source);
 }
 
-TypedValue ElementImporter::number(const RegionOperand &operand) {
-  switch (operand.kind) {
-  case OperandKind::Real:
-    return {b.constant(b.getF64Type(), APInt(64, operand.value)), &DType::named("float64")};
-  case OperandKind::Boolean:
-    return {b.integer(b.getI1Type(), operand.value), &DType::named("bool")};
-  case OperandKind::Runtime:
-    return {bindings.integers[operand.value], &DType::named("int64")};
-  case OperandKind::Unsigned:
-    return {b.integer(b.getI64Type(), operand.value), &DType::named("uint64")};
-  default:
-    return {b.integer(b.getI64Type(), operand.value), &DType::named("int64")};
-  }
+TypedValue ElementImporter::number(Value value) {
+  const DType &dtype = dtypeOf(value);
+  auto op = value.getDefiningOp<graph::NumberOp>();
+  if (!op)
+    return {bindings.arguments.at(value), &dtype};
+  auto real = dyn_cast<FloatAttr>(op.getValue());
+  APInt bits =
+      real ? real.getValue().bitcastToAPInt() : cast<IntegerAttr>(op.getValue()).getValue();
+  return {b.constant(valueType(dtype, b.getContext()), bits), &dtype};
 }
 
-TypedValue ElementImporter::input(const Request &request) {
+TypedValue ElementImporter::argument(Value tensor, ArrayRef<IndexExpr> at) {
+  const DType &dtype = dtypeOf(tensor);
+  Value bound = bindings.arguments.at(tensor);
+  if (!bindings.strides.contains(tensor))
+    return fromStoredBits(b, b.resize(bound, dtype.bytes * 8), dtype);
   IndexExpr offset;
-  for (auto [index, stride] : llvm::zip_equal(request.at, bindings.strides.at(request.id)))
+  for (auto [index, stride] : llvm::zip_equal(at, bindings.strides.at(tensor)))
     offset = offset + index * stride;
-  return {LoadOp::create(b, bindings.inputs.at(request.id), indices.emit(offset)),
-          request.node.dtype};
+  return {LoadOp::create(b, bound, indices.emit(offset)), &dtype};
 }
 
-TypedValue ElementImporter::hostScalar(const Request &request) {
-  const DType &dtype = *request.node.dtype;
-  return fromStoredBits(b, b.resize(bindings.inputs.at(request.id), dtype.bytes * 8), dtype);
-}
-
-TypedValue ElementImporter::constant(const Request &request) {
-  const DType &dtype = *request.node.dtype;
-  StringRef data = request.node.data;
+TypedValue ElementImporter::import(graph::ConstantOp op, const Request &request) {
+  const DType &dtype = dtypeOf(op);
+  std::string bytes = llvm::fromHex(op.getBytes());
   SmallVector<APInt> entries;
-  for (; !data.empty(); data = data.substr(dtype.bytes)) {
+  for (size_t start = 0; start < bytes.size(); start += dtype.bytes) {
     uint64_t bits = 0;
-    std::memcpy(&bits, data.data(), std::min<size_t>(dtype.bytes, data.size()));
+    std::memcpy(&bits, &bytes[start], dtype.bytes);
     entries.emplace_back(dtype.bits(), dtype.isBool() ? bits != 0 : bits);
   }
   Type type = valueType(dtype, b.getContext());
@@ -167,129 +126,99 @@ TypedValue ElementImporter::constant(const Request &request) {
   return {LookupOp::create(b, type, table, indices.emit(position)), &dtype};
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): handlers share one type.
-TypedValue ElementImporter::empty(const Request &request) { return {{}, request.node.dtype}; }
-
-TypedValue ElementImporter::iota(const Request &request) {
+TypedValue ElementImporter::import(graph::IotaOp op, const Request &request) {
   Value position = b.createOrFold<arith::IndexCastOp>(b.getI64Type(), indices.emit(request.at[0]));
-  return convert(b, {position, &DType::named("int64")}, *request.node.dtype);
-}
-
-/// Whether every finite value of the operand is a whole number.
-bool ElementImporter::isWhole(const RegionOperand &operand) {
-  if (operand.kind != OperandKind::Node)
-    return operand.kind != OperandKind::Real ||
-           APFloat(llvm::bit_cast<double>(operand.value)).isInteger();
-  if (auto found = wholeNodes.find(operand.value); found != wholeNodes.end())
-    return found->second;
-  const RegionNode &node = region.nodes[operand.value];
-  auto isOneOf = [&](std::initializer_list<StringRef> ops) {
-    return llvm::is_contained(ops, node.op);
-  };
-  bool whole =
-      node.dtype->isIntegral() || isOneOf({"floor", "ceil", "round", "trunc", "empty"}) ||
-      (isOneOf({"convert", "add",     "sub",       "mul",       "neg",     "abs",     "where",
-                "minimum", "maximum", "clamp_min", "clamp_max", "reshape", "permute", "slice",
-                "flip",    "repeat",  "cat",       "set_slice", "index",   "gather"}) &&
-       node.dtype->isFloat() &&
-       llvm::all_of(node.operands, [&](const auto &each) { return isWhole(each); }));
-  return wholeNodes[operand.value] = whole;
+  return convert(b, {position, &DType::named("int64")}, dtypeOf(op));
 }
 
 TypedValue ElementImporter::pointwise(const Request &request) {
-  using Rank = PointwiseOperand::Rank;
-  const RegionNode &node = request.node;
-  if (node.op == "exp2" && !isWhole(node.operands[0]))
-    unsupported("a power of two is exact only where the exponent is known to be a whole number");
   SmallVector<PointwiseOperand, 3> operands;
-  for (auto [position, each] : llvm::enumerate(node.operands)) {
-    if (each.kind != OperandKind::Node) {
-      operands.push_back({number(each), Rank::Number, /*onHost=*/true, /*singleElement=*/true});
+  for (auto [position, each] : llvm::enumerate(request.op->getOperands())) {
+    PointwiseOperand::Rank rank = PointwiseOperand::rankOf(each);
+    if (!graph::isTensor(each)) {
+      operands.push_back({number(each), rank, /*onHost=*/true, /*singleElement=*/true});
       continue;
     }
-    Indices shape = operandShape(request, position);
-    operands.push_back({broadcastOperand(request, position, request.at),
-                        shape.empty() ? Rank::ZeroDim : Rank::Tensor,
-                        region.nodes[each.value].op == "host_scalar", product(shape) == 1});
+    operands.push_back({broadcastOperand(request, position, request.at), rank,
+                        isa<BlockArgument>(each) && !bindings.strides.contains(each),
+                        product(operandShape(request, position)) == 1});
   }
-  return importPointwise(b, region, node, operands);
+  return importPointwise(b, setting, request.op, operands);
 }
 
-/// The options are the reduced dimensions, in order; the result has the others.
-TypedValue ElementImporter::reduce(const Request &request) {
-  const RegionNode &node = request.node;
-  const DType &source = *region.nodes[node.operands[0].value].dtype;
-  bool findsPosition = StringRef(node.op).starts_with("arg"), sums = node.op == "sum";
-  const DType &dtype = findsPosition ? source : *node.dtype;
+TypedValue ElementImporter::import(graph::ReduceOp op, const Request &request) {
+  const DType &dtype = op.findsPosition() ? dtypeOf(op.getSource()) : dtypeOf(op);
   if (dtype.kind > DType::Kind::Float)
     unsupported("{0} has no arithmetic", dtype.name);
   // A CPU thread adds up a long run by itself, which float32 would not survive.
-  bool needsDouble = dtype.bytes == 8 || (sums && !region.onGpu);
+  bool needsDouble = dtype.bytes == 8 || (op.getReduction() == Reduction::sum_ && !setting.onGpu);
   const DType &accumulator =
       dtype.isIntegral() ? dtype : DType::named(needsDouble ? "float64" : "float32");
 
   Indices shape = operandShape(request, 0), extents;
-  for (int64_t dim : node.options)
+  for (int64_t dim : op.getDims())
     extents.push_back(shape[dim]);
-  const DType &result = findsPosition ? *node.dtype : accumulator;
-  auto op = ReduceOp::create(b, valueType(result, b.getContext()), reduceKind(node.op, dtype),
-                             findsPosition, emitAll(extents));
-  fill(op.getRegion(), extents, [&](const Indices &counters) {
+  const DType &result = op.findsPosition() ? dtypeOf(op) : accumulator;
+  auto reduce =
+      ReduceOp::create(b, valueType(result, b.getContext()), reduceKind(op.getReduction(), dtype),
+                       op.findsPosition(), emitAll(extents));
+  fill(reduce.getRegion(), extents, [&](const Indices &counters) {
     Indices at(request.at);
-    for (auto [dim, counter] : llvm::zip_equal(node.options, counters))
+    for (auto [dim, counter] : llvm::zip_equal(op.getDims(), counters))
       at.insert(at.begin() + dim, counter);
     return SmallVector<Value>{
         convert(b, convert(b, operand(request, 0, at), dtype), accumulator).value};
   });
-  return convert(b, {op, &result}, *node.dtype);
+  return convert(b, {reduce, &result}, dtypeOf(op));
 }
 
-TypedValue ElementImporter::matrixProduct(const Request &request) {
+TypedValue ElementImporter::import(graph::ProductOp op, const Request &request) {
   const DType &float32 = DType::named("float32");
-  Value sum = accumulators.at(request.id);
-  if (request.node.operands.size() > 2)
+  Value sum = accumulators.at(op);
+  if (op.getBias())
     sum = b.binary<arith::AddFOp>(
         sum, convert(b, broadcastOperand(request, 2, request.at), float32).value);
-  return convert(b, {sum, &float32}, *request.node.dtype);
+  return convert(b, {sum, &float32}, dtypeOf(op));
 }
 
-void ElementImporter::contract(ArrayRef<int64_t> products, function_ref<void(Indices)> epilogue) {
-  const RegionNode &first = region.nodes[products.front()];
-  ProductOptions options(first);
-  Indices shape = bindings.shape(first);
-  size_t rank = shape.size(), m = rank - 1 - options.weight, n = rank - 2 + options.weight;
-  IndexExpr batches = rank == 3 ? shape[0] : 1;
-  IndexExpr depth = bindings.shape(region.nodes[first.operands[0].value]).back();
+void ElementImporter::contract(ArrayRef<graph::ProductOp> products, int64_t typicalBatch,
+                               function_ref<void(Indices)> epilogue) {
+  graph::ProductOp first = products.front();
+  const DType &dtype = dtypeOf(first.getLhs());
+  Indices shape = bindings.shapeOf(first);
+  size_t rank = shape.size(), side = first.getWeightSide(), m = rank - 1 - side,
+         n = rank - 2 + side;
+  IndexExpr batches = rank == 3 ? shape[0] : 1, depth = bindings.shapeOf(first.getLhs()).back();
+  b.setLoc(first.getLoc());
   SmallVector<Value> extents = emitAll({batches, shape[m], shape[n], depth});
-  Type type = first.dtype->storageType(b.getContext());
+  Type type = dtype.storageType(b.getContext());
   auto op = ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
-                               bindings.batch, IntegerAttr());
-  if (options.tunedBatch == bindings.batch && options.variant != 0)
-    op.setVariant(options.variant);
+                               typicalBatch, IntegerAttr());
+  if (std::cmp_equal(first.getTunedBatch(), typicalBatch) && first.getVariant() != 0)
+    op.setVariant(first.getVariant());
 
-  // An index of the result, or of an operand, that has the counters after the batch at these
-  // places.
+  // An index of the result or of an operand, with the counters after the batch at these places.
   auto place = [&](const Indices &counters, size_t second, size_t third) {
     Indices at(rank, counters[0]);
     at[second] = counters[1];
     at[third] = counters[2];
     return at;
   };
-  auto factor = [&](int64_t node, size_t side, const Indices &at) {
-    return convert(b, element(region.nodes[node].operands[side].value, at), *first.dtype).value;
+  auto factor = [&](Value operand, const Indices &at) {
+    return convert(b, element(operand, at), dtype).value;
   };
   fill(op.getLhs(), {batches, shape[m], depth}, [&](const Indices &counters) {
-    return SmallVector<Value>{factor(products.front(), 1 - options.weight, place(counters, m, n))};
+    return SmallVector<Value>{factor(first.getActivations(), place(counters, m, n))};
   });
   fill(op.getRhs(), {batches, shape[n], depth}, [&](const Indices &counters) {
     SmallVector<Value> weights;
-    for (int64_t node : products)
-      weights.push_back(factor(node, options.weight, place(counters, n, m)));
+    for (graph::ProductOp each : products)
+      weights.push_back(factor(each.getWeights(), place(counters, n, m)));
     return weights;
   });
   fill(op.getEpilogue(), {batches, shape[m], shape[n]}, [&](const Indices &counters) {
-    for (int64_t node : products)
-      accumulators[node] = op.getEpilogue().addArgument(b.getF32Type(), b.getLoc());
+    for (graph::ProductOp each : products)
+      accumulators[each] = op.getEpilogue().addArgument(b.getF32Type(), b.getUnknownLoc());
     epilogue(place(counters, m, n));
     return SmallVector<Value>();
   });

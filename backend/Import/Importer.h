@@ -5,9 +5,9 @@
 
 namespace fly {
 
-/// Builds a module with the region's `fly.kernel`. Its arguments are the inputs, the outputs,
-/// `Specialization::sizeArguments`, the run-time integers and the bits of each host scalar.
-OwningOpRef<ModuleOp> importRegion(MLIRContext *context, const RegionGraph &region,
-                                   const Specialization &specialization);
+/// Builds a module with a `graph.kernel`'s `fly.kernel`. Its arguments are the inputs, the outputs,
+/// the size symbols and strides that are not built in, the run-time integers and the bits of each
+/// host scalar.
+OwningOpRef<ModuleOp> importKernel(graph::KernelOp kernel, const Specialization &specialization);
 
 } // namespace fly

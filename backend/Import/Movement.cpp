@@ -7,7 +7,7 @@
 
 namespace fly {
 
-TypedValue ElementImporter::reshape(const Request &request) {
+TypedValue ElementImporter::import(graph::ReshapeOp op, const Request &request) {
   // Runs of dimensions with equal products are independent of one another.
   Indices from = operandShape(request, 0), source;
   ArrayRef<IndexExpr> fromLeft = from, toLeft = request.shape, atLeft = request.at;
@@ -29,44 +29,44 @@ TypedValue ElementImporter::reshape(const Request &request) {
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::permute(const Request &request) {
+TypedValue ElementImporter::import(graph::PermuteOp op, const Request &request) {
   Indices source(request.at.size());
-  for (auto [dim, index] : llvm::zip_equal(request.node.options, request.at))
+  for (auto [dim, index] : llvm::zip_equal(op.getDims(), request.at))
     source[dim] = index;
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::slice(const Request &request) {
+TypedValue ElementImporter::import(graph::SliceOp op, const Request &request) {
   Indices source(request.at);
-  IndexExpr &index = source[request.node.options[0]];
-  index = bindings.size(request.node.sizes[0]) + index * bindings.size(request.node.sizes[1]);
+  IndexExpr &index = source[op.getDim()];
+  index = sizeOf(op.getStart()) + index * sizeOf(op.getStep());
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::flip(const Request &request) {
+TypedValue ElementImporter::import(graph::FlipOp op, const Request &request) {
   Indices source(request.at);
-  for (int64_t dim : request.node.options)
+  for (int64_t dim : op.getDims())
     source[dim] = request.shape[dim] - 1 - source[dim];
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::repeat(const Request &request) {
+TypedValue ElementImporter::import(graph::RepeatOp op, const Request &request) {
   Indices shape = operandShape(request, 0), source(request.at.take_back(shape.size()));
   for (auto [index, size] : llvm::zip_equal(source, shape))
     index = index.mod(size);
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::unfold(const Request &request) {
+TypedValue ElementImporter::import(graph::UnfoldOp op, const Request &request) {
   Indices source(request.at.drop_back());
-  IndexExpr &index = source[request.node.options[0]];
-  index = index * bindings.size(request.node.sizes[0]) + request.at.back();
+  IndexExpr &index = source[op.getDim()];
+  index = index * sizeOf(op.getStep()) + request.at.back();
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::bitcast(const Request &request) {
-  const DType &to = *request.node.dtype;
-  int64_t fromBytes = region.nodes[request.node.operands[0].value].dtype->bytes, toBytes = to.bytes;
+TypedValue ElementImporter::import(graph::BitcastOp op, const Request &request) {
+  const DType &to = graph::dtypeOf(op);
+  int64_t fromBytes = graph::dtypeOf(op.getSource()).bytes, toBytes = to.bytes;
   Indices source(request.at);
   auto sourceBits = [&] { return toStoredBits(b, operand(request, 0, source)); };
   if (fromBytes == toBytes)
@@ -107,8 +107,8 @@ TypedValue ElementImporter::choose(Value condition, function_ref<TypedValue()> o
   return {b.select(condition, chosen.value, other.value), chosen.dtype};
 }
 
-TypedValue ElementImporter::cat(const Request &request) {
-  int64_t dim = request.node.options[0];
+TypedValue ElementImporter::import(graph::CatOp op, const Request &request) {
+  size_t dim = op.getDim();
   const IndexExpr &index = request.at[dim];
   struct Piece {
     size_t operand;
@@ -116,7 +116,7 @@ TypedValue ElementImporter::cat(const Request &request) {
   };
   SmallVector<Piece> pieces;
   IndexExpr start;
-  for (size_t position = 0; position < request.node.operands.size(); ++position) {
+  for (size_t position = 0; position < op.getPieces().size(); ++position) {
     IndexExpr size = operandShape(request, position)[dim];
     if (size != 0)
       pieces.push_back({position, start, size});
@@ -138,11 +138,10 @@ TypedValue ElementImporter::cat(const Request &request) {
   return among(pieces);
 }
 
-/// The first operand with a strided slice replaced by the second.
-TypedValue ElementImporter::setSlice(const Request &request) {
-  int64_t dim = request.node.options[0];
-  IndexExpr start = bindings.size(request.node.sizes[0]);
-  IndexExpr step = bindings.size(request.node.sizes[1]), count = operandShape(request, 1)[dim];
+TypedValue ElementImporter::import(graph::SetSliceOp op, const Request &request) {
+  size_t dim = op.getDim();
+  IndexExpr start = sizeOf(op.getStart());
+  IndexExpr step = sizeOf(op.getStep()), count = operandShape(request, 1)[dim];
   if (count == 0)
     return operand(request, 0, request.at);
 
@@ -176,23 +175,21 @@ IndexExpr ElementImporter::checkedIndex(TypedValue position, const IndexExpr &si
   return built.checkedIndices[key] = IndexExpr::counter(nextId++, size);
 }
 
-/// Advanced indexing. The options are: whether negative indices count from the end, where the
-/// indices' dimensions stand in the result, and the dimension that each index tensor indexes.
-TypedValue ElementImporter::index(const Request &request) {
-  ArrayRef<int64_t> options = request.node.options, indexed = options.drop_front(2);
+TypedValue ElementImporter::import(graph::IndexOp op, const Request &request) {
+  ArrayRef<int64_t> indexed = op.getDims();
   Indices shape = operandShape(request, 0);
-  size_t place = options[1], indexRank = request.at.size() + indexed.size() - shape.size();
+  size_t place = op.getPlace(), indexRank = request.at.size() + indexed.size() - shape.size();
   Indices source(request.at.take_front(place));
   llvm::append_range(source, request.at.drop_front(place + indexRank));
   for (auto [position, dim] : llvm::enumerate(indexed)) {
     TypedValue value = broadcastOperand(request, position + 1, request.at.slice(place, indexRank));
-    source.insert(source.begin() + dim, checkedIndex(value, shape[dim], options[0] != 0));
+    source.insert(source.begin() + dim, checkedIndex(value, shape[dim], op.getWraps()));
   }
   return operand(request, 0, source);
 }
 
-TypedValue ElementImporter::gather(const Request &request) {
-  int64_t dim = request.node.options[0];
+TypedValue ElementImporter::import(graph::GatherOp op, const Request &request) {
+  size_t dim = op.getDim();
   Indices source(request.at);
   source[dim] = checkedIndex(operand(request, 1, request.at), operandShape(request, 0)[dim],
                              /*wrapsNegative=*/false);

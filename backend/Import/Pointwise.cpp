@@ -1,5 +1,7 @@
 #include "Import/Pointwise.h"
 
+#include "Dialect/Graph.h"
+
 namespace fly {
 namespace {
 
@@ -15,10 +17,9 @@ const DType *promote(const DType *a, const DType *b) {
   bool lacksArithmetic = a->kind > DType::Kind::Float || b->kind > DType::Kind::Float;
   if (lacksArithmetic ||
       (a->isIntegral() && b->isIntegral() && (isWideUnsigned(*a) || isWideUnsigned(*b))))
-    throw NodeError(
-        llvm::formatv("PyTorch does not promote {0} with {1}: convert one of them first", a->name,
-                      b->name),
-        /*eagerRefuses=*/true);
+    throw Refusal(llvm::formatv("PyTorch does not promote {0} with {1}: convert one of them first",
+                                a->name, b->name),
+                  /*eagerRefuses=*/true);
   if (a->kind > b->kind)
     std::swap(a, b);
   if (a->isHalf() && b->isHalf())
@@ -38,12 +39,12 @@ const DType *promoteAcrossRanks(const DType *higher, const DType *lower) {
 }
 
 /// `torch.result_type`.
-const DType &commonType(const RegionGraph &region, ArrayRef<PointwiseOperand> operands) {
+const DType &commonType(const EagerSetting &setting, ArrayRef<PointwiseOperand> operands) {
   std::array<const DType *, 3> byRank = {};
   for (const PointwiseOperand &operand : operands) {
     const DType *dtype = operand.element.dtype;
     if (operand.rank == Rank::Number && dtype->isFloat())
-      dtype = region.defaultFloat;
+      dtype = setting.defaultFloat;
     const DType *&slot = byRank[static_cast<size_t>(operand.rank)];
     slot = promote(slot, dtype);
   }
@@ -55,10 +56,10 @@ const DType &arithmeticType(const DType &dtype) {
 }
 
 /// Whether eager takes a scalar straight to float32, without rounding it to 16 bits first.
-bool keepsPrecision(const RegionGraph &region, StringRef op, size_t position,
+bool keepsPrecision(const EagerSetting &setting, StringRef op, size_t position,
                     const PointwiseOperand &operand) {
   bool scales = op == "mul" || op == "div";
-  if (region.onGpu)
+  if (setting.onGpu)
     return operand.onHost &&
            (op == "add" || op == "sub" || op == "mul" || (scales && position == 1));
   return scales && position == 1 && operand.singleElement;
@@ -75,24 +76,30 @@ TypedValue importLdexp(Builder &b, const DType &dtype, TypedValue value, TypedVa
 
 } // namespace
 
-TypedValue importPointwise(Builder &b, const RegionGraph &region, const RegionNode &node,
+Rank PointwiseOperand::rankOf(Value value) {
+  if (!graph::isTensor(value))
+    return Rank::Number;
+  return graph::shapeOf(value).empty() ? Rank::ZeroDim : Rank::Tensor;
+}
+
+TypedValue importPointwise(Builder &b, const EagerSetting &setting, Operation *graphOp,
                            ArrayRef<PointwiseOperand> operands) {
-  StringRef op = node.op;
-  const DType &result = *node.dtype;
+  const DType &result = graph::dtypeOf(graphOp->getResult(0));
   auto as = [&](size_t position, const DType &dtype) {
     return convert(b, operands[position].element, dtype);
   };
-  if (op == "convert")
-    return convert(b, operands[0].element, result, /*revisedFloat8=*/!node.options.empty());
+  if (auto conversion = dyn_cast<graph::ConvertOp>(graphOp))
+    return convert(b, operands[0].element, result, conversion.getRevised());
+  StringRef op = stringifyFunction(cast<graph::ElementwiseOp>(graphOp).getFunction());
   if (op == "ldexp")
     return importLdexp(b, result, operands[0].element, operands[1].element);
   if (op == "where") {
-    commonType(region, operands.drop_front());
+    commonType(setting, operands.drop_front());
     Value condition = as(0, DType::named("bool")).value, onTrue = as(1, result).value;
     return {b.select(condition, onTrue, as(2, result).value), &result};
   }
 
-  const DType &common = commonType(region, operands);
+  const DType &common = commonType(setting, operands);
   bool inspects = result.isBool() || op == "exponent";
   const DType &dtype = inspects ? common : result, &wide = arithmeticType(dtype);
   if (dtype.kind == DType::Kind::Packed || (dtype.kind == DType::Kind::Float8 && !inspects))
@@ -101,10 +108,10 @@ TypedValue importPointwise(Builder &b, const RegionGraph &region, const RegionNo
   SmallVector<Value> values;
   for (auto [position, operand] : llvm::enumerate(operands)) {
     TypedValue element =
-        keepsPrecision(region, op, position, operand) ? operand.element : as(position, dtype);
+        keepsPrecision(setting, op, position, operand) ? operand.element : as(position, dtype);
     values.push_back(convert(b, element, wide).value);
   }
-  if (region.onGpu && op == "div" && operands[1].onHost) {
+  if (setting.onGpu && op == "div" && operands[1].onHost) {
     // Eager multiplies by the reciprocal, which it works out in double precision.
     TypedValue divisor = as(1, DType::named("float64"));
     divisor.value = b.binary<arith::DivFOp>(b.real(b.getF64Type(), 1), divisor.value);
@@ -113,7 +120,7 @@ TypedValue importPointwise(Builder &b, const RegionGraph &region, const RegionNo
   }
 
   Value value = dtype.isIntegral() ? importIntegerOp(b, op, dtype, values)
-                                   : importFloatOp(b, op, region.onGpu, values);
+                                   : importFloatOp(b, op, setting.onGpu, values);
   if (!value)
     unsupported("{0} of {1} is not supported", op, dtype.name);
   return inspects ? TypedValue{value, &result} : convert(b, {value, &wide}, result);

@@ -5,9 +5,18 @@
 
 namespace fly {
 
+/// What eager's results depend on, besides an op's operands.
+struct EagerSetting {
+  /// On a GPU it rounds some scalars differently.
+  bool onGpu = false;
+  const DType *defaultFloat = nullptr;
+};
+
 struct PointwiseOperand {
   /// Within one kind of dtype, an earlier rank decides the result's.
   enum class Rank : uint8_t { Tensor, ZeroDim, Number };
+  /// Of a value of the graph.
+  static Rank rankOf(Value value);
 
   TypedValue element;
   Rank rank = Rank::Tensor;
@@ -16,8 +25,8 @@ struct PointwiseOperand {
   bool singleElement = false;
 };
 
-/// Applies `node`, an elementwise op of `region`, to one element of each operand.
-TypedValue importPointwise(Builder &builder, const RegionGraph &region, const RegionNode &node,
+/// Applies a `graph.elementwise` or a `graph.convert` to one element of each operand.
+TypedValue importPointwise(Builder &builder, const EagerSetting &setting, Operation *graphOp,
                            ArrayRef<PointwiseOperand> operands);
 
 /// An op on operands of one integer or bool dtype. Comparisons give `i1`. Null if there is none.

@@ -1,5 +1,7 @@
 #include "Import/Specialization.h"
 
+#include "Support/Error.h"
+
 namespace fly {
 namespace {
 
@@ -34,52 +36,41 @@ SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t
   return llvm::map_to_vector(shape, [&](const SizeFormula &size) { return size.evaluate(sizes); });
 }
 
-std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product) {
-  ArrayRef<SizeFormula> matrix = ArrayRef(product.shape).take_back(2);
-  int64_t side = ProductOptions(product).weight;
-  return {matrix[1 - side], matrix[side]};
+int64_t typicalBatch(const KernelInterface::Product &product, ArrayRef<int64_t> sizes) {
+  return static_cast<int64_t>(
+      llvm::PowerOf2Ceil(std::clamp<int64_t>(product.batch.evaluate(sizes), 1, kLargestBatch)));
 }
 
-Specializer::Specializer(const RegionGraph &region)
-    : region(region), worthFixingUpTo(region.symbolCount), mustFix(region.symbolCount) {
-  auto worthFixing = [&](const SizeFormula &size, int64_t upTo) {
-    forEachSymbol(size, [&](int64_t symbol) {
-      worthFixingUpTo.at(symbol) = std::max(worthFixingUpTo.at(symbol), upTo);
-    });
-  };
-  for (const RegionNode &node : region.nodes) {
-    if (!llvm::is_contained(distinctShapes, node.shape))
-      distinctShapes.push_back(node.shape);
-    auto isUnit = [](const SizeFormula &size) { return size == SizeFormula::constant(1); };
-    ArrayRef<SizeFormula> inner = ArrayRef(node.shape).drop_while(isUnit);
-    for (const SizeFormula &size : inner.drop_front(inner.empty() ? 0 : 1))
-      worthFixing(size, std::numeric_limits<int64_t>::max());
-    if (node.op == "index" || node.op == "gather")
-      for (const SizeFormula &size : region.nodes[node.operands.front().value].shape)
-        worthFixing(size, kSmallTable);
-    // Index expressions have no minimum or maximum.
-    for (const SizeFormula &size : llvm::concat<const SizeFormula>(node.shape, node.sizes))
-      size.walk([&](const SizeFormula &part) {
-        if (part.kind == SizeFormula::Kind::Min || part.kind == SizeFormula::Kind::Max)
-          forEachSymbol(part, [&](int64_t symbol) { mustFix.at(symbol) = true; });
+Specializer::Specializer(const KernelInterface &kernel)
+    : kernel(kernel), worthFixingUpTo(kernel.symbolCount) {
+  constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
+  auto worthFixing = [&](ArrayRef<SizeFormula> sizes, int64_t upTo) {
+    for (const SizeFormula &size : sizes)
+      forEachSymbol(size, [&](int64_t symbol) {
+        worthFixingUpTo.at(symbol) = std::max(worthFixingUpTo.at(symbol), upTo);
       });
+  };
+  for (ArrayRef<SizeFormula> shape : kernel.shapes) {
+    auto isUnit = [](const SizeFormula &size) { return size == SizeFormula::constant(1); };
+    ArrayRef<SizeFormula> inner = shape.drop_while(isUnit);
+    worthFixing(inner.drop_front(inner.empty() ? 0 : 1), kAny);
   }
-  if (const RegionNode *product = region.product()) {
-    auto [batch, rows] = batchAndRows(*product);
-    forEachSymbol(batch, [&](int64_t symbol) { worthFixingUpTo.at(symbol) = 0; });
-    for (const SizeFormula &size : {rows, region.nodes[product->operands[0].value].shape.back()})
-      worthFixing(size, std::numeric_limits<int64_t>::max());
+  for (const ShapeFormula &table : kernel.tables)
+    worthFixing(table, kSmallTable);
+  if (const std::optional<KernelInterface::Product> &product = kernel.product) {
+    forEachSymbol(product->batch, [&](int64_t symbol) { worthFixingUpTo.at(symbol) = 0; });
+    worthFixing({product->rows, product->depth}, kAny);
   }
 }
 
 void Specializer::checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const {
-  if (inputs.size() != region.inputs.size())
-    fail("the kernel takes {0} tensors, but got {1}", region.inputs.size(), inputs.size());
+  if (inputs.size() != kernel.inputs.size())
+    fail("the kernel takes {0} tensors, but got {1}", kernel.inputs.size(), inputs.size());
   for (auto [position, input] : llvm::enumerate(inputs)) {
-    const RegionNode &node = region.nodes[region.inputs[position]];
-    SmallVector<int64_t> expected = evaluateShape(node.shape, sizes);
-    if (input.dtype != node.dtype || input.sizes != ArrayRef(expected))
-      fail("input {0} should be {1}{2}, but is {3}{4}", position, node.dtype->name,
+    const KernelInterface::Input &wanted = kernel.inputs[position];
+    SmallVector<int64_t> expected = evaluateShape(wanted.shape, sizes);
+    if (input.dtype != wanted.dtype || input.sizes != ArrayRef(expected))
+      fail("input {0} should be {1}{2}, but is {3}{4}", position, wanted.dtype->name,
            formatShape(expected), input.dtype->name, formatShape(input.sizes));
   }
 }
@@ -90,8 +81,8 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
   result.general = general;
   // Kernels take every symbolic size to be positive.
   bool someEmpty = false;
-  std::vector<bool> needed = mustFix;
-  for (const ShapeFormula &shape : distinctShapes) {
+  std::vector<bool> needed(sizes.size());
+  for (const ShapeFormula &shape : kernel.shapes) {
     uint64_t count = 1;
     for (const SizeFormula &formula : shape) {
       int64_t size = formula.evaluate(sizes);
@@ -121,7 +112,7 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
 Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) {
   checkInputs(inputs, sizes);
   Specialization layout = describe(inputs, sizes, /*general=*/false);
-  if (layoutsSeen.size() < (region.product() ? kMaxProductLayouts : kMaxLayouts))
+  if (layoutsSeen.size() < (kernel.product ? kMaxProductLayouts : kMaxLayouts))
     layoutsSeen.insert(layout);
   return specialize(inputs, sizes, !layoutsSeen.contains(layout));
 }
@@ -130,11 +121,10 @@ Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int
                                        bool general) const {
   checkInputs(inputs, sizes);
   Specialization result = describe(inputs, sizes, general);
-  for (auto [node, input] : llvm::zip_equal(region.inputs, inputs))
-    result.alignments.push_back(region.nodes[node].op == "input" ? input.alignment() : 1);
-  if (const RegionNode *product = region.product())
-    result.batch = static_cast<int64_t>(llvm::PowerOf2Ceil(
-        std::clamp<int64_t>(batchAndRows(*product).first.evaluate(sizes), 1, kLargestBatch)));
+  for (auto [wanted, input] : llvm::zip_equal(kernel.inputs, inputs))
+    result.alignments.push_back(wanted.isHostScalar ? 1 : input.alignment());
+  if (kernel.product)
+    result.batch = typicalBatch(*kernel.product, sizes);
   return result;
 }
 

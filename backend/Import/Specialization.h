@@ -1,13 +1,13 @@
 #pragma once
 
-#include "Import/Region.h"
+#include "Import/KernelInterface.h"
 #include "Support/TensorView.h"
 
 #include <set>
 
 namespace fly {
 
-/// What a kernel may assume about a launch, beyond its region.
+/// What a kernel may assume about a launch, beyond its graph.
 struct Specialization {
   struct Stride {
     enum class Kind : uint8_t {
@@ -45,9 +45,9 @@ struct Specialization {
 /// The batch of a product is never built in.
 class Specializer {
 public:
-  explicit Specializer(const RegionGraph &region);
+  explicit Specializer(const KernelInterface &kernel);
 
-  /// Throws if the inputs are not what the region takes.
+  /// Throws if the inputs are not what the kernel takes.
   Specialization specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes);
   /// The same, whatever launches came before.
   Specialization specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes,
@@ -57,19 +57,17 @@ private:
   void checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const;
   Specialization describe(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes, bool general) const;
 
-  const RegionGraph &region;
-  std::vector<ShapeFormula> distinctShapes;
-  /// By symbol: the largest value that is worth building in, and whether it has to be.
+  const KernelInterface &kernel;
+  /// By symbol: the largest value that is worth building in.
   std::vector<int64_t> worthFixingUpTo;
-  std::vector<bool> mustFix;
   std::set<Specialization> layoutsSeen;
 };
 
 /// The largest batch that has a kernel of its own, and the elements from which a kernel is `wide`.
 constexpr int64_t kLargestBatch = 1 << 20, kNarrowLimit = int64_t(1) << 31;
 
-/// The sizes of a product's result that count activations, and that count rows of weights.
-std::pair<const SizeFormula &, const SizeFormula &> batchAndRows(const RegionNode &product);
+/// The class of a product's batch: the power of two that it is rounded up to.
+int64_t typicalBatch(const KernelInterface::Product &product, ArrayRef<int64_t> sizes);
 
 SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t> sizes);
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "Dialect/Builder.h"
-#include "Import/Region.h"
+#include "Import/Refusal.h"
 
 namespace fly {
 

@@ -3,6 +3,7 @@
 
 #include "Runtime/Executable.h"
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -19,6 +20,27 @@ struct Example {
   bool general = false;
 };
 
+/// What a framework does to its graph to call our kernels. It knows its nodes by their ids.
+struct FusedGraph {
+  /// A call of a region, or else a reshape.
+  struct Step {
+    std::string description;
+    /// An earlier step and one of its results, or -1 and a node.
+    std::vector<std::pair<int64_t, int64_t>> inputs;
+    /// The graph's size symbols that a region takes.
+    std::vector<int64_t> symbols;
+    /// Of a reshape, in the graph's symbols.
+    std::vector<SizeFormula> shape;
+    /// As a `graph.launch` has them.
+    std::vector<int64_t> ids, replaces, sources;
+  };
+
+  std::vector<Step> steps;
+  /// Why nodes were refused.
+  std::map<int64_t, std::string> reasons;
+};
+
+/// A region is a `graph.kernel`, and is known by its description (Driver/Description.h).
 class Regions {
 public:
   /// What must be known of a region before its first call.
@@ -28,17 +50,27 @@ public:
     int64_t sizeCount, integerCount;
   };
 
-  struct Rejection {
-    int64_t node;
-    std::string reason;
-    /// True if the program is wrong; false if another compiler may take the node.
-    bool eagerRefuses;
+  /// What a caller that traces must know of it.
+  struct Interface {
+    struct Output {
+      std::string dtype;
+      /// The dimensions from the outermost in memory to the innermost.
+      std::vector<int64_t> order;
+    };
+    std::string device;
+    int64_t sizeCount;
+    /// Of every output.
+    std::vector<SizeFormula> shape;
+    std::vector<Output> outputs;
+    bool hasProduct;
   };
 
   /// The IR that a call runs.
   struct Sources {
     struct Kernel {
       std::string text;
+      /// The same, with the user's source lines.
+      std::string located;
       /// Its arguments of type `index`.
       std::vector<int64_t> sizes;
     };
@@ -47,11 +79,19 @@ public:
     bool unfused = false;
   };
 
-  /// A region's digest, and then the region in Base64: Inductor pastes it into C++ unescaped. So
-  /// the call of an op says all about its kernels.
-  virtual std::string describe(std::string_view region) = 0;
+  /// Takes the text of a module of the graph dialect.
+  virtual FusedGraph fuse(std::string_view module) = 0;
+
+  /// These give the description of the same region: on another device, with its tensors in another
+  /// order, and with another schedule for the batch that these sizes make.
+  virtual std::string onDevice(std::string_view description, const std::string &device,
+                               Integers hostScalars) = 0;
+  virtual std::string reordered(std::string_view description, Integers order) = 0;
+  virtual std::string withVariant(std::string_view description, Integers sizes,
+                                  int64_t variant) = 0;
+
   virtual Signature signatureOf(std::string_view description) = 0;
-  virtual std::optional<Rejection> check(std::string_view description, const Example &example) = 0;
+  virtual Interface interfaceOf(std::string_view description) = 0;
   virtual Sources sourcesOf(std::string_view description, const std::string &chip,
                             const Example &example) = 0;
 

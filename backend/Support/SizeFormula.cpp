@@ -1,29 +1,8 @@
 #include "Support/SizeFormula.h"
 
-#include "Support/Json.h"
-
 namespace fly {
-namespace {
 
 using Kind = SizeFormula::Kind;
-
-constexpr std::pair<Kind, StringLiteral> kOperators[] = {
-    {Kind::Add, "+"},    {Kind::Multiply, "*"}, {Kind::FloorDivide, "//"},
-    {Kind::Modulo, "%"}, {Kind::Min, "min"},    {Kind::Max, "max"}};
-
-} // namespace
-
-SizeFormula formulaOfJson(const json::Value &source) {
-  if (!source.getAsArray())
-    return SizeFormula::constant(asInteger(source));
-  const json::Array &parts = asArray(source);
-  if (parts.size() == 2 && parts[0] == "s")
-    return {Kind::Symbol, asInteger(parts[1]), {}};
-  for (auto [kind, spelling] : kOperators)
-    if (parts.size() == 3 && asString(parts[0]) == spelling)
-      return {kind, 0, {formulaOfJson(parts[1]), formulaOfJson(parts[2])}};
-  fail("malformed size {0}", source);
-}
 
 SizeFormula formulaOfAffine(AffineExpr expr) {
   if (auto number = dyn_cast<AffineConstantExpr>(expr))

@@ -3,6 +3,8 @@
 //   fly-torch-opt --fly-tile-pipeline=chip=sm_90 kernel.mlir
 #include "Driver/Stages.h"
 #include "Driver/Targets.h"
+#include "Fusion/Passes.h"
+#include "Import/ImportPass.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 
@@ -10,7 +12,10 @@ int main(int argc, char **argv) {
   llvm::cl::opt<std::string> chip("chip", llvm::cl::desc("The chip of passes that name none"),
                                   llvm::cl::init("cpu"));
   fly::registerPasses(chip.getValue());
+  fly::graph::registerFusionPasses();
+  fly::registerImportPass();
   mlir::DialectRegistry registry;
+  registry.insert<fly::graph::GraphDialect>();
   fly::registerDialects(registry);
   for (llvm::StringRef known : fly::knownChips())
     fly::createTarget(known)->registerDialects(registry);

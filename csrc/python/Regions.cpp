@@ -28,6 +28,20 @@ struct Example {
   bool general;
 };
 
+/// As `fly_torch._frontend.sizes` has them.
+py::list formulasOf(const std::vector<runtime::SizeFormula> &sizes) {
+  constexpr std::array kNames = {"", "s", "+", "*", "//", "%", "min", "max"};
+  py::list formulas;
+  for (const runtime::SizeFormula &size : sizes) {
+    py::list parts = formulasOf(size.operands);
+    if (size.operands.empty())
+      parts.append(size.value);
+    parts.insert(0, kNames.at(static_cast<size_t>(size.kind)));
+    formulas.append(size.isConstant() ? py::object(parts[1]) : py::tuple(parts));
+  }
+  return formulas;
+}
+
 py::bytes buildExecutable(const std::string &description, const std::string &chip,
                           const std::vector<const Example *> &examples) {
   std::vector<runtime::Example> views;
@@ -48,24 +62,58 @@ void bindRegions(py::module_ &module) {
   py::class_<Example>(module, "Example")
       .def(py::init<std::vector<Layout>, std::vector<int64_t>, bool>(), py::arg("layouts"),
            py::arg("sizes"), py::arg("general") = false);
-  py::class_<Regions::Rejection>(module, "Rejection")
-      .def_readonly("node", &Regions::Rejection::node)
-      .def_readonly("reason", &Regions::Rejection::reason)
-      .def_readonly("eager_refuses", &Regions::Rejection::eagerRefuses);
+  using Step = runtime::FusedGraph::Step;
+  py::class_<Step>(module, "FusedStep")
+      .def_readonly("description", &Step::description)
+      .def_readonly("inputs", &Step::inputs)
+      .def_readonly("symbols", &Step::symbols)
+      .def_property_readonly("shape", [](const Step &step) { return formulasOf(step.shape); })
+      .def_readonly("ids", &Step::ids)
+      .def_readonly("replaces", &Step::replaces)
+      .def_readonly("sources", &Step::sources);
+  py::class_<runtime::FusedGraph>(module, "FusedGraph")
+      .def_readonly("steps", &runtime::FusedGraph::steps)
+      .def_readonly("reasons", &runtime::FusedGraph::reasons);
+  using Interface = Regions::Interface;
+  py::class_<Interface::Output>(module, "Output")
+      .def_readonly("dtype", &Interface::Output::dtype)
+      .def_readonly("order", &Interface::Output::order);
+  py::class_<Interface>(module, "Interface")
+      .def_readonly("device", &Interface::device)
+      .def_readonly("size_count", &Interface::sizeCount)
+      .def_property_readonly("shape", [](const Interface &each) { return formulasOf(each.shape); })
+      .def_readonly("outputs", &Interface::outputs)
+      .def_readonly("has_product", &Interface::hasProduct);
   py::class_<Regions::Sources::Kernel>(module, "Source")
       .def_readonly("text", &Regions::Sources::Kernel::text)
+      .def_readonly("located", &Regions::Sources::Kernel::located)
       .def_readonly("sizes", &Regions::Sources::Kernel::sizes);
   py::class_<Regions::Sources>(module, "Sources")
       .def_readonly("kernels", &Regions::Sources::kernels)
       .def_readonly("unfused", &Regions::Sources::unfused);
 
+  using Integers = std::vector<int64_t>;
+  module.def("fuse", [](const std::string &text) { return regions().fuse(text); }, WithoutGil());
   module.def(
-      "describe", [](const std::string &region) { return regions().describe(region); },
+      "interface_of",
+      [](const std::string &description) { return regions().interfaceOf(description); },
       WithoutGil());
   module.def(
-      "check_region",
-      [](const std::string &description, const Example &example) {
-        return regions().check(description, example.view());
+      "on_device",
+      [](const std::string &description, const std::string &device, const Integers &hostScalars) {
+        return regions().onDevice(description, device, hostScalars);
+      },
+      WithoutGil());
+  module.def(
+      "reordered",
+      [](const std::string &description, const Integers &order) {
+        return regions().reordered(description, order);
+      },
+      WithoutGil());
+  module.def(
+      "with_variant",
+      [](const std::string &description, const Integers &sizes, int64_t variant) {
+        return regions().withVariant(description, sizes, variant);
       },
       WithoutGil());
   module.def(

@@ -60,21 +60,44 @@ class Example:
         self, layouts: Sequence[Layout], sizes: Sequence[int], general: bool = False
     ) -> None: ...
 
-class Rejection:
-    node: int
-    reason: str
-    eager_refuses: bool
+class FusedStep:
+    description: str
+    inputs: list[tuple[int, int]]
+    symbols: list[int]
+    shape: list[Any]
+    ids: list[int]
+    replaces: list[int]
+    sources: list[int]
+
+class FusedGraph:
+    steps: list[FusedStep]
+    reasons: dict[int, str]
+
+class Output:
+    dtype: str
+    order: list[int]
+
+class Interface:
+    device: str
+    size_count: int
+    shape: list[Any]
+    outputs: list[Output]
+    has_product: bool
 
 class Source:
     text: str
+    located: str
     sizes: list[int]
 
 class Sources:
     kernels: list[Source]
     unfused: bool
 
-def describe(region: str) -> str: ...
-def check_region(description: str, example: Example) -> Rejection | None: ...
+def fuse(module: str) -> FusedGraph: ...
+def interface_of(description: str) -> Interface: ...
+def on_device(description: str, device: str, host_scalars: Sequence[int]) -> str: ...
+def reordered(description: str, order: Sequence[int]) -> str: ...
+def with_variant(description: str, sizes: Sequence[int], variant: int) -> str: ...
 def sources_of(description: str, chip: str, example: Example) -> Sources: ...
 def build_executable(description: str, chip: str, examples: Sequence[Example]) -> bytes: ...
 

@@ -9,6 +9,7 @@ from fly_torch._formats import codebook, ggml, integer, microscaling
 from fly_torch._formats.format import Format
 
 FORMATS = microscaling.FORMATS | integer.FORMATS | codebook.FORMATS | ggml.FORMATS
+_BUILT_IN = frozenset(FORMATS)
 
 
 def register_format(
@@ -31,6 +32,11 @@ def register_format(
     if name.startswith("fly."):
         raise ValueError(f"names such as {name!r} are kept for the formats of later releases")
     FORMATS[name] = Format(decode, quantize, stacks=False)
+
+
+def any_registered() -> bool:
+    """Whether the user has added a format."""
+    return not _BUILT_IN.issuperset(FORMATS)
 
 
 def find_format(name: str) -> Format:

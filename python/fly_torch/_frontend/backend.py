@@ -16,15 +16,15 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
 
-from fly_torch import _C, _native
+from fly_torch import _C, _formats, _native
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
 
 
 @functools.cache
 def _build_identity() -> str:
-    """Changes whenever the regions that we write, or how they are read, may."""
+    """Changes whenever our kernels may, or the built-in formats that they hold."""
     digest = hashlib.sha256(_C.build_id().encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
@@ -123,7 +123,11 @@ def compile_graph(
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
     patches = with_our_pass(patches, strict, record)
-    compiled = compile_fx(module, example_inputs, config_patches=patches, **compile_options)
+    # AOTAutograd's cache is asked before our pass, and knows a user's format by its name alone.
+    # Inductor's is asked after, when the graph holds the format's decode.
+    uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    with torch._functorch.config.patch(uncached if _formats.any_registered() else {}):
+        compiled = compile_fx(module, example_inputs, config_patches=patches, **compile_options)
     return _without_subclasses(compiled, example_inputs)
 
 

@@ -1,83 +1,95 @@
-"""Turns a plain-PyTorch function into a graph of nothing but our kernels and views."""
+"""Traces the plain-PyTorch functions that define the direct ops."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._inductor.decomposition import select_decomp_table
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from fly_torch._frontend.direct_ops import Body
+from fly_torch._frontend.fakes import Spec
 from fly_torch._frontend.graph_editor import call_before
-from fly_torch._frontend.products import PRODUCTS
-from fly_torch._frontend.rewrite import rewrite_graph
-from fly_torch._ops import is_direct_op
-from fly_torch._ops.checks import Spec
+from fly_torch._frontend.isolation import isolated
+from fly_torch._frontend.sizes import expr_of
+
+aten = torch.ops.aten
 
 _EXAMPLE_ROWS = 2
+# Inductor would take some of these apart.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
-@dataclass(frozen=True)
-class Body:
-    """`function(*settings, *tensors)`. The first `batched` tensors share any number of rows."""
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A body as a graph on the CPU, which needs no device and cannot disturb a stream's capture."""
 
-    function: Callable[..., Sequence[Tensor]]
-    settings: tuple[Any, ...]
-    batched: int = 0
-
-    def graph(self, tensors: Sequence[Tensor]) -> GraphModule:
-        specs = [Spec.of(each) for each in tensors]
-        specs[: self.batched] = [Spec(dtype, shape[1:]) for dtype, shape in specs[: self.batched]]
-        with _disable_current_modes(), unset_fake_temporarily():
-            return _trace(self, tuple(specs))
+    module: GraphModule
+    # The symbol for the rows of the batched tensors. With none, the graph has the caller's symbols.
+    rows: sympy.Symbol | None = None
 
 
 def _build_in_tables(module: GraphModule) -> None:
     """Makes constants of the tensors that a function reads from around it."""
-    lift = torch.ops.aten.lift_fresh_copy.default
+    lift = aten.lift_fresh_copy.default
     for table in module.graph.find_nodes(op="get_attr"):
         for user in [each for each in table.users if each.target is not lift]:
             user.replace_input_with(table, call_before(user, lift, table))
 
 
-@functools.lru_cache(1024)
-def _trace(body: Body, specs: tuple[Spec, ...]) -> GraphModule:
-    """On the CPU, which needs no device and cannot disturb a stream's capture."""
-    environment = ShapeEnv()
-    source = ConstantSource("rows")
-    symbol = environment.create_symbol(_EXAMPLE_ROWS, source, DimDynamic.DYNAMIC)
-    rows: Any = environment.create_symintnode(symbol, hint=_EXAMPLE_ROWS, source=source)
+def _trace(body: Body, specs: Sequence[Spec], mode: FakeTensorMode) -> GraphModule:
+    """The graph takes the tensors, and then the settings that are symbolic."""
+    symbolic = [at for at, each in enumerate(body.settings) if isinstance(each, torch.SymInt)]
 
-    def function(*tensors: Tensor) -> list[Tensor]:
-        results = body.function(*body.settings, *tensors)
+    def function(*args: Any) -> list[Tensor]:
+        given = dict(zip(symbolic, args[len(specs) :], strict=True))
+        settings = [given.get(at, each) for at, each in enumerate(body.settings)]
+        results = body.function(*settings, *args[: len(specs)])
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
-    table = {op: rule for op, rule in select_decomp_table().items() if op not in PRODUCTS}
-    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    with mode, enable_python_dispatcher(), torch.no_grad():
-        examples = [
-            Spec(dtype, (rows, *shape) if position < body.batched else shape).empty("cpu")
-            for position, (dtype, shape) in enumerate(specs)
-        ]
+    table = {op: rule for op, rule in select_decomp_table().items() if op not in _PRODUCTS}
+    with mode, enable_python_dispatcher():
+        examples = [*(spec.empty("cpu") for spec in specs), *(body.settings[at] for at in symbolic)]
         functional = dispatch_functionalize(function, FunctionalTensorMode())
         module: GraphModule = make_fx(functional, table)(*examples)
         _build_in_tables(module)
-        fallbacks = rewrite_graph(module.graph, strict=False, takes_all=True)
-    if fallbacks:
-        raise ValueError(f"the compiler cannot take {fallbacks[0].op}, as {fallbacks[0].reason}")
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            raise ValueError("a table of over 4,096 elements must be one of the parts")
-        if is_direct_op(node.target):
-            raise ValueError(f"a format may call fly.unpack, but not {node.target}")
-    assert not environment.replacements, "the graph must serve any number of rows"
+    module.graph.eliminate_dead_code()
     return module
+
+
+@functools.lru_cache(1024)
+def _trace_for_any_rows(body: Body, specs: tuple[Spec, ...]) -> Traced:
+    environment = ShapeEnv()
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    (rows,) = mode.from_tensor(torch.empty(_EXAMPLE_ROWS), symbolic_context=dynamic).shape
+    batched = [Spec(dtype, (rows, *shape)) for dtype, shape in specs[: body.batched]]
+    module = _trace(body, [*batched, *specs[body.batched :]], mode)
+    assert not environment.replacements, "the graph must serve any number of rows"
+    return Traced(module, expr_of(rows))
+
+
+def trace_body(body: Body, tensors: Sequence[Tensor]) -> Traced:
+    """Traces once for each layout of the sizes besides the rows, unless those are symbolic too."""
+
+    def settle(value: Any) -> Any:
+        is_known = isinstance(value, torch.SymInt) and expr_of(value).is_Integer
+        return int(value) if is_known else value
+
+    body = replace(body, settings=tuple(map(settle, body.settings)))
+    whole = [Spec(each.dtype, tuple(map(settle, each.shape))) for each in tensors]
+    specs = [Spec(dtype, shape[at < body.batched :]) for at, (dtype, shape) in enumerate(whole)]
+    values = [*body.settings, *(size for spec in specs for size in spec.shape)]
+    with isolated():
+        if any(isinstance(each, torch.SymInt) for each in values):
+            return Traced(_trace(body, whole, tensors[0].fake_mode))  # type: ignore[attr-defined]
+        return _trace_for_any_rows(body, tuple(specs))

@@ -1,15 +1,13 @@
 """The private ops through which a graph calls our kernels (csrc/ops/RegionOps.cpp)."""
 
-import base64
 import functools
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from fly_torch import _C, _ops  # noqa: F401 (it defines the ops)
+from fly_torch import _C
 from fly_torch._frontend.sizes import dense_strides, evaluate
 
 _MAX_FIXED_TENSORS = 8
@@ -32,20 +30,39 @@ class Call:
             return Call(description, args[:-1], args[-1])
         return Call(description, args, [])
 
-    @staticmethod
-    def of_region(region: dict[str, Any], tensors: Sequence[Any], numbers: Sequence[Any]) -> "Call":
-        text = json.dumps(region, separators=(",", ":"))
-        return Call(_C.describe(text), tensors, numbers)
+    @property
+    def digest(self) -> str:
+        """The same for like kernels, wherever the user wrote them."""
+        return self.description[:_DIGEST_LENGTH]
 
     @functools.cached_property
-    def region(self) -> dict[str, Any]:
-        region: dict[str, Any] = json.loads(base64.b64decode(self.description[_DIGEST_LENGTH:]))
-        return region
+    def interface(self) -> _C.Interface:
+        return _C.interface_of(self.description)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.interface.device)
+
+    @property
+    def symbol_count(self) -> int:
+        """The first of the numbers are this many sizes."""
+        return self.interface.size_count
+
+    def on_device(self, device: torch.device) -> "Call":
+        """Of a call that was traced on the CPU, and now has its real tensors."""
+        if device.type == "cpu":
+            return self
+        on_host = [at for at, each in enumerate(self.tensors) if each.device.type == "cpu"]
+        return replace(self, description=_C.on_device(self.description, str(device), on_host))
+
+    def reordered(self, order: Sequence[int]) -> "Call":
+        tensors = [self.tensors[position] for position in order]
+        return Call(_C.reordered(self.description, order), tensors, self.numbers)
 
     def pack(self) -> tuple[Any, tuple[Any, ...]]:
         """The cheapest op that serves, and its arguments."""
         count, numbers = len(self.tensors), list(self.numbers)
-        several = len(self.region["outputs"]) > 1
+        several = len(self.interface.outputs) > 1
         if several or not 0 < count <= _MAX_FIXED_TENSORS:
             # Inductor's C++ wrapper cannot take a list of one result.
             op = torch.ops.fly._run if several else torch.ops.fly._run_any
@@ -59,19 +76,19 @@ class Call:
             _C.Layout(each.data_ptr(), str(each.dtype).split(".")[1], each.shape, each.stride())
             for each in self.tensors
         ]
-        return _C.Example(layouts, self.numbers[: self.region["symbols"]])
+        return _C.Example(layouts, self.numbers[: self.symbol_count])
 
     def allocate_outputs(self) -> list[torch.Tensor]:
-        kind = self.region["device"]
-        device = torch.device(kind if kind == "cpu" else f"{kind}:{self.region['device_index']}")
-        outputs = []
-        for output in self.region["outputs"]:
-            node = self.region["nodes"][output["node"]]
-            shape = [evaluate(size, self.numbers) for size in node["shape"]]
-            strides = dense_strides(shape, output["order"])
-            dtype = getattr(torch, node["dtype"])
-            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-        return outputs
+        shape = [evaluate(size, self.numbers.__getitem__) for size in self.interface.shape]
+        return [
+            torch.empty_strided(
+                shape,
+                dense_strides(shape, output.order),
+                dtype=getattr(torch, output.dtype),
+                device=self.device,
+            )
+            for output in self.interface.outputs
+        ]
 
 
 RunKernel = Callable[[Call], list[torch.Tensor]]

@@ -40,7 +40,7 @@ def _on_main_thread() -> bool:
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     with _one_at_a_time, contextlib.ExitStack() as undo:
         while torch._C._len_torch_function_stack():
             undo.callback(torch.overrides._push_mode, torch.overrides._pop_mode())
@@ -87,7 +87,7 @@ def plan_with(module: str) -> None:
 
     @never_traced
     def plan(op: str, arguments: list[Any]) -> _C.Program:
-        with _isolated():
+        with isolated():
             planner: Callable[..., _C.Program] = _import_whole(module).plan
             return planner(op, arguments)
 

@@ -55,7 +55,7 @@ class _Job:
     @staticmethod
     def of(node: Node) -> "_Job":
         call = Call.unpack(*map_arg(node.args, _value_of))
-        arguments = Arguments.of(call.tensors, call.numbers[: call.region["symbols"]])
+        arguments = Arguments.of(call.tensors, call.numbers[: call.symbol_count])
         device = nodes.tensors_of(node)[0].device
         return _Job(call.description, arguments, device, nodes.source_line(node))
 

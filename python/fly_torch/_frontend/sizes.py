@@ -1,4 +1,4 @@
-"""Symbolic sizes as the formulas that a region stores (backend/Support/SizeFormula.h)."""
+"""Symbolic sizes, as formulas of integer arithmetic."""
 
 import functools
 import operator
@@ -7,11 +7,14 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Size: TypeAlias = int | torch.SymInt
-# An integer, ["s", symbol] or [operator, left, right].
+# An integer, ("s", symbol) or (operator, left, right).
 Formula: TypeAlias = Any
+# Where a size symbol's value is found: a node that is that integer, or a tensor's dimension.
+SymbolSource: TypeAlias = tuple[Node, int | None]
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -37,34 +40,49 @@ class UnsupportedError(Exception):
     """An op stays with Inductor, for the reason given."""
 
 
-def to_formula(size: Size, number_of: Callable[[sympy.Symbol], int]) -> Formula:
+def expr_of(size: Size) -> sympy.Expr:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def find_symbols(graph: Graph) -> dict[sympy.Symbol, SymbolSource]:
+    sources: dict[sympy.Symbol, SymbolSource] = {}
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        is_dense = isinstance(value, torch.Tensor) and not value.is_nested
+        for dim, size in enumerate(value.shape) if is_dense else [(None, value)]:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                sources.setdefault(size.node.expr, (node, dim))
+    return sources
+
+
+def to_formula(size: sympy.Expr, name_of: Callable[[sympy.Symbol], Any]) -> Formula:
     def convert(expr: sympy.Expr) -> Formula:
         if expr.is_Integer:
             return int(expr)
         if expr.is_Symbol:
-            return ["s", number_of(expr)]
+            return "s", name_of(expr)
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             name, operands = "*", [expr.base] * int(expr.exp)
         elif type(expr).__name__ in _SYMPY_FUNCTIONS:
             name, operands = _SYMPY_FUNCTIONS[type(expr).__name__], expr.args
         else:
             raise UnsupportedError(f"the size {size} is not integer arithmetic")
-        return functools.reduce(lambda left, right: [name, left, right], map(convert, operands))
+        return functools.reduce(lambda left, right: (name, left, right), map(convert, operands))
 
-    return size if isinstance(size, int) else convert(size.node.expr)
+    return convert(size)
 
 
 def evaluate(
     formula: Formula,
-    symbols: Sequence[Any],
+    value_of_symbol: Callable[[Any], Any],
     combine: Callable[..., Any] = lambda function, left, right: function(left, right),
 ) -> Any:
     if isinstance(formula, int):
         return formula
     if formula[0] == "s":
-        return symbols[formula[1]]
+        return value_of_symbol(formula[1])
     return combine(
-        _OPERATORS[formula[0]], *(evaluate(part, symbols, combine) for part in formula[1:])
+        _OPERATORS[formula[0]], *(evaluate(part, value_of_symbol, combine) for part in formula[1:])
     )
 
 

@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import remove_from_cache
-from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule
 
 from fly_torch import _C
 from fly_torch._frontend.backend import compile_graph
 from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_list
+from fly_torch._frontend.direct_ops import DirectOp, direct_op_of
+from fly_torch._frontend.programs import run_definition
 from fly_torch._frontend.rewrite import Fallback
-from fly_torch._ops import is_direct_op
-from fly_torch._ops.planner import run_definition
 
 
 def run_natively(call: Call) -> list[torch.Tensor]:
@@ -29,7 +27,7 @@ def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:
     if sources.unfused:
         raise ValueError("at this batch size the product is left to the vendor's")
     (kernel,) = sources.kernels
-    return kernel.text, [*kernel.sizes, *call.numbers[call.region["symbols"] :]]
+    return kernel.text, [*kernel.sizes, *call.numbers[call.symbol_count :]]
 
 
 def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
@@ -41,7 +39,7 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
     def run_single(*args: Any) -> torch.Tensor:
         return run_list(*args)[0]
 
-    def definition_of(op: str) -> Callable[..., Any]:
+    def definition_of(op: DirectOp) -> Callable[..., Any]:
         return lambda *args, **kwargs: run_definition(op, run_kernel, *args, **kwargs)
 
     for each in module.modules():
@@ -49,9 +47,21 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
             for node in each.graph.nodes:
                 if is_kernel_call(node.target):
                     node.target = run_list if returns_list(node.target) else run_single
-                elif is_direct_op(node.target):
-                    node.target = definition_of(node.target.overloadpacket.__name__)
+                elif op := direct_op_of(node.target):
+                    node.target = definition_of(op)
             each.recompile()
+
+
+class _Boxed:
+    """As AOTAutograd calls a compiled graph."""
+
+    _boxed_call = True
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+
+    def __call__(self, args: Sequence[Any]) -> Any:
+        return self._module.forward(*args)
 
 
 def trace(
@@ -65,7 +75,7 @@ def trace(
 
     def interpret(module: GraphModule, *_: object, **__: object) -> Any:
         divert_kernels(module, run_kernel)
-        return make_boxed_func(module.forward)
+        return _Boxed(module)
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         with torch._functorch.config.patch(enable_autograd_cache=False):
@@ -90,4 +100,4 @@ def _own_code(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         try:
             yield traced
         finally:
-            remove_from_cache(traced)
+            torch._dynamo.reset_code(traced.__code__)

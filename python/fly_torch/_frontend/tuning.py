@@ -5,20 +5,16 @@ import functools
 import hashlib
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import sympy
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fly_torch import _C, _native
 from fly_torch._frontend.calls import Call
-from fly_torch._frontend.partition import Group
-from fly_torch._frontend.products import Product
-from fly_torch._frontend.region import Region, SymbolSource, write_region
+from fly_torch._frontend.isolation import isolated
 from fly_torch._frontend.sizes import example_of
 from fly_torch._frontend.translate.expr import value_of
 
@@ -34,21 +30,36 @@ def _zeros_like(node: Node) -> torch.Tensor:
     return storage.view(value.dtype).as_strided(sizes, strides)
 
 
-def _fastest(regions: list[Region]) -> int:
-    tensors = [_zeros_like(node) for node in regions[0].tensors]
-    numbers = regions[0].example_sizes() + [0] * len(regions[0].integers)
-    times = []
-    for region in regions:
-        op, args = Call(region.description, tensors, numbers).pack()
-        times.append(benchmarker.benchmark_gpu(functools.partial(op, *args)))
+def _example_sizes(call: Call) -> list[int]:
+    return [example_of(value_of(each)) for each in call.numbers[: call.symbol_count]]
+
+
+def with_variant(call: Call, variant: int) -> Call:
+    """For the sizes that were traced. Other batches keep their default schedules."""
+    description = _C.with_variant(call.description, _example_sizes(call), variant)
+    return Call(description, call.tensors, call.numbers)
+
+
+def _fastest(call: Call) -> int:
+    tensors = [_zeros_like(node) for node in call.tensors]
+    numbers = _example_sizes(call) + [0] * (len(call.numbers) - call.symbol_count)
+    calls = [
+        Call(with_variant(call, each).description, tensors, numbers) for each in range(_VARIANTS)
+    ]
+    chip = _C.device("hip" if torch.version.hip else "cuda", call.device.index).chip
+    examples = [calls[0].example()]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda each: _C.build_executable(each.description, chip, examples), calls))
+    packed = [each.pack() for each in calls]
+    times = [benchmarker.benchmark_gpu(functools.partial(op, *args)) for op, args in packed]
     _native.log(f"milliseconds of each schedule: {times}")
     return times.index(min(times))
 
 
-def _record_of(region: Region, device: torch.device) -> Path | None:
+def _record_of(call: Call) -> Path | None:
     folder = _C.cache_folder()
-    facts = (_C.build_id(), torch.cuda.get_device_name(device), region.description)
-    key = hashlib.sha256(repr((facts, region.example_sizes())).encode()).hexdigest()
+    facts = (_C.build_id(), torch.cuda.get_device_name(call.device), call.digest)
+    key = hashlib.sha256(repr((facts, _example_sizes(call))).encode()).hexdigest()
     return Path(folder, f"{key}.schedule") if folder else None
 
 
@@ -68,18 +79,15 @@ def _keep(record: Path, variant: int) -> None:
         os.replace(file.name, record)
 
 
-def tuned(product: Product, sources: dict[sympy.Symbol, SymbolSource]) -> Group:
-    """For the sizes that were traced. Other batches keep their default schedules."""
-    device = value_of(product.node).device
-    if device.type == "cpu":
-        return product.with_schedule()
-    groups = [product.with_schedule(product.example_batch(), each) for each in range(_VARIANTS)]
-    record = _record_of(write_region(groups[0], sources), device)
+def scheduled(call: Call, searches: bool) -> Call:
+    """Takes and gives a call whose arguments are nodes."""
+    if not searches or not call.interface.has_product or call.device.type == "cpu":
+        return call
+    record = _record_of(call)
     variant = _recall(record) if record else None
     if variant is None:
-        regions = [write_region(group, sources) for group in groups]
-        with unset_fake_temporarily(), _disable_current_modes(), torch.cuda.device(device):
-            variant = _fastest(regions)
+        with isolated(), torch.cuda.device(call.device):
+            variant = _fastest(call)
         if record:
             _keep(record, variant)
-    return groups[variant]
+    return with_variant(call, variant)

@@ -1,7 +1,7 @@
 """What each direct op computes. `run` compiles a body and gives its results; all else is a view."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,11 @@ from torch import Tensor
 
 from fly_torch import _formats
 from fly_torch._formats import bits as codes
-from fly_torch._frontend.bodies import Body
+from fly_torch._frontend.direct_ops import Body, Run
 from fly_torch._ops.checks import Shape
 
-Run = Callable[[Body, Sequence[Tensor]], Sequence[Tensor]]
-
 # What an index out of range means to the caller.
-FAULTS = {
+_FAULTS = {
     "pack": "a value does not fit its bits",
     "moe_linear": "an expert id or a stored index is out of range",
 }
@@ -146,6 +144,10 @@ def transposed_linear(
     run: Run, x: Tensor, parts: Sequence[Tensor], format: str, ids: Tensor | None, shape: Shape
 ) -> Sequence[Tensor]:
     return moe_linear(run, x, parts, format, ids, None, shape, transposed=True)
+
+
+def fault_of(op: str) -> str:
+    return f"fly::{op}: {_FAULTS.get(op, 'a stored index is out of range')}"
 
 
 def compute(

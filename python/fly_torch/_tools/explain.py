@@ -21,6 +21,8 @@ class KernelReport:
     mlir: str
     asm: str
     binary: bytes
+    # The same IR, with the lines of the user's code.
+    _located: str
     _chip: str
     _figures: Figures | None
 
@@ -37,17 +39,17 @@ class Report:
         lines = [f"kernels: {len(self.kernels)}, fallbacks: {len(self.fallbacks)}"]
         for kernel in self.kernels:
             lines += [f"\n{kernel!r}", *([str(kernel._figures)] if kernel._figures else [])]
-            lines.append(kernel.mlir.rstrip())
+            lines.append(kernel._located.rstrip())
         if self.fallbacks:
             lines += ["\nNot in our kernels:", *(f"  {fallback}" for fallback in self.fallbacks)]
         return "\n".join(lines)
 
 
 def _chip_of(call: Call) -> str:
-    if call.region["device"] == "cpu":
+    if call.device.type == "cpu":
         return "cpu"
     runtime = "hip" if torch.version.hip else "cuda"
-    return _C.device(runtime, call.region["device_index"]).chip
+    return _C.device(runtime, call.device.index).chip
 
 
 def _in_order_of(args: Sequence[Any], call: Call) -> Call:
@@ -59,15 +61,14 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
         return addresses.index(address) if address in addresses else len(addresses)
 
     order = sorted(range(len(call.tensors)), key=rank)
-    region = call.region | {"inputs": [call.region["inputs"][position] for position in order]}
-    return Call.of_region(region, [call.tensors[position] for position in order], call.numbers)
+    return call.reordered(order)
 
 
-def _compile(mlir: str, chip: str) -> KernelReport:
+def _compile(mlir: str, chip: str, located: str) -> KernelReport:
     built = _C.compile(mlir, chip)
     asm, sizes = built.assembly, (built.threads, built.turn_size, built.item_size)
     figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
-    return KernelReport(built.name, mlir, asm, built.binary, chip, figures)
+    return KernelReport(built.name, mlir, asm, built.binary, located, chip, figures)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
@@ -79,7 +80,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     if target is not None:
         _C.check_chip(str(target))
     # Each is IR and a chip, once and in order.
-    sources: dict[tuple[str, str], None] = {}
+    sources: dict[tuple[str, str], str] = {}
     unfused: list[Fallback] = []
 
     def run_and_record(call: Call) -> list[torch.Tensor]:
@@ -89,10 +90,11 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
         if imported.unfused:
             reason = "at this batch size the vendor's product of decoded weights is faster"
             unfused.append(Fallback("the matrix product", reason, "chosen at launch"))
-        sources.update(dict.fromkeys((kernel.text, chip) for kernel in imported.kernels))
+        for kernel in imported.kernels:
+            sources.setdefault((kernel.text, chip), kernel.located)
         return outputs
 
     _, fallbacks = trace(fn, args, run_and_record)
     with ThreadPoolExecutor() as pool:
-        kernels = list(pool.map(lambda source: _compile(*source), sources))
+        kernels = list(pool.map(lambda source: _compile(*source, sources[source]), sources))
     return Report(kernels, fallbacks + unfused)

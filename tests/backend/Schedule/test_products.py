@@ -8,7 +8,7 @@ import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
-from fly_torch._frontend.products import Product
+from fly_torch._frontend import tuning
 from fly_torch._tools.workloads import WORKLOADS
 from support.layouts import LAYOUTS, int8, random_layout, scales
 from support.products import assert_within_bound, check_linear, experts
@@ -111,12 +111,10 @@ def test_strided_and_unaligned_operands(target):
 @pytest.mark.parametrize("m", [3, 16, 70])
 def test_schedules_other_than_the_default(m, target, monkeypatch):
     make, decode = WORKLOADS["int4"]
-    parts, schedule = make(150, 640, "cpu"), Product.with_schedule
+    parts = make(150, 640, "cpu")
     for variant in range(1, 400, 23 if target == "cuda" else 131):
         monkeypatch.setattr(
-            Product,
-            "with_schedule",
-            lambda self, v=variant: schedule(self, self.example_batch(), v),
+            tuning, "scheduled", lambda call, searches, v=variant: tuning.with_variant(call, v)
         )
         check_linear(decode, parts, m, target, torch.float16 if variant % 2 else torch.bfloat16)
 

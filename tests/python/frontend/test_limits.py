@@ -6,7 +6,6 @@ import mmap
 import pytest
 import torch
 from fly_torch._frontend.calls import Call, is_kernel_call
-from fly_torch._frontend.partition import MAX_KERNEL_OPS
 from fly_torch._frontend.rewrite import rewrite_graph
 from fly_torch._frontend.trace import run_natively, trace
 from fly_torch._tools.workloads import WORKLOADS
@@ -14,6 +13,8 @@ from support.kernels import run_python
 from support.simulator import SimulatedFaultError
 from support.targets import DEVICES, assert_same_bits, check, needs_gpu, random_bits, run
 from torch.fx.experimental.proxy_tensor import make_fx
+
+MAX_KERNEL_OPS = 5000
 
 
 def compile_fly(function):

@@ -1,4 +1,4 @@
-"""Spells the nodes of an ATen graph in the compiler's vocabulary, or says why not."""
+"""Spells the nodes of an ATen graph in the graph dialect's tensor ops, or says why not."""
 
 import operator
 from typing import Any
@@ -26,7 +26,7 @@ def _rule_for(target: object) -> Rule:
     raise UnsupportedError("fly-torch has no kernel for this op")
 
 
-def _check_tensor(tensor: torch.Tensor) -> None:
+def check_tensor(tensor: torch.Tensor) -> None:
     require(tensor.dtype in _DTYPES, f"{tensor.dtype} is not supported")
     require(
         tensor.device.type in ("cpu", "cuda"), f"{tensor.device.type} is not a supported device"
@@ -40,7 +40,7 @@ def _check_operands(node: Node, expr: Expr) -> None:
     for operand in expr.nodes():
         value = value_of(operand)
         if isinstance(value, torch.Tensor):
-            _check_tensor(value)
+            check_tensor(value)
             on_host = value.ndim == 0 and value.device.type == "cpu"
             require(value.device == device or on_host, "its tensors are on different devices")
         else:
@@ -65,7 +65,7 @@ class Translator:
 
     def translate(self, node: Node) -> Expr:
         """For a call whose result is one tensor. Raises UnsupportedError."""
-        _check_tensor(value_of(node))
+        check_tensor(value_of(node))
         # A table of Python floats can arrive as a `cat` of scalars.
         if node.target is torch.ops.aten.cat.default and (table := self._constants.fold(node)):
             return table

@@ -1,4 +1,4 @@
-"""The small vocabulary that ATen ops are spelled in for the compiler (backend/Import)."""
+"""The small vocabulary that ATen ops are spelled in (backend/Dialect/GraphTensorOps.td)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,11 +14,6 @@ Operand: TypeAlias = "Expr | Node | bool | int | float"
 Tensor: TypeAlias = "Expr | Node"
 
 REDUCTIONS = frozenset({"sum", "amin", "amax", "argmin", "argmax"})
-# These read an operand at other indices than their own.
-MOVEMENTS = frozenset(
-    {"reshape", "permute", "slice", "flip", "repeat", "unfold", "bitcast", "cat", "set_slice"}
-    | {"index", "gather"}
-)
 
 
 @dataclass(frozen=True, eq=False)

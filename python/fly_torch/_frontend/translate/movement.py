@@ -68,6 +68,8 @@ def _slice(
     out: torch.Tensor, source: Tensor, dim: int = 0, start: Any = 0, _end: Any = None, step: Any = 1
 ) -> Expr:
     dim = normal_dim(source, dim)
+    if known_equal(out.shape[dim], shape_of(source)[dim]):
+        return reshape(source, out.shape)
     return narrow(source, dim, _start(source, dim, start), out.shape[dim], value_of(step))
 
 

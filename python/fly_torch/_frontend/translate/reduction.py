@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Reductions and matrix products."""
 
 import functools
 from typing import Any
@@ -9,6 +9,7 @@ from fly_torch._frontend.translate.expr import (
     RULES,
     Expr,
     Tensor,
+    apply,
     convert,
     dtype_of,
     normal_dim,
@@ -40,6 +41,18 @@ def _extreme_and_position(op: str, outs: list[torch.Tensor], *args: Any) -> list
 
 
 RULES.update({f"{op}.dim": functools.partial(_extreme_and_position, op) for op in ("min", "max")})
+
+
+@rule("mm.default", "bmm.default")
+def _product(out: torch.Tensor, left: Tensor, right: Tensor, *bias: Tensor) -> Expr:
+    require(dtype_of(left) == dtype_of(right) == out.dtype, "its matrices differ in dtype")
+    return apply("product", out, left, right, *bias)
+
+
+@rule("addmm.default")
+def _product_and_bias(out: torch.Tensor, bias: Tensor, *matrices: Tensor, **factors: Any) -> Any:
+    require(all(each == 1 for each in factors.values()), "it has an `alpha` or a `beta`")
+    return _product(out, *matrices, bias)
 
 
 @rule("any")

@@ -1,0 +1,71 @@
+#include "Fusion/CostModel.h"
+
+namespace fly::graph {
+namespace {
+
+// Only the orders of magnitude matter. These are a large GPU's: 2 us for a launch, 3 TB/s, and ten
+// operations in the time of a byte.
+constexpr double kBytesPerLaunch = 6e6, kBytesPerOperation = 0.1;
+
+/// Integers with fewer bits than this for each weight only choose weights, as token ids do.
+constexpr double kLeastBitsPerWeight = 0.25;
+
+} // namespace
+
+Cost &Cost::operator+=(const Cost &other) {
+  launches += other.launches;
+  bytes += other.bytes;
+  operations += other.operations;
+  return *this;
+}
+
+double Cost::total() const {
+  return launches * kBytesPerLaunch + bytes + operations * kBytesPerOperation;
+}
+
+double CostModel::elementsOf(Value tensor) const {
+  DenseI64ArrayAttr repeats = layoutOf(tensor).getRepeats();
+  double count = 1;
+  for (auto [dim, size] : llvm::enumerate(shapeOf(tensor)))
+    if (!repeats || !llvm::is_contained(repeats.asArrayRef(), static_cast<int64_t>(dim)))
+      count *= static_cast<double>(dataflow.exampleOf(size));
+  return count;
+}
+
+// An empty tensor counts for a little, so that a graph divides as it would for other sizes.
+Cost CostModel::ofReading(Value tensor) const { return {.bytes = std::max(bytesOf(tensor), 1.0)}; }
+
+Cost CostModel::ofComputing(const Node &node) const {
+  return {.operations = node.isView() ? 1 : std::max(elementsOf(node.result()), 1.0)};
+}
+
+Cost CostModel::of(const Group &kernel) const {
+  Cost cost = {.launches = 1};
+  for (Value input : kernel.inputs)
+    cost += ofReading(input);
+  for (const Node *node : kernel.nodes)
+    cost += ofComputing(*node);
+  for (const Node *root : kernel.roots)
+    cost.bytes += bytesOf(root->result());
+  return cost;
+}
+
+Cost CostModel::sharedBy(const Group &kernel, const Group &other) const {
+  Cost cost;
+  for (Value input : other.inputs)
+    if (kernel.inputs.contains(input))
+      cost += ofReading(input);
+  for (Node *node : other.nodes)
+    if (kernel.nodes.contains(node))
+      cost += ofComputing(*node);
+  return cost;
+}
+
+double CostModel::packedBitsOf(Value weights, const Group &decode) const {
+  double bits = 0, count = elementsOf(weights);
+  for (Value input : decode.inputs)
+    bits += isPlainFloat(input) ? 0 : bytesOf(input) * 8;
+  return count > 0 && bits >= kLeastBitsPerWeight * count ? bits / count : 0;
+}
+
+} // namespace fly::graph

@@ -1,0 +1,12 @@
+// Which products share a kernel, and what follows them in it.
+#pragma once
+
+#include "Fusion/CostModel.h"
+
+namespace fly::graph {
+
+/// Takes a kernel for each product alone, in the function's order, with the product as its root.
+/// Gives the kernels that remain when elementwise ops have joined those that they pay in.
+std::vector<Group> addEpilogues(Dataflow &dataflow, ArrayRef<Group> products);
+
+} // namespace fly::graph

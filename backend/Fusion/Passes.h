@@ -1,0 +1,36 @@
+// Fusion: which nodes share a kernel. Each step is a pass over the function that is being compiled.
+#pragma once
+
+#include "Dialect/Graph.h"
+
+namespace mlir {
+class OpPassManager;
+} // namespace mlir
+
+namespace fly::graph {
+
+/// Makes opaque each node that no kernel can compute. One that eager refuses too is an error.
+LogicalResult refuseUnsupported(FuncOp function);
+
+/// Puts the nodes of each call's function in its place, or else an opaque op.
+LogicalResult openCalls(FuncOp function);
+
+/// Turns a broadcast multiplication of decoded weights and its sum into a product.
+LogicalResult raiseProducts(FuncOp function);
+
+/// Makes a kernel of the products that share their activations and an epilogue, with their decodes.
+LogicalResult fuseProducts(FuncOp function);
+
+/// Gives a reduction with few results and many terms two steps.
+LogicalResult splitReductions(FuncOp function);
+
+/// Makes kernels of the other nodes that are ours.
+LogicalResult fuseMaps(FuncOp function);
+
+/// All of these, in this order. Products go first, so that the rest sees only the decodes that
+/// something else needs.
+void buildFusionPipeline(OpPassManager &manager);
+
+void registerFusionPasses();
+
+} // namespace fly::graph

@@ -1,0 +1,38 @@
+#include "Import/KernelInterface.h"
+
+namespace fly {
+
+using graph::dtypeOf, graph::shapeOf;
+
+ShapeFormula formulasOf(ArrayRef<AffineExpr> sizes) {
+  auto formulas = llvm::map_range(sizes, formulaOfAffine);
+  return {formulas.begin(), formulas.end()};
+}
+
+KernelInterface::KernelInterface(graph::KernelOp kernel)
+    : device(kernel.getDevice()), fault(kernel.getFault().value_or("")),
+      symbolCount(static_cast<int64_t>(kernel.getSymbols())),
+      integerCount(std::ssize(kernel.getIntegers())),
+      shape(formulasOf(shapeOf(kernel.getYielded().front()))) {
+  llvm::SetVector<ArrayRef<AffineExpr>> distinct;
+  for (Value tensor : kernel.getTensors()) {
+    inputs.push_back({&dtypeOf(tensor), formulasOf(shapeOf(tensor)), kernel.isHostScalar(tensor)});
+    distinct.insert(shapeOf(tensor));
+  }
+  for (auto [position, result] : llvm::enumerate(kernel.getYielded()))
+    outputs.push_back({&dtypeOf(result), kernel.getOrder(position).vec()});
+  for (Operation &op : kernel.getBody()->without_terminator()) {
+    if (graph::isTensor(op.getResult(0)))
+      distinct.insert(shapeOf(op.getResult(0)));
+    if (isa<graph::IndexOp, graph::GatherOp>(op))
+      tables.push_back(formulasOf(shapeOf(op.getOperand(0))));
+  }
+  llvm::append_range(shapes, llvm::map_range(distinct, formulasOf));
+  for (graph::ProductOp op : kernel.getOps<graph::ProductOp>()) {
+    bool widens = (product && product->widens) || dtypeOf(op) != dtypeOf(op.getLhs());
+    product = {formulaOfAffine(op.getBatch()), formulaOfAffine(op.getRows()),
+               formulaOfAffine(op.getDepth()), &dtypeOf(op.getLhs()), widens};
+  }
+}
+
+} // namespace fly

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "Dialect/Graph.h"
+#include "Support/SizeFormula.h"
+
+namespace fly {
+
+using ShapeFormula = std::vector<SizeFormula>;
+
+ShapeFormula formulasOf(ArrayRef<AffineExpr> sizes);
+
+/// What choosing and launching code for a `graph.kernel` must know of it. It outlives the IR.
+struct KernelInterface {
+  explicit KernelInterface(graph::KernelOp kernel);
+
+  struct Input {
+    const DType *dtype;
+    ShapeFormula shape;
+    bool isHostScalar;
+  };
+
+  struct Output {
+    const DType *dtype;
+    /// The dimensions from the outermost in memory to the innermost.
+    std::vector<int64_t> order;
+  };
+
+  /// What the kernel's products have in common.
+  struct Product {
+    SizeFormula batch, rows, depth;
+    const DType *operands;
+    /// Whether a result is wider than the operands.
+    bool widens;
+  };
+
+  std::string device, fault;
+  /// A launch passes this many size symbols, and then the run-time integers.
+  int64_t symbolCount, integerCount;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  /// Of every output.
+  ShapeFormula shape;
+  /// The distinct shapes of all its tensors, and those of the tensors that it indexes by data.
+  std::vector<ShapeFormula> shapes, tables;
+  std::optional<Product> product;
+};
+
+} // namespace fly
