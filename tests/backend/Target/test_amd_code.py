@@ -10,7 +10,6 @@ import pytest
 import torch
 from fly_torch import _C
 from fly_torch._frontend.trace import import_kernel, trace
-from fly_torch._tools.explain import _compile
 from fly_torch._tools.figures import read_figures
 from fly_torch._tools.workloads import WORKLOADS
 from support.paths import llvm_tools
@@ -156,10 +155,10 @@ def test_float16_is_decoded_in_pairs():
 
 
 @pytest.mark.parametrize("chip", ["gfx90a", "gfx942", "gfx1100"])
-def test_an_exact_bfloat16_is_not_rounded(chip):
+def test_an_exact_bfloat16_is_not_rounded(chip, from_binary):
     """A rounding would have to test for NaN."""
-    assert not _compile(mlir_of("mxfp4", 0), chip)._figures.matching("v_cmp_[uo]_f32")
-    assert _compile(mlir_of("nf4", 0), chip)._figures.matching("v_cmp_[uo]_f32")
+    assert not from_binary(mlir_of("mxfp4", 0), chip).matching("v_cmp_[uo]_f32")
+    assert from_binary(mlir_of("nf4", 0), chip).matching("v_cmp_[uo]_f32")
 
 
 def test_reductions_trade_within_the_wave():
@@ -172,6 +171,6 @@ def test_a_conversion_is_used_where_it_gives_the_table(name):
     decode, opcode, chips = CONVERSIONS[name]
     packed = torch.arange(768).byte()
     mlir = fly_torch.explain(decode, packed).kernels[0].mlir
-    assert [chip for chip in AMD_CHIPS if opcode in _compile(mlir, chip).asm] == chips
+    assert [chip for chip in AMD_CHIPS if opcode in _C.compile(mlir, chip).assembly] == chips
     for chip in ("gfx942", *OCP):
         check(decode, packed, target=chip)
