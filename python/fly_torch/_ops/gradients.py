@@ -19,11 +19,11 @@ ops = torch.ops.fly
 _library = torch.library.Library("fly_autograd", "FRAGMENT")
 
 
-def _refuse(*_: object) -> NoReturn:
+def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise RuntimeError("fly: packed parts have no gradient and no tangent; detach them")
 
 
-def _refuse_weight(*_: object) -> NoReturn:
+def _refuse_weight(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise RuntimeError("fly::quantize has no gradient and no tangent; detach the weight")
 
 

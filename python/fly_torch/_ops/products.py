@@ -22,9 +22,8 @@ class Product(NamedTuple):
 
     def run(self) -> Tensor:
         x, parts, format, ids, bias, shape, transposed = self
-        result: Tensor
         if transposed:
-            result = ops._transposed_linear.default(x, parts, format, ids, shape)
+            result: Tensor = ops._transposed_linear.default(x, parts, format, ids, shape)
         elif ids is None:
             result = ops.linear.default(x, parts, format, bias, shape)
         else:
