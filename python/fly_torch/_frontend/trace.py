@@ -55,10 +55,10 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
 class _Boxed:
     """As AOTAutograd calls a compiled graph."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule) -> None:
         self._module = module
+        # The wrapper of a backward graph copies only the instance's attributes.
+        self._boxed_call = True
 
     def __call__(self, args: Sequence[Any]) -> Any:
         return self._module.forward(*args)
