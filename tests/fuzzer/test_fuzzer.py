@@ -24,6 +24,13 @@ def test_random_products_keep_their_bounds(target):
     assert ran >= 6
 
 
+@pytest.mark.parametrize("target", ["cpu", GPU])
+def test_random_gradients_equal_eager(target):
+    ran, reports = fuzz(range(10), target, "gradients")
+    assert not reports
+    assert ran >= 7
+
+
 def test_shrinking_a_product_keeps_it_one():
     def shape_of(program):
         with contextlib.suppress(RuntimeError, NameError):
