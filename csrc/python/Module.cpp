@@ -88,7 +88,7 @@ std::vector<runtime::Tensor> tensorsOf(const std::vector<Layout> &layouts) {
 
 } // namespace fly
 
-PYBIND11_MODULE(_C, module) { // NOLINT(bugprone-reserved-identifier)
+PYBIND11_MODULE(_C, module) { // NOLINT(clang-diagnostic-reserved-identifier)
   fly::bindRuntime(module);
   fly::bindCompiler(module);
   fly::bindDLPack(module);
