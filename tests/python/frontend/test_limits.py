@@ -11,7 +11,15 @@ from fly_torch._frontend.trace import run_natively, trace
 from fly_torch._tools.workloads import WORKLOADS
 from support.kernels import run_python
 from support.simulator import SimulatedFaultError
-from support.targets import DEVICES, assert_same_bits, check, needs_gpu, random_bits, run
+from support.targets import (
+    DEVICES,
+    assert_same_bits,
+    check,
+    launches_during,
+    needs_gpu,
+    random_bits,
+    run,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 MAX_KERNEL_OPS = 5000
@@ -146,3 +154,25 @@ def test_nested_joins_do_not_double_the_work():
         return a
 
     assert 1 < kernels_of(shuffle, random_bits(64)) < 10
+
+
+def test_a_join_of_too_many_tensors_is_left_with_a_reason():
+    pieces = [random_bits(2) for _ in range(401)]
+    module = make_fx(lambda pieces: torch.cat(pieces) >> 1, tracing_mode="fake")(pieces)
+    (fallback,) = rewrite_graph(module.graph, strict=False)
+    assert (fallback.op, "over 400 arguments" in fallback.reason) == ("aten.cat.default", True)
+
+
+def test_sizes_that_are_no_affine_formula():
+    def function(a, b):
+        chosen = a[a > 99]
+        padding = a.new_ones(torch.sym_max(a.shape[0], b.shape[0]))
+        return torch.cat([torch.ops.fly.unpack(chosen[:, None], 4).flatten(), padding]) + 1
+
+    compiled = torch.compile(function, backend="fly", dynamic=True, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for sizes in ((9, 5), (4, 30)):
+            args = [random_bits(size) for size in sizes]
+            actual, launches = launches_during(lambda: compiled(*args))  # noqa: B023
+            assert_same_bits(actual, function(*args))
+            assert launches == 2
