@@ -70,7 +70,7 @@ def _trace(body: Body, specs: Sequence[Spec], mode: FakeTensorMode) -> GraphModu
 def _trace_for_any_rows(body: Body, specs: tuple[Spec, ...]) -> Traced:
     environment = ShapeEnv()
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    dynamic = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
     (rows,) = mode.from_tensor(torch.empty(_EXAMPLE_ROWS), symbolic_context=dynamic).shape
     batched = [Spec(dtype, (rows, *shape)) for dtype, shape in specs[: body.batched]]
     module = _trace(body, [*batched, *specs[body.batched :]], mode)

@@ -89,9 +89,11 @@ def is_integer_op(node: Node) -> bool:
 
 def users_frame(node: Node) -> tuple[str, str, str] | None:
     """The path, the line and the code where the user wrote an op."""
-    frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.stack_trace or "")
+    frames: list[tuple[str, str, str]] = re.findall(
+        r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.stack_trace or ""
+    )
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    return (own or frames or [None])[-1]
+    return (own or frames)[-1] if frames else None
 
 
 def source_line(node: Node) -> str:

@@ -64,7 +64,8 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
     return call.reordered(order)
 
 
-def _compile(mlir: str, chip: str, located: str) -> KernelReport:
+def _compile(source: tuple[str, str], located: str) -> KernelReport:
+    mlir, chip = source
     built = _C.compile(mlir, chip)
     asm, sizes = built.assembly, (built.threads, built.turn_size, built.item_size)
     figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
@@ -96,5 +97,5 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
 
     _, fallbacks = trace(fn, args, run_and_record)
     with ThreadPoolExecutor() as pool:
-        kernels = list(pool.map(lambda source: _compile(*source, sources[source]), sources))
+        kernels = list(pool.map(_compile, sources, sources.values()))
     return Report(kernels, fallbacks + unfused)
