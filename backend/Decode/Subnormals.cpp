@@ -42,20 +42,42 @@ int knownStep(DecodeEmitter &terms, Value value, int depth = 0) {
   return std::max(step, finestStep(value));
 }
 
-/// The smallest size of a factor, but for zero.
-std::optional<double> smallestOf(DecodeEmitter &terms, Value factor, Type rounded) {
-  // No table that is used spans a range like bfloat16's, even if it is only known at run time.
-  constexpr double kSmallestEntry = 0x1p-40;
-  if (std::optional<SmallVector<double>> values = terms.tables().possibleValues(factor)) {
-    double smallest = INFINITY;
-    for (double value : *values)
-      if (value != 0)
-        smallest = std::fmin(smallest, std::abs(value));
-    return smallest;
+/// The least and the greatest size of a factor, but for zero.
+std::optional<std::pair<double, double>> sizesOf(DecodeEmitter &terms, Value factor) {
+  if (auto convert = factor.getDefiningOp<arith::SIToFPOp>()) {
+    Interval range = terms.analysis.context.facts.of(convert.getIn()).signedInterval();
+    return std::pair(1.0,
+                     std::fmax(-static_cast<double>(range.low), static_cast<double>(range.high)));
   }
-  if (knownStep(terms, factor) >= 0)
-    return 1;
-  return rounded.isBF16() ? std::optional(kSmallestEntry) : std::nullopt;
+  std::optional<SmallVector<double>> values = terms.tables().possibleValues(factor);
+  if (!values)
+    return std::nullopt;
+  std::pair<double, double> sizes(INFINITY, 0);
+  for (double value : *values)
+    if (value != 0 && std::isfinite(value))
+      sizes = {std::min(sizes.first, std::abs(value)), std::max(sizes.second, std::abs(value))};
+  return sizes;
+}
+
+/// From this scale on, the rounding changes no subnormal. None if that is not known, or if ordinary
+/// weights have smaller scales.
+std::optional<double> safeScale(DecodeEmitter &terms, Value unscaled, Value scale, Value rounded) {
+  constexpr double kOrdinaryWeight = 0x1p-9;
+  // No table spans a range like bfloat16's, even if it is only known at run time.
+  constexpr double kSmallestEntry = 0x1p-40;
+  double normal = APFloat::getSmallestNormalized(semanticsOf(rounded)).convertToDouble();
+  std::optional<std::pair<double, double>> sizes = sizesOf(terms, unscaled);
+  if (!sizes)
+    return rounded.getType().isBF16() ? std::optional(normal / kSmallestEntry) : std::nullopt;
+
+  double limit = normal / sizes->first;
+  std::optional<SmallVector<double>> scales = terms.tables().possibleValues(scale);
+  auto isPowerOfTwo = [](double each) {
+    return each == 0 || !std::isfinite(each) || std::abs(each) == std::exp2(stepOf(each));
+  };
+  if (scales && llvm::all_of(*scales, isPowerOfTwo))
+    limit = std::min(limit, std::exp2(finestStep(rounded) - knownStep(terms, unscaled)));
+  return limit * sizes->second <= kOrdinaryWeight ? std::optional(limit) : std::nullopt;
 }
 
 } // namespace
@@ -71,17 +93,16 @@ Value nanIfSubnormal(DecodeEmitter &terms, arith::TruncFOp rounding) {
   Value unscaled = multiply.getLhs(), scale = multiply.getRhs();
   if (!terms.analysis.of(scale).uniform)
     std::swap(unscaled, scale);
-  std::optional<double> smallest = smallestOf(terms, unscaled, rounding.getType());
-  if (!terms.analysis.of(scale).uniform || !smallest)
+  std::optional<double> limit =
+      terms.analysis.of(scale).uniform ? safeScale(terms, unscaled, scale, rounding) : std::nullopt;
+  if (!limit)
     return {};
 
   // Less one, the bits of zero are the largest number.
   Builder b(rounding);
-  double limit =
-      APFloat::getSmallestNormalized(semanticsOf(rounding)).convertToDouble() / *smallest;
   auto ordered = [&](Value real) { return b.sub(b.shiftLeft(b.asBits(real), 1), 1); };
   Value isSmall =
-      b.compare(Builder::Predicate::ult, ordered(scale), ordered(b.real(scale.getType(), limit)));
+      b.compare(Builder::Predicate::ult, ordered(scale), ordered(b.real(scale.getType(), *limit)));
   return b.binary<arith::MulFOp>(unscaled, b.select(isSmall, b.real(scale.getType(), NAN), scale));
 }
 

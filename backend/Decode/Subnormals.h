@@ -11,7 +11,7 @@ namespace fly {
 bool roundsSubnormals(DecodeEmitter &terms, arith::TruncFOp rounding);
 
 /// What is rounded, but NaN wherever its scale is small enough for it to be subnormal. Null unless
-/// it is a function of a code times a scale that the lanes share.
+/// it is a function of a code times a scale that the lanes share, and such scales are rare.
 Value nanIfSubnormal(DecodeEmitter &terms, arith::TruncFOp rounding);
 
 } // namespace fly

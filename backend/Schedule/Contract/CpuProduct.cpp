@@ -25,8 +25,9 @@ Value unrounded(DecodeEmitter &terms, Value weight) {
     return weight;
   if (!rounding.getType().isF16() || !roundsSubnormals(terms, rounding))
     return rounding.getIn();
-  // In a table, the rounding costs next to nothing.
-  Value guarded = terms.tables().plan(weight) ? Value() : nanIfSubnormal(terms, rounding);
+  // In tables that are worked out while compiling, the rounding is free.
+  std::optional<TablePlan> table = terms.tables().plan(weight);
+  Value guarded = table && table->rowCode ? Value() : nanIfSubnormal(terms, rounding);
   return guarded ? guarded : weight;
 }
 

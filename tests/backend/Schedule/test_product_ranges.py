@@ -38,6 +38,8 @@ RANGES = {
     "huge weights from a code book": ("nf4", BF16, 1e-30, 1e36),
     "subnormal float16 weights": ("nf4", F16, 1e3, 1e-6),
     "subnormal float16 weights with a power of two as scale": ("mxfp4", F16, 1e3, 1e-7),
+    "subnormal float16 weights of six bits": ("mxfp6_e2m3", F16, 1e3, 2e-7),
+    "subnormal float16 weights of eight bits": ("mxfp8_e4m3", F16, 1e3, 2e-7),
     "subnormal bfloat16 weights": ("nf4", BF16, 1e30, 1e-39),
 }
 
