@@ -94,9 +94,11 @@ def _pass_executables_in(node: Node) -> None:
     if not stored:
         return
     operands = [_constant_before(node, *each) for each in stored.items()]
-    *others, last = node.args
-    has_list = isinstance(last, list | tuple)
-    node.args = (*others, (*last, *operands)) if has_list else (*node.args, *operands)  # type: ignore[misc]
+    last: Any = node.args[-1]
+    if isinstance(last, list | tuple):
+        node.update_arg(len(node.args) - 1, type(last)([*last, *operands]))
+    else:
+        node.args = (*node.args, *operands)
     node.meta.pop("eager_input_vals", None)
     for body in bodies:
         # Another call of the same body has been here.

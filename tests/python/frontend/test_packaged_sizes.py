@@ -76,13 +76,13 @@ def test_other_strides_are_refused():
 
 def test_a_size_that_needs_a_kernel_for_each_value_must_have_a_small_range():
     def spread(packed):
-        return (packed >> 4)[:, None].expand(-1, torch.sym_max(packed.shape[0], 3)) + 1
+        return (packed >> 4)[:, None].expand(-1, packed.shape[0] // 1000 + 1) + 1
 
     graph = packaged(spread, [random_bits(5)], [{0: Dim("size", max=6)}])
     for packed in map(random_bits, range(1, 7)):
         assert_same_bits(graph(packed), spread(packed))
     with pytest.raises(RuntimeError, match=r"over 128 kernels.*\n  File "):
-        packaged(spread, [random_bits(5)], [{0: Dim("size")}])
+        packaged(spread, [random_bits(5)], [{0: Dim.DYNAMIC}])
 
 
 def test_an_option_that_would_leave_the_kernels_out_is_refused():

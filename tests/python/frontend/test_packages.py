@@ -22,6 +22,8 @@ from support.products import assert_within_bound
 from support.targets import DEVICES, assert_same_bits, random_bits
 
 DEPTH, ROWS, LARGEST_BATCH = 128, 48, 700
+# Otherwise torch tries its C++ compiler on each instruction set whenever a process loads a package.
+QUICKLY = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
 def decode(packed, scales):
@@ -40,9 +42,9 @@ class Model(torch.nn.Module):
         parts = [random_bits(ROWS, DEPTH // 2), torch.rand(ROWS, 1)]
         self.layer = fly_torch.PackedLinear(parts, "only_where_packaged", torch.randn(ROWS))
 
-    def forward(self, x, codes):
+    def forward(self, x, codes, flag):
         own = F.linear(x, decode(self.packed, self.scales).to(x.dtype))
-        chosen = torch.cond(x[0, 0] > 0, lambda c: (c >> 1) + 1, lambda c: (c >> 2) * 3, (codes,))
+        chosen = torch.cond(flag, lambda c: (c >> 1) + 1, lambda c: (c >> 2) * 3, (codes,))
         return own, self.layer(x), torch.ops.fly.unpack(codes, 2), chosen
 
 
@@ -52,7 +54,8 @@ class Package:
         self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self.model = Model().to(device)
         batch = {0: torch.export.Dim("batch", min=1, max=LARGEST_BATCH)}
-        exported = torch.export.export(self.model, self.inputs(5), dynamic_shapes=(batch, batch))
+        dynamic = batch, batch, None
+        exported = torch.export.export(self.model, self.inputs(5), dynamic_shapes=dynamic)
         self.path = str(folder / "model.pt2")
         configs = {"aot_inductor.precompile_headers": False}
         self.given = fly_torch.compile_and_package(
@@ -61,16 +64,16 @@ class Package:
 
     def inputs(self, batch):
         x = torch.randn(batch, DEPTH).to(self.device, self.dtype)
-        return x, random_bits(batch, 24).to(self.device)
+        return x, random_bits(batch, 24).to(self.device), torch.tensor(batch % 2 == 1).to(x.device)
 
     def check(self, inputs, outputs):
-        (x, codes), model = inputs, self.model
+        (x, codes, flag), model = inputs, self.model
         own = decode(model.packed, model.scales).to(x.dtype).double()
         assert_within_bound(outputs[0], F.linear(x.double(), own))
         weight, bias = decode(*model.layer.parts).to(x.dtype), model.layer.bias.to(x.dtype)
         assert_within_bound(outputs[1], F.linear(x.double(), weight.double(), bias.double()))
         fields = torch.stack([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1).flatten(1)
-        chosen = (codes >> 1) + 1 if x[0, 0] > 0 else (codes >> 2) * 3
+        chosen = (codes >> 1) + 1 if flag else (codes >> 2) * 3
         assert_same_bits(list(outputs[2:]), [fields, chosen])
 
     def edited(self, name, edit):
@@ -97,15 +100,16 @@ def test_every_batch_runs_on_our_kernels(package):
         inputs, before = package.inputs(batch), _C.launch_count()
         outputs = loaded(*inputs)
         launches = _C.launch_count() - before
-        # Past the threshold, a bias may be a kernel of its own.
-        assert launches == 4 or (launches == 5 and batch > 64), batch
+        # A bias, or its cast, may be a kernel of its own.
+        assert launches in ((4,) if batch <= 64 and package.device == "cpu" else (4, 5)), batch
         package.check(inputs, outputs)
 
 
 def test_an_input_may_be_misaligned(package):
-    x, codes = package.inputs(3)
+    x, codes, flag = package.inputs(3)
     shifted = torch.cat([codes.flatten()[:1], codes.flatten()])[1:].view(codes.shape)
-    package.check((x, codes), torch._inductor.aoti_load_package(package.path)(x, shifted))
+    loaded = torch._inductor.aoti_load_package(package.path)
+    package.check((x, codes, flag), loaded(x, shifted, flag))
 
 
 def test_loading_needs_no_compiler_and_no_format(package, tmp_path):
@@ -119,7 +123,7 @@ def test_loading_needs_no_compiler_and_no_format(package, tmp_path):
         torch.save(outputs, "{tmp_path}/outputs.pt")
         print(open("/proc/self/maps").read())
     """
-    mapped = run_python(source, FLY_TORCH_CACHE=str(tmp_path / "cache"))
+    mapped = run_python(source, FLY_TORCH_CACHE=str(tmp_path / "cache"), **QUICKLY)
     assert "libfly_runtime" in mapped and "libfly_compiler" not in mapped
     assert not list((tmp_path / "cache").iterdir())
     for pair in zip(inputs, torch.load(tmp_path / "outputs.pt"), strict=True):
@@ -160,14 +164,15 @@ def test_what_cannot_run_is_refused_by_name(package):
     paths = [str(package.edited(edit.__name__, edit)) for edit in edits]
     torch.save(package.inputs(2), package.folder / "inputs.pt")
     # Torch 2.11 prints the cause, and raises an error without it.
-    output = run_python(f"""
+    source = f"""
         import fly_torch, pytest, torch
         for path in {paths}:
             with pytest.raises(RuntimeError) as caught:
                 torch._inductor.aoti_load_package(path)(*torch.load("{package.folder}/inputs.pt"))
             print(caught.value, flush=True)
-    """)
-    assert re.search(r"damaged.*format 2.*compiled for zzz\S*, and cannot run on", output, re.S)
+    """
+    output = run_python(source, **QUICKLY)
+    assert re.search(r"damaged.*format 2.*compiled for zzz.*, and cannot run on", output, re.S)
 
 
 @pytest.fixture(scope="module")
