@@ -44,12 +44,13 @@ class Arguments:
         def formula(value: Any) -> sympy.Expr:
             if not isinstance(value, torch.SymInt):
                 return sympy.Integer(value)
-            for symbol in value.node.expr.free_symbols:
-                bounds = value.node.shape_env.bound_sympy(symbol)
+            node: Any = value.node
+            for symbol in node.expr.free_symbols:
+                bounds = node.shape_env.bound_sympy(symbol)
                 # A size is traced as if it were at least 2, but may then be 1 or 0.
                 least = int(bounds.lower) if bounds.lower > 2 else 0
                 ranges[symbol] = range(least, max(least, int(min(bounds.upper, 2**31))) + 1)
-            return value.node.expr
+            return node.expr
 
         def formulas(values: Sequence[Any]) -> Formulas:
             return tuple(map(formula, values))

@@ -22,6 +22,7 @@ from fly_torch._frontend.backend import inductor_config, with_our_pass
 from fly_torch._frontend.calls import Call, is_kernel_call, returns_list
 from fly_torch._frontend.fakes import with_data
 from fly_torch._frontend.launches import Arguments
+from fly_torch._frontend.translate.expr import value_of
 
 # As late as can be: by then the layouts are settled, and the constants folded.
 HOOK = "post_grad_custom_post_pass"
@@ -34,13 +35,11 @@ _PREFIX = "_tensor_constant_fly_"
 _descriptions: dict[str, str] = {}
 
 
-@torch.library.register_fake("fly::_launch_v1")
 def _allocate_outputs(digest: str, tensors: list[Any], numbers: list[Any]) -> list[torch.Tensor]:
     return Call(_descriptions[digest], tensors[:-1], numbers[:-1]).allocate_outputs()
 
 
-def _value_of(node: Node) -> Any:
-    return node.meta["val"]
+torch.library.register_fake("fly::_launch_v1", _allocate_outputs)
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ class _Job:
 
     @staticmethod
     def of(node: Node) -> "_Job":
-        call = Call.unpack(*map_arg(node.args, _value_of))
+        values: Any = map_arg(node.args, value_of)
+        call = Call.unpack(*values)
         arguments = Arguments.of(call.tensors, call.numbers[: call.symbol_count])
         device = nodes.tensors_of(node)[0].device
         return _Job(call.description, arguments, device, nodes.source_line(node))
@@ -107,7 +107,7 @@ def _pass_executables_in(node: Node) -> None:
         start = next(each for each in body.graph.nodes if each.op != "placeholder")
         for operand in operands:
             with body.graph.inserting_before(start):
-                body.graph.placeholder(str(operand.target)).meta["val"] = _value_of(operand)
+                body.graph.placeholder(str(operand.target)).meta["val"] = value_of(operand)
         added = {each.target: each for each in body.graph.find_nodes(op="placeholder")}
         for constant in body.graph.find_nodes(op="get_attr"):
             if constant.target in stored:
@@ -117,7 +117,8 @@ def _pass_executables_in(node: Node) -> None:
 
 
 def _launch_instead(node: Node, job: _Job, executable: bytes) -> None:
-    graph, call, outputs = node.graph, Call.unpack(*node.args), nodes.tensors_of(node)
+    operands: Any = node.args
+    graph, call, outputs = node.graph, Call.unpack(*operands), nodes.tensors_of(node)
     digest = hashlib.sha256(executable).hexdigest()[:32]
     _descriptions[digest] = job.description
     stored = getattr(graph.owning_module, _PREFIX + digest, None)
@@ -131,7 +132,7 @@ def _launch_instead(node: Node, job: _Job, executable: bytes) -> None:
         launch = graph.call_function(torch.ops.fly._launch_v1.default, arguments)
         launch.meta["val"] = outputs
         # Inductor then keeps the very strides that the kernels were compiled for.
-        launch.meta["eager_input_vals"] = (map_arg(arguments, _value_of), {})
+        launch.meta["eager_input_vals"] = (map_arg(arguments, value_of), {})
         result = launch
         if not returns_list(node.target):
             result = graph.call_function(operator.getitem, (launch, 0))
