@@ -31,16 +31,13 @@ def decode(packed, scales):
     return (codes.to(torch.int8) - 8) * scales
 
 
-fly_torch.register_format("only_where_packaged", decode)
-
-
 class Model(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, format):
         super().__init__()
         self.register_buffer("packed", random_bits(ROWS, DEPTH // 2))
         self.register_buffer("scales", torch.rand(ROWS, 1))
         parts = [random_bits(ROWS, DEPTH // 2), torch.rand(ROWS, 1)]
-        self.layer = fly_torch.PackedLinear(parts, "only_where_packaged", torch.randn(ROWS))
+        self.layer = fly_torch.PackedLinear(parts, format, torch.randn(ROWS))
 
     def forward(self, x, codes, flag):
         own = F.linear(x, decode(self.packed, self.scales).to(x.dtype))
@@ -52,7 +49,8 @@ class Package:
     def __init__(self, device, folder):
         self.device, self.folder = device, folder
         self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        self.model = Model().to(device)
+        fly_torch.register_format(f"packaged_for_{device}", decode)
+        self.model = Model(f"packaged_for_{device}").to(device)
         batch = {0: torch.export.Dim("batch", min=1, max=LARGEST_BATCH)}
         dynamic = batch, batch, None
         exported = torch.export.export(self.model, self.inputs(5), dynamic_shapes=dynamic)
