@@ -202,6 +202,9 @@ def compile_and_package(
             users_pass(graph)
         compile_kernels(graph)
 
+    # Torch takes a `Path`, and then fails on it once the package is written.
+    if isinstance(package_path, os.PathLike):
+        package_path = os.fspath(package_path)
     with _checking_ops():
         return torch._inductor.aoti_compile_and_package(
             exported, package_path=package_path, inductor_configs=patches | {HOOK: last_pass}

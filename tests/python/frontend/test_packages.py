@@ -57,7 +57,7 @@ class Package:
         self.path = str(folder / "model.pt2")
         configs = {"aot_inductor.precompile_headers": False}
         self.given = fly_torch.compile_and_package(
-            exported, package_path=self.path, inductor_configs=configs
+            exported, package_path=Path(self.path), inductor_configs=configs
         )
 
     def inputs(self, batch):
