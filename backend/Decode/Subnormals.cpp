@@ -103,7 +103,11 @@ Value nanIfSubnormal(DecodeEmitter &terms, arith::TruncFOp rounding) {
   auto ordered = [&](Value real) { return b.sub(b.shiftLeft(b.asBits(real), 1), 1); };
   Value isSmall =
       b.compare(Builder::Predicate::ult, ordered(scale), ordered(b.real(scale.getType(), *limit)));
-  return b.binary<arith::MulFOp>(unscaled, b.select(isSmall, b.real(scale.getType(), NAN), scale));
+  Value guarded = b.select(isSmall, b.real(scale.getType(), NAN), scale);
+  // As arithmetic, a CPU does it for all runs of a tile in one vector.
+  if (!terms.kernel.machine.isGpu())
+    guarded = b.binary<arith::AddFOp>(guarded, b.real(scale.getType(), 0));
+  return b.binary<arith::MulFOp>(unscaled, guarded);
 }
 
 } // namespace fly

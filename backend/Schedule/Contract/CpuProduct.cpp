@@ -79,10 +79,15 @@ public:
     columns = std::min<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM()), registers / 4);
 
     DecodeEmitter probe = product.probe(plan);
+    int64_t termsInAddition = plan.lanes();
     for (Factor weight : product.weights) {
       weights.push_back(unrounded(probe, weight.wide));
-      lifts |= weights.back() != weight.wide || scaleOfSums(probe, weights.back());
+      bool scalesSums = scaleOfSums(probe, weights.back());
+      lifts |= scalesSums || weights.back() != weight.wide;
+      termsInAddition = std::min<int64_t>(termsInAddition, scalesSums ? plan.lanes() : width);
     }
+    // No shares of other threads are added on, which leaves room for a chain of twice the length.
+    tilesInPart = 2 * longestChain(product.operandType()) * termsInAddition / plan.tileSize();
     bool inPlanes = kernel.machine.permutesOnlyBytes && looksUpFloats(probe, weights.front());
     plan.order = orderByShift(probe, weights.front());
     if (inPlanes)
@@ -216,9 +221,7 @@ private:
   /// The sums of up to `count` tiles from `first` on. Long ones are sums of parts.
   Sums sumInParts(Value first, int64_t count, function_ref<Sums(IndexExpr, Sums)> addOne) {
     int64_t part = 1;
-    int64_t most =
-        std::max<int64_t>(longestChain(product.operandType()) * width / plan.tileSize(), 1);
-    for (; most < count; most *= kMaxParts)
+    for (int64_t most = tilesInPart; most < count; most *= kMaxParts)
       part = most;
     Value end = b.binary<arith::MinSIOp>(b.add(first, count), plan.tiles());
     Sums zeros(sumCount(), b.real(Builder::withLanes(b.getF32Type(), width), 0));
@@ -264,7 +267,7 @@ private:
   bool lifts = false;
   /// The lanes of a sum.
   int64_t width;
-  int64_t rows, columns;
+  int64_t rows, columns, tilesInPart;
   /// The thread's memory holds the columns, and from here on the finished sums.
   int64_t sumsAt;
   Value shared;

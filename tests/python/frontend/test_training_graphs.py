@@ -45,9 +45,6 @@ USES = {
     "a running total": lambda x, state: x[:, :16] * (state.cumsum(0) & 3),
     "the gradient alone": lambda x, state: ScaleGradient.apply(x[:, :16], state & 3),
     "the parts of a direct op": direct,
-    "a checkpoint": lambda x, state: checkpoint(
-        lambda x: F.linear(x, decode(state)).tanh(), x, use_reentrant=False
-    ),
 }
 UPDATES = {
     "add": lambda state: state.add_(17),
@@ -56,8 +53,8 @@ UPDATES = {
 }
 
 
-def check_gradient(use, update, state, device):
-    def function(x, state):
+def check_gradient(use, update, state, device, eager_use=None):
+    def function(x, state, use=use):
         result = use(x, state)
         update(state)
         return result
@@ -65,7 +62,7 @@ def check_gradient(use, update, state, device):
     x = torch.randn(16, 32, device=device, requires_grad=True)
     ours, theirs = (state.to(device, copy=True) for _ in range(2))
     actual, launches = launches_during(lambda: torch.compile(function, backend="fly")(x, ours))
-    expected = function(x, theirs)
+    expected = function(x, theirs, eager_use or use)
     gradients = [torch.autograd.grad(each.sum(), x)[0] for each in (actual, expected)]
     torch.testing.assert_close((actual, ours, gradients[0]), (expected, theirs, gradients[1]))
     assert launches
@@ -80,6 +77,15 @@ class TestOverwrittenInputs:
     )
     def test_integers(self, use, update, device):
         check_gradient(USES[use], UPDATES[update], random_bits(16, 16), device)
+
+    def test_a_checkpoint_recomputes_from_what_it_first_read(self, device):
+        """Eager's checkpoint reads the new values, so the right gradient is that without one."""
+
+        def block(x, state):
+            return F.linear(x, decode(state)).tanh()
+
+        checkpointed = functools.partial(checkpoint, block, use_reentrant=False)
+        check_gradient(checkpointed, UPDATES["add"], random_bits(16, 16), device, eager_use=block)
 
     def test_a_float_scale(self, device):
         packed = random_bits(16, 16).to(device)
