@@ -63,7 +63,10 @@ class PackedLinear(Packed):
             return x
         if x.shape[-1:] != (depth,):
             raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
-        return x.index_select(-1, self.order)
+        # Inductor 2.11 gets the batched gradient of `index_select` wrong. Eagerly it is the faster.
+        return (
+            x[..., self.order] if torch.compiler.is_compiling() else x.index_select(-1, self.order)
+        )
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         device = x.device.type
