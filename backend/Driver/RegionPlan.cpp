@@ -31,6 +31,7 @@ std::vector<runtime::Buffer> buffersOf(const KernelInterface &whole,
   }
   std::vector<runtime::Buffer> buffers;
   const KernelInterface &part = std::get<UnfusedProduct::Part>(step).interface;
+  buffers.reserve(part.outputs.size());
   for (const KernelInterface::Output &output : part.outputs)
     buffers.push_back(bufferOf(part.shape, output));
   return buffers;
@@ -72,6 +73,7 @@ public:
 
   std::vector<int64_t> addOutputs(const KernelInterface &region) {
     std::vector<int64_t> outputs;
+    outputs.reserve(region.outputs.size());
     for (const KernelInterface::Output &output : region.outputs)
       outputs.push_back(add(bufferOf(region.shape, output)));
     return outputs;
