@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test bench lint format test-sanitized test-installed wheel deps clean
+.PHONY: build demo test test-long bench lint format test-sanitized test-installed wheel deps clean
 
 build: deps $(VENV)/installed
 	cmake -S . -B build -G Ninja -DFLY_LIBRARY_DIR=$(CURDIR)/python/fly_torch \
@@ -15,6 +15,9 @@ demo: build
 
 test: build
 	python -m pytest -n auto --maxprocesses 4
+
+test-long: build
+	python -m pytest -n auto --maxprocesses 4 -m long
 
 bench: build
 	python benchmarks/decodes.py
