@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
+from fly_torch._integrations.imports import import_after
 from fly_torch._kernel import Kernel
 
 if TYPE_CHECKING:
@@ -46,6 +47,11 @@ _MODULES = {
 # `Kernel` works where torch is not installed.
 if importlib.util.find_spec("torch"):
     importlib.import_module("fly_torch._ops")
+    import_after(
+        {
+            "transformers.quantizers": "fly_torch._integrations.transformers",
+        }
+    )
 
 
 def __getattr__(name: str) -> object:
