@@ -22,6 +22,12 @@ inline ArrayRef<AffineExpr> shapeOf(Value tensor) { return typeOf(tensor).getSiz
 /// Of a tensor or a number.
 const DType &dtypeOf(Value value);
 
+/// What a kernel stores for one of its results: the piece of a `graph.put`, or else all of it.
+inline Value storedFor(Value result) {
+  auto put = result.getDefiningOp<PutOp>();
+  return put ? put.getPiece() : result;
+}
+
 std::optional<int64_t> constantOf(AffineExpr size);
 inline bool isOne(AffineExpr size) { return constantOf(size) == 1; }
 AffineExpr productOf(ArrayRef<AffineExpr> sizes, MLIRContext *context);

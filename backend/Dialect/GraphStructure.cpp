@@ -136,6 +136,18 @@ ArrayRef<int64_t> KernelOp::getOrder(size_t result) {
   return cast<DenseI64ArrayAttr>(getOrders()[result]);
 }
 
+SmallVector<OperandRange> KernelOp::getResultsBySection() {
+  OperandRange rest = getYielded();
+  if (!getSections())
+    return {rest};
+  SmallVector<OperandRange> sections;
+  for (int64_t count : *getSections()) {
+    sections.push_back(rest.take_front(count));
+    rest = rest.drop_front(count);
+  }
+  return sections;
+}
+
 LogicalResult KernelOp::verifyRegions() {
   if (failed(verifyCommon(*this)))
     return failure();

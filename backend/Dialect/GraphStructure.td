@@ -92,22 +92,28 @@ def Graph_KernelOp : Graph_HolderOp<"kernel", [IsolatedFromAbove, Symbol]> {
   let description = [{
     The arguments are tensors and then run-time integers. The kernel has `symbols` size symbols of
     its own. `host_scalars` are the positions of 0-dim arguments that stay on the CPU while the kernel
-    runs on another `device`. The results have one shape, and are stored densely in the `orders`.
+    runs on another `device`. The results are stored densely in the `orders`.
 
-    Its products, if it has any, have the results' shape and share their activations. No product
-    reads another, and each reaches the results only through elementwise ops and reshapes.
+    `sections` has the number of results in each section, unless there is only one. A section's
+    results have one shape, and one loop stores them. Sections run side by side.
+
+    Its products, if it has any, share their activations, and none reads another. If a section reads
+    products, each element reads them in one column: for one row of the activations.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, StrAttr:$device,
                        TypedArrayAttrBase<DenseI64ArrayAttr, "orders">:$orders,
                        DefaultValuedAttr<I64Attr, "0">:$symbols,
                        DefaultValuedStrAttr<StrAttr, "float32">:$default_float,
-                       OptionalAttr<DenseI64ArrayAttr>:$host_scalars, OptionalAttr<StrAttr>:$fault);
+                       OptionalAttr<DenseI64ArrayAttr>:$host_scalars, OptionalAttr<StrAttr>:$fault,
+                       OptionalAttr<DenseI64ArrayAttr>:$sections);
   let assemblyFormat = "$sym_name `on` $device attr-dict-with-keyword $bodyRegion";
   let extraClassDeclaration = holderMembers # [{
     ::mlir::Block::BlockArgListType getTensors();
     ::mlir::Block::BlockArgListType getIntegers();
     bool isHostScalar(::mlir::Value value);
     ::llvm::ArrayRef<int64_t> getOrder(size_t result);
+    /// The results of each section.
+    ::llvm::SmallVector<::mlir::OperandRange> getResultsBySection();
   }];
 }
 

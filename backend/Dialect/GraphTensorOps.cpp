@@ -85,6 +85,25 @@ Shape without(ArrayRef<AffineExpr> sizes, ArrayRef<int64_t> dims) {
   return kept;
 }
 
+/// The sizes of what the op's indices select. Those of the indices are taken from `selected`.
+template <typename Op>
+FailureOr<Shape> indexedShape(Op op, TensorType selected) {
+  if (op.getDims().empty() || op.getDims().size() != op.getIndices().size())
+    return op.emitOpError("needs one dimension for each index tensor");
+  if (failed(verifyDims(op, op.getDims(), /*rising=*/true)))
+    return failure();
+  Shape sizes = without(shapeOf(op.getSource()), op.getDims());
+  if (op.getPlace() > sizes.size() || selected.getRank() < std::ssize(sizes))
+    return op.emitOpError("has no place for its indices' dimensions");
+  ArrayRef<AffineExpr> indexed =
+      selected.getSizes().slice(op.getPlace(), selected.getRank() - sizes.size());
+  for (Value indices : op.getIndices())
+    if (failed(verifyIndices(op, indices)) || failed(verifyBroadcast(op, indices, indexed)))
+      return failure();
+  sizes.insert(sizes.begin() + op.getPlace(), indexed.begin(), indexed.end());
+  return sizes;
+}
+
 } // namespace
 
 LogicalResult ConstantOp::verify() {
@@ -191,20 +210,17 @@ LogicalResult SetSliceOp::verify() {
 }
 
 LogicalResult IndexOp::verify() {
-  if (getDims().empty() || getDims().size() != getIndices().size())
-    return emitOpError("needs one dimension for each index tensor");
-  if (failed(verifyDims(*this, getDims(), /*rising=*/true)))
+  FailureOr<Shape> sizes = indexedShape(*this, getType());
+  return failed(sizes) ? failure() : verifyResult(*this, *sizes);
+}
+
+LogicalResult PutOp::verify() {
+  FailureOr<Shape> sizes = indexedShape(*this, getPiece().getType());
+  if (failed(sizes))
     return failure();
-  Shape sizes = without(shapeOf(getSource()), getDims());
-  if (getPlace() > sizes.size() || getType().getRank() < std::ssize(sizes))
-    return emitOpError("has no place for its indices' dimensions");
-  ArrayRef<AffineExpr> indexed =
-      getType().getSizes().slice(getPlace(), getType().getRank() - sizes.size());
-  for (Value indices : getIndices())
-    if (failed(verifyIndices(*this, indices)) || failed(verifyBroadcast(*this, indices, indexed)))
-      return failure();
-  sizes.insert(sizes.begin() + getPlace(), indexed.begin(), indexed.end());
-  return verifyResult(*this, sizes);
+  if (dtypeOf(getPiece()) != dtypeOf(getSource()) || differ(*sizes, shapeOf(getPiece())))
+    return emitOpError("needs a piece of ") << getSource().getType().with(*sizes);
+  return verifyResult(*this, shapeOf(getSource()));
 }
 
 LogicalResult GatherOp::verify() {

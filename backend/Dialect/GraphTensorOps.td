@@ -107,6 +107,19 @@ def Graph_IndexOp : Graph_TensorOp<"index", "$source `,` $indices `dims` $dims `
                        DenseI64ArrayAttr:$dims, I64Attr:$place, UnitAttr:$wraps);
 }
 
+def Graph_PutOp
+    : Graph_TensorOp<"put", "$source `,` $piece `,` $indices `dims` $dims `at` $place"> {
+  let summary = "`source`, with `piece` in place of what the same `graph.index` would read";
+  let description = [{
+    A negative index counts from the end. An element that two indices name gets either value.
+
+    In a kernel it is a result that nothing reads, and `source` is an argument that nothing else
+    reads. That argument is written in place.
+  }];
+  let arguments = (ins Graph_Tensor:$source, Graph_Tensor:$piece, Variadic<Graph_Tensor>:$indices,
+                       DenseI64ArrayAttr:$dims, I64Attr:$place);
+}
+
 def Graph_GatherOp : Graph_TensorOp<"gather", "$source `,` $indices `dim` $dim"> {
   let summary = "takes the index along a dimension from `indices`; one out of range is a fault";
   let arguments = (ins Graph_Tensor:$source, Graph_Tensor:$indices, I64Attr:$dim);

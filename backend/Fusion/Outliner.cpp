@@ -167,7 +167,7 @@ SmallVector<Value> outline(FuncOp function, const Group &group, const Twine &nam
   }
   auto kernel = KernelOp::create(b, first.getLoc(), name.str(), first.getLayout().getDevice(),
                                  b.getArrayAttr(orders), 0, function.getDefaultFloat(),
-                                 DenseI64ArrayAttr(), StringAttr());
+                                 DenseI64ArrayAttr(), StringAttr(), DenseI64ArrayAttr());
   if (std::string fault = faultOf(nodes); !fault.empty())
     kernel.setFault(fault);
   KernelWriter writer(kernel, group);
