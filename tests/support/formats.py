@@ -28,7 +28,7 @@ def random_parts(format, n, k, tame=False):
 
     exponents = torch.randint(*((120, 128) if tame else (0, 256)), (n, k // 32)).byte()
     family, _, variant = format.rpartition("_")
-    if format.startswith("gguf_"):
+    if "gguf_" in format:
         weights, size = gguf.GGML_QUANT_SIZES[gguf_type(format)]
         blocks = random_bits(n, k // weights, size)
         # Clearing a high bit of every byte leaves every scale finite, wherever it lies.
@@ -62,7 +62,7 @@ def random_parts(format, n, k, tame=False):
 
 
 def gguf_type(format):
-    return gguf.GGMLQuantizationType[format.removeprefix("gguf_").upper()]
+    return gguf.GGMLQuantizationType[format.partition("gguf_")[2].upper()]
 
 
 def numpy_codes(packed, bits, order="little"):
@@ -184,7 +184,7 @@ BUILT_IN = list(FORMATS)
 
 def oracle(format, parts, shape):
     with np.errstate(all="ignore"):
-        if format.startswith("gguf_"):
+        if "gguf_" in format:
             return _gguf(format, *parts)
         if format in ("nf4", "fp4"):
             return _bitsandbytes(format, shape, *parts)

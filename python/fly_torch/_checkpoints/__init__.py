@@ -22,7 +22,7 @@ def from_pretrained(
         from transformers import GenerationConfig
         from transformers.utils.hub import cached_file
 
-        from fly_torch._checkpoints import gguf_files, safetensors_files
+        from fly_torch._checkpoints import gguf_models, safetensors_files
         from fly_torch._checkpoints.repacking import repack_all
         from fly_torch._integrations.transformers import FlyConfig
     except ModuleNotFoundError as error:
@@ -34,7 +34,7 @@ def from_pretrained(
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     if is_gguf := gguf_file or source.endswith(".gguf"):
         path = cached_file(source, gguf_file, **hub) if gguf_file else source
-        checkpoint = gguf_files.read(Path(str(path)))
+        checkpoint = gguf_models.read(Path(str(path)))
     else:
         checkpoint = safetensors_files.read(source, hub)
 
