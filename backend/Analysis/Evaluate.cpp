@@ -69,6 +69,11 @@ APInt evaluateFloat(Operation *op, ArrayRef<APInt> in) {
       .Case([&](arith::DivFOp) { a.divide(b, kNearest); })
       .Case([&](arith::NegFOp) { a.changeSign(); })
       .Case([&](math::AbsFOp) { a.clearSign(); })
+      .Case([&](math::SqrtOp) {
+        // A double has bits enough that rounding twice gives what rounding once would.
+        a = APFloat(std::sqrt(a.convertToDouble()));
+        a.convert(semantics, kNearest, &flag);
+      })
       .Case([&](math::FloorOp) { a.roundToIntegral(APFloat::rmTowardNegative); })
       .Case([&](math::CeilOp) { a.roundToIntegral(APFloat::rmTowardPositive); })
       .Case([&](math::TruncOp) { a.roundToIntegral(APFloat::rmTowardZero); })
@@ -86,7 +91,8 @@ bool isArithmetic(Operation *op) {
              OrIOp, XOrIOp, ShLIOp, ShRUIOp, ShRSIOp, MinUIOp, MinSIOp, MaxUIOp, MaxSIOp, CmpIOp,
              SelectOp, ExtSIOp, ExtUIOp, TruncIOp, IndexCastOp, BitcastOp, SIToFPOp, UIToFPOp,
              FPToSIOp, FPToUIOp, CmpFOp, AddFOp, SubFOp, MulFOp, DivFOp, NegFOp, ExtFOp, TruncFOp,
-             math::AbsFOp, math::FloorOp, math::CeilOp, math::TruncOp, math::RoundEvenOp>(op) &&
+             math::AbsFOp, math::SqrtOp, math::FloorOp, math::CeilOp, math::TruncOp,
+             math::RoundEvenOp>(op) &&
          op->getResult(0).getType().isIntOrIndexOrFloat();
 }
 

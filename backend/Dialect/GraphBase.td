@@ -79,7 +79,9 @@ class Graph_Enum<string name, string summary, list<string> cases> : I32EnumAttr<
 
 def Graph_Function : Graph_Enum<"Function", "an elementwise function", [
     "neg", "abs", "sign", "reciprocal", "floor", "ceil", "trunc", "round", "isnan", "isinf",
-    "signbit", "exp2", "exponent", "not",
+    "signbit", "exp2_whole", "exponent", "not",
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "sigmoid", "silu", "tanh", "erf", "gelu",
+    "gelu_tanh", "sin", "cos", "sqrt", "rsqrt", "pow",
     "add", "sub", "mul", "div", "div_floor", "div_trunc", "remainder", "fmod", "minimum", "maximum",
     "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge", "copysign", "ldexp", "and", "or",
     "xor", "shift_left", "shift_right",

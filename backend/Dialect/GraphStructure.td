@@ -18,13 +18,15 @@ def Graph_FuncOp : Graph_HolderOp<"func", [IsolatedFromAbove, Symbol, HasParent<
   let description = [{
     The graph that is being compiled has `examples`: the value that each size symbol had when it was
     traced, which costs are worked out for. It has no arguments, as its inputs are opaque ops. With
-    `takes_all`, no other compiler stands by for float work. Any other function is what a
-    `graph.call` computes. All the functions of a module share their size symbols.
+    `takes_all`, no other compiler stands by for float work, and with `strict`, none for integer work.
+    Any other function is what a `graph.call` computes. All the functions of a module share their
+    size symbols.
 
     `default_float` names the dtype that a Python float takes beside integers.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, OptionalAttr<DenseI64ArrayAttr>:$examples,
-                       DefaultValuedStrAttr<StrAttr, "float32">:$default_float, UnitAttr:$takes_all);
+                       DefaultValuedStrAttr<StrAttr, "float32">:$default_float, UnitAttr:$takes_all,
+                       UnitAttr:$strict);
   let assemblyFormat = "$sym_name attr-dict-with-keyword $bodyRegion";
 }
 

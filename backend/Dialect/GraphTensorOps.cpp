@@ -119,7 +119,7 @@ LogicalResult IotaOp::verify() {
 }
 
 LogicalResult ElementwiseOp::verify() {
-  size_t arity = getFunction() < Function::add_ ? 1 : getFunction() == Function::where_ ? 3 : 2;
+  size_t arity = getFunction() < Function::pow_ ? 1 : getFunction() == Function::where_ ? 3 : 2;
   if (getInputs().size() != arity)
     return emitOpError() << stringifyFunction(getFunction()) << " takes " << arity << " operands";
   return success(llvm::all_of(getInputs(), [&](Value input) {

@@ -38,9 +38,15 @@ def Graph_ElementwiseOp : Graph_TensorOp<"elementwise", "$function $inputs"> {
   let summary = "a function of operands that are broadcast and promoted as in eager";
   let description = [{
     The result is eager's bit for bit, so a 16-bit float op rounds. `exponent` is that of `frexp`.
-    `exp2` is defined for whole numbers only, where it is exact.
+    `exp2_whole` is defined for whole numbers only, where it is exact. A transcendental function is
+    instead within one unit in the last place of its true value.
   }];
   let arguments = (ins Graph_Function:$function, Variadic<Graph_Operand>:$inputs);
+  let extraClassDeclaration = [{
+    bool isTranscendental() {
+      return getFunction() >= Function::exp_ && getFunction() <= Function::pow_;
+    }
+  }];
 }
 
 def Graph_ConvertOp : Graph_TensorOp<"convert", "$source"> {

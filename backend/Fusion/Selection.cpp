@@ -5,7 +5,12 @@
 namespace fly::graph {
 namespace {
 
-bool canTake(const Node *node) { return node->spelled && !node->product; }
+bool canTake(const Node *node) {
+  return node->spelled && !node->product &&
+         (node->isOpened() ||
+          llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
+                        [](ElementwiseOp op) { return op.isTranscendental(); }));
+}
 
 /// A set of nodes.
 class Marks {
@@ -87,7 +92,7 @@ std::vector<bool> selectNodes(Dataflow &dataflow, bool takesAll) {
   takeFeedingOps(dataflow, taken);
   if (takesAll)
     for (const Node *node : dataflow.all())
-      taken.set(node, canTake(node));
+      taken.set(node, node->spelled && !node->product);
   return std::move(taken.marks);
 }
 

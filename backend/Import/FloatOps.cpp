@@ -83,7 +83,7 @@ Value unary(Builder &b, StringRef op, Value x) {
     Value positive = b.select(b.compare(Predicate::OGT, x, zero), like(b, x, 1), zero);
     return b.select(b.compare(Predicate::OLT, x, zero), like(b, x, -1), positive);
   }
-  if (op == "exp2")
+  if (op == "exp2_whole")
     return exp2(b, x);
   if (op == "exponent")
     return exponentOf(b, x);

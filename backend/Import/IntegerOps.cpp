@@ -26,7 +26,7 @@ public:
       return b.integer(b.getI1Type(), 0);
     if (op == "floor" || op == "ceil" || op == "round" || op == "trunc")
       return x;
-    if (op == "exp2")
+    if (op == "exp2_whole")
       return shiftLeft(like(x, 1), x);
     return {};
   }

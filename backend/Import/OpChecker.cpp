@@ -45,8 +45,8 @@ void OpChecker::check(graph::NodeOp node) {
   for (Operation &op : node.getBody()->without_terminator()) {
     bool operandsAreWhole = llvm::all_of(op.getOperands(), isWhole);
     auto elementwise = dyn_cast<graph::ElementwiseOp>(op);
-    if (elementwise && elementwise.getFunction() == Function::exp2_ && !operandsAreWhole)
-      unsupported("a power of two is exact only where the exponent is known to be a whole number");
+    if (elementwise && elementwise.getFunction() == Function::exp2_ && operandsAreWhole)
+      elementwise.setFunction(Function::exp2_whole_);
     if (elementwise || isa<graph::ConvertOp>(op))
       tryImport(&op);
     if (auto reduce = dyn_cast<graph::ReduceOp>(op)) {

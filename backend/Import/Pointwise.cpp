@@ -1,6 +1,7 @@
 #include "Import/Pointwise.h"
 
 #include "Dialect/Graph.h"
+#include "Import/Transcendentals.h"
 
 namespace fly {
 namespace {
@@ -90,7 +91,8 @@ TypedValue importPointwise(Builder &b, const EagerSetting &setting, Operation *g
   };
   if (auto conversion = dyn_cast<graph::ConvertOp>(graphOp))
     return convert(b, operands[0].element, result, conversion.getRevised());
-  StringRef op = stringifyFunction(cast<graph::ElementwiseOp>(graphOp).getFunction());
+  auto elementwise = cast<graph::ElementwiseOp>(graphOp);
+  StringRef op = stringifyFunction(elementwise.getFunction());
   if (op == "ldexp")
     return importLdexp(b, result, operands[0].element, operands[1].element);
   if (op == "where") {
@@ -119,8 +121,13 @@ TypedValue importPointwise(Builder &b, const EagerSetting &setting, Operation *g
     op = "mul";
   }
 
-  Value value = dtype.isIntegral() ? importIntegerOp(b, op, dtype, values)
-                                   : importFloatOp(b, op, setting.onGpu, values);
+  Value value;
+  if (dtype.isIntegral())
+    value = importIntegerOp(b, op, dtype, values);
+  else if (!elementwise.isTranscendental())
+    value = importFloatOp(b, op, setting.onGpu, values);
+  else if (dtype.bytes <= 4)
+    value = importTranscendental(b, elementwise.getFunction(), dtype.isHalf(), values);
   if (!value)
     unsupported("{0} of {1} is not supported", op, dtype.name);
   return inspects ? TypedValue{value, &result} : convert(b, {value, &wide}, result);

@@ -1,7 +1,9 @@
 // RUN: fly-torch-opt --split-input-file --verify-diagnostics --graph-refuse-unsupported %s | FileCheck %s
 
 // CHECK: node 3
-// CHECK: opaque 4{{.*}}reason = "a power of two is exact only
+// CHECK-NEXT: elementwise exp2_whole
+// CHECK: node 4
+// CHECK-NEXT: elementwise exp2 %
 // CHECK: opaque 5{{.*}}reason = "fmod of float32 is not supported"
 #cpu = #graph.layout<device = "cpu">
 !b = !graph.tensor<uint8[s0, 16]>
