@@ -46,6 +46,11 @@ Tensor transposedLinear(const Tensor &x, const Parts &parts, const std::string &
   return DirectCall::run(kTransposedLinear, x, parts, format, expertIds, shape).front();
 }
 
+Tensor embedding(const Tensor &ids, const Parts &parts, const std::string &format, ScalarType dtype,
+                 const Shape &shape) {
+  return DirectCall::run("_embedding", ids, parts, format, dtype, shape).front();
+}
+
 } // namespace
 
 // Exported programs name these, so a schema can only gain arguments that have defaults.
@@ -65,6 +70,8 @@ STABLE_TORCH_LIBRARY(fly, library) {
               " int[]? shape) -> Tensor");
   library.def("_transposed_linear(Tensor x, Tensor[] parts, str format, Tensor? expert_ids,"
               " int[]? shape) -> Tensor");
+  library.def("_embedding(Tensor ids, Tensor[] parts, str format, ScalarType dtype,"
+              " int[]? shape) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
@@ -76,6 +83,7 @@ STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
   library.impl("moe_linear", TORCH_BOX(&moeLinear));
   library.impl("_forward_linear", TORCH_BOX(&linear));
   library.impl("_transposed_linear", TORCH_BOX(&transposedLinear));
+  library.impl("_embedding", TORCH_BOX(&embedding));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fly, Autograd, library) {
