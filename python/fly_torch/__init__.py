@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from fly_torch._checkpoints import from_pretrained
     from fly_torch._formats import register_format
     from fly_torch._frontend.packages import compile_and_package
-    from fly_torch._nn.layers import PackedLinear, quantize_
+    from fly_torch._nn.layers import PackedLinear
     from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
+    from fly_torch._nn.quantizing import quantize_
     from fly_torch._tools.explain import explain
 
 __all__ = [
@@ -40,7 +41,7 @@ _MODULES = {
     "compile_and_package": "_frontend.packages",
     "explain": "_tools.explain",
     "from_pretrained": "_checkpoints",
-    "quantize_": "_nn.layers",
+    "quantize_": "_nn.quantizing",
     "register_format": "_formats",
 }
 

@@ -1,42 +1,138 @@
-"""gpt-oss's experts, on packed weights."""
+"""Experts on packed weights.
+
+A projection is a `PackedLinear` of [experts, N, K]. Where its experts' parts do not stack, it is a
+list of `PackedLinear`, and until it is packed it is the model's own parameter.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fly_torch._formats import find_format
+from fly_torch._formats.format import Share
 from fly_torch._nn.layers import PackedLinear
+from fly_torch._nn.packed import layout_of
 
 # The rows that share one reading of an expert. Every product is still fused at the largest.
 _TILE_ROWS = (64, 16, 4)
 
 
-class PackedExperts(nn.Module):
+class Experts(nn.Module):
+    """The attributes, and the methods that it calls, are those of transformers' experts."""
+
+    has_gate = is_concatenated = True
+    is_transposed = has_post_expert_norm = _is_expert_parallel = False
+
+    def _project(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
+        projection = getattr(self, name)
+        if isinstance(projection, PackedLinear):
+            return _gathered(projection, x, ids)
+        rows = x if x.ndim > ids.ndim else x[:, None].expand(*ids.shape, -1)
+        if isinstance(projection, nn.ModuleList):
+            return _one_by_one(projection, rows, ids)
+        weights = (projection if self.is_transposed else projection.mT)[ids]
+        bias = getattr(self, f"{name}_bias", None)
+        tiles = rows[..., None, :] if rows.ndim < weights.ndim else rows
+        result: Tensor = (
+            tiles @ weights if bias is None else tiles @ weights + bias[ids][..., None, :]
+        )
+        return result.view(*rows.shape[:-1], -1)
+
+    def _apply_experts(self, x: Tensor, ids: Tensor) -> Tensor:
+        own: Any = self
+        if not self.has_gate:
+            hidden = own.act_fn(self._project("up_proj", x, ids))
+        elif "gate_proj" in self._modules:
+            halves = [self._project(name, x, ids) for name in ("gate_proj", "up_proj")]
+            both = torch.stack(halves, -2 if self.is_concatenated else -1).flatten(-2)
+            hidden = own._apply_gate(both)
+        else:
+            hidden = own._apply_gate(self._project("gate_up_proj", x, ids))
+        return self._project("down_proj", hidden, ids)
+
+    def _count_experts(self) -> int:
+        down: Any = self.down_proj
+        return down._shape[0] if isinstance(down, PackedLinear) else len(down)
+
+    def _routed(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        experts = self._count_experts()
+        if self._is_expert_parallel:
+            # An id past the last stands for no expert.
+            shares, ids = shares.masked_fill(ids >= experts, 0), ids.clamp(max=experts - 1)
+        for height in _TILE_ROWS:
+            if ids.numel() >= height * experts:
+                tokens, tile_ids, places = _tiles(ids, experts, height)
+                results = self._apply_experts(x[tokens], tile_ids).flatten(0, 1)[places]
+                break
+        else:
+            results = self._apply_experts(x, ids)
+        if self.has_post_expert_norm:
+            norm: Any = self._apply_post_expert_norm
+            results = norm(results.flatten(0, 1), ids.flatten()).view(results.shape)
+        return (results * shares[..., None]).sum(-2).to(x.dtype)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+        **other_names: Tensor,
+    ) -> Tensor:
+        ids = other_names["router_indices"] if top_k_index is None else top_k_index
+        shares = other_names["routing_weights"] if top_k_weights is None else top_k_weights
+        return self._routed(hidden_states, ids, shares)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """Hands a dense projection on to the layers that pack it."""
+        for name, projection in self._modules.items():
+            is_list = isinstance(projection, nn.ModuleList)
+            layer = next(iter(projection), None) if is_list else projection  # type: ignore[call-overload]
+            if not getattr(layer, "_takes_dense", False):
+                continue
+            for ending, key in (("", "weight"), ("_bias", "bias")):
+                if (dense := state.pop(prefix + name + ending, None)) is None:
+                    continue
+                pieces = (
+                    {f".{at}": each for at, each in enumerate(dense)} if is_list else {"": dense}
+                )
+                state.update({f"{prefix}{name}{at}.{key}": each for at, each in pieces.items()})
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+class EvenExperts(Experts):
+    """Llama 4's: its caller gives each expert an equal run of the rows."""
+
+    is_transposed = True
+
+    def _apply_gate(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, -1)
+        result: Tensor = up * self.act_fn(gate)  # type: ignore[operator]
+        return result
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        experts, width = self._count_experts(), hidden_states.shape[-1]
+        ids = torch.arange(experts, device=hidden_states.device)
+        return self._apply_experts(hidden_states.view(experts, -1, width), ids).view(-1, width)
+
+
+class PackedExperts(Experts):
+    """gpt-oss's, without transformers. The first release's pickles hold it."""
+
     __module__ = "fly_torch._checkpoints.experts"
 
-    gate_up_proj: PackedLinear
-    down_proj: PackedLinear
+    is_concatenated, is_transposed = False, True
 
     def __init__(self, alpha: float, limit: float) -> None:
         super().__init__()
         self.alpha, self.limit = alpha, limit
 
-    def _gate(self, both: Tensor) -> Tensor:
+    def _apply_gate(self, both: Tensor) -> Tensor:
         gate = both[..., ::2].clamp(max=self.limit)
         up = both[..., 1::2].clamp(-self.limit, self.limit)
         return (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
-
-    def _apply_experts(self, x: Tensor, ids: Tensor) -> Tensor:
-        return _gathered(self.down_proj, self._gate(_gathered(self.gate_up_proj, x, ids)), ids)
-
-    def forward(self, x: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
-        experts = self.down_proj._shape[0]
-        for height in _TILE_ROWS:
-            if router_indices.numel() >= height * experts:
-                tokens, ids, places = _tiles(router_indices, experts, height)
-                results = self._apply_experts(x[tokens], ids).flatten(0, 1)[places]
-                break
-        else:
-            results = self._apply_experts(x, router_indices)
-        return (results * routing_weights[..., None]).sum(-2).to(x.dtype)
 
 
 def _tiles(chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,6 +155,49 @@ def _tiles(chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, T
 
 
 def _gathered(layer: PackedLinear, x: Tensor, ids: Tensor) -> Tensor:
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    result: Tensor = torch.ops.fly.moe_linear(x, layer.parts, layer.format, ids, bias)
+    x, bias = layer._operands(layer._in_order(x, layer.in_features), layer.bias)
+    result: Tensor = torch.ops.fly.moe_linear(x, layer.parts, layer.format, ids, bias, layer._shape)
     return result
+
+
+def _one_by_one(layers: nn.ModuleList, rows: Tensor, ids: Tensor) -> Tensor:
+    """It waits for the device, to learn which experts were chosen."""
+    flat, (chosen, order) = rows.flatten(0, ids.ndim - 1), ids.flatten().sort(stable=True)
+    runs = flat[order].split(chosen.bincount(minlength=len(layers)).tolist())
+    results = [layer(run) for layer, run in zip(layers, runs, strict=True) if len(run)]
+    result = torch.cat(results or [layers[0](flat)])[order.argsort()]
+    return result.view(*rows.shape[:-1], result.shape[-1])
+
+
+def _stacked_parts(layers: Sequence[PackedLinear]) -> list[list[Tensor]]:
+    """The ways in which a format may take them."""
+    first = layers[0]
+    if first.format in ("nf4", "fp4"):
+        # Blocks run over the flattened weight, so they must end where an expert does.
+        whole = Share(first._shape, 0, 0, 1)
+        codes, scales, books = zip(
+            *(find_format(first.format).shard(each.parts, whole) for each in layers), strict=True
+        )
+        alike = all(each.is_meta or torch.equal(each, books[0]) for each in books)
+        return [[torch.cat(codes), torch.cat(scales), books[0].clone()]] * alike
+    parts = [torch.stack(same) for same in zip(*(each.parts for each in layers), strict=True)]
+    return [parts, [each.flatten() if each[0].numel() == 1 else each for each in parts]]
+
+
+def stack(name: str, layers: Sequence[PackedLinear]) -> dict[str, PackedLinear]:
+    """A projection of the experts `layers`: one layer by this name, or else each by its own."""
+    first = layers[0]
+    wanted = first.format, layout_of(*first.parts, None)
+    alike = all((each.format, layout_of(*each.parts, each.order)) == wanted for each in layers)
+    if alike and find_format(first.format).stacks:
+        biases = [each.bias for each in layers]
+        bias = next((each for each in biases if each is not None), None)
+        if bias is not None:
+            none = torch.zeros_like(bias)
+            bias = torch.stack([none if each is None else each.detach() for each in biases])
+        with contextlib.suppress(ValueError):
+            for parts in _stacked_parts(layers):
+                with contextlib.suppress(ValueError):
+                    shape = (len(layers), *first._shape)
+                    return {name: PackedLinear(parts, first.format, bias, shape)}
+    return {f"{name}.{expert}": each for expert, each in enumerate(layers)}

@@ -1,31 +1,13 @@
-"""Packed layers, and `quantize_`."""
+"""Packed layers."""
 
-import collections
-import fnmatch
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+import importlib
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from fly_torch._formats.format import describe
 from fly_torch._nn.packed import Packed
-from fly_torch._ops.checks import CHECKS
 
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def _may_be_differentiated() -> bool:
-    """A traced graph outlives the mode that it was traced in."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or is_in_torch_dispatch_mode()
-        or torch.jit.is_tracing()
-    )
+CONV1D = ("transformers.pytorch_utils", "Conv1D")
 
 
 class PackedLinear(Packed):
@@ -33,6 +15,7 @@ class PackedLinear(Packed):
     `order`, column j of the parts is column `order[j]` of the weight."""
 
     __module__ = "fly_torch._layers"
+    _SIZES = ("in_features", "out_features")
 
     def __init__(
         self,
@@ -58,36 +41,39 @@ class PackedLinear(Packed):
     def forward(self, x: Tensor) -> Tensor:
         return self._multiply(self._in_order(x, self.in_features), self.bias)
 
-    def _in_order(self, x: Tensor, depth: int) -> Tensor:
-        if self.order is None:
-            return x
-        if x.shape[-1:] != (depth,):
-            raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
-        # Inductor 2.11 gets the batched gradient of `index_select` wrong. Eagerly it is the faster.
+    def _dense_class(self) -> type[nn.Module]:
         return (
-            x[..., self.order] if torch.compiler.is_compiling() else x.index_select(-1, self.order)
+            vars(importlib.import_module(CONV1D[0]))[CONV1D[1]] if self._transposed else nn.Linear
         )
-
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        device = x.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
-        if bias is not None and bias.dtype != x.dtype:
-            bias = bias.to(x.dtype)
-        op = torch.ops.fly.linear if _may_be_differentiated() else torch.ops.fly._forward_linear
-        result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
-        return result
 
 
 class PackedEmbedding(Packed):
-    """Of a format whose rows decode by themselves."""
+    """`nn.Embedding` with a packed weight."""
 
     __module__ = "fly_torch._layers"
+    _SIZES = (
+        *("num_embeddings", "embedding_dim", "padding_idx"),
+        *("max_norm", "norm_type", "scale_grad_by_freq", "sparse"),
+    )
+
+    padding_idx: int | None = None
+    max_norm: float | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
+
+    @property
+    def num_embeddings(self) -> int:
+        return self._shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return self._shape[1]
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows = nn.functional.embedding(ids, self.parts[0])
-        result: Tensor = torch.ops.fly.dequantize.default([rows], self.format, self._dtype)
-        return result
+        return self._rows(ids, self._dtype)
+
+    def _dense_class(self) -> type[nn.Module]:
+        return nn.Embedding
 
 
 def weight_of_linear(module: nn.Module) -> Tensor | None:
@@ -95,59 +81,6 @@ def weight_of_linear(module: nn.Module) -> Tensor | None:
     kind = type(module)
     if kind.forward is nn.Linear.forward:
         return module.weight  # type: ignore[return-value]
-    if (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+    if (kind.__module__, kind.__name__) == CONV1D:
         return module.weight.t()  # type: ignore[operator]
     return None
-
-
-def quantize_(model: Model, format: str, skip: Iterable[str] = ()) -> Model:
-    """Swaps the model's linear layers for packed ones, in place, and gives the model.
-
-    `skip` has names or patterns of layers to leave. A layer whose weight something else uses, as an
-    embedding does a tied output layer's, is left too: packing it would only add memory.
-    """
-    if weight_of_linear(model) is not None:
-        raise ValueError("a layer cannot be swapped by itself: put it in an nn.Sequential")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names: dict[nn.Module, list[str]] = collections.defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    for pattern in patterns:
-        if not any(fnmatch.filter(each, pattern) for each in names.values()):
-            raise ValueError(f"`skip` has {pattern!r}, which names no module of the model")
-    owners = collections.Counter(
-        id(parameter) for module in names for parameter in module.parameters(recurse=False)
-    )
-    chosen = [
-        paths
-        for module, paths in names.items()
-        if weight_of_linear(module) is not None
-        and owners[id(module.weight)] <= 1
-        and not any(
-            fnmatch.filter(paths, each)
-            for skipped in patterns
-            for each in (skipped, f"{skipped}.*")
-        )
-    ]
-    # Each old layer is freed as soon as it has been swapped.
-    del names
-    # An error must not leave half a model.
-    for name, *_ in chosen:
-        try:
-            CHECKS["quantize"](weight_of_linear(model.get_submodule(name)).to("meta"), format)  # type: ignore[union-attr]
-        except RuntimeError as error:
-            raise ValueError(f"cannot quantise {name} (`skip` would leave it): {error}") from None
-    for paths in chosen:
-        layer = _quantized(model.get_submodule(paths[0]), format)
-        for name in paths:
-            model.set_submodule(name, layer)
-    return model
-
-
-def _quantized(module: nn.Module, format: str) -> PackedLinear:
-    weight = weight_of_linear(module)
-    assert weight is not None
-    parts = torch.ops.fly.quantize(weight.detach(), format)
-    layer = PackedLinear(parts, format, module.bias, weight.shape)  # type: ignore[arg-type]
-    layer._dtype = weight.dtype
-    return layer.train(module.training)

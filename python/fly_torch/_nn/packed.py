@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from fly_torch._formats import find_format
 from fly_torch._formats.bits import INTEGER_OF_BYTES
-from fly_torch._formats.format import expect
+from fly_torch._formats.format import FLOATS, describe, expect
 from fly_torch._ops.checks import weight_shape
 
 # Stored layers must open in every later release: raise this with any change, and migrate.
 _VERSION = 1
 RECORD = "packing"
+_OPTIONAL = ("_transposed", "_takes_dense")
 
 
 class Record(NamedTuple):
@@ -37,14 +41,33 @@ def read_record(record: Tensor, name: str) -> Record:
     )
 
 
-def _layout(*tensors: Tensor | None) -> list[object]:
+def layout_of(*tensors: Tensor | None) -> list[object]:
     return [each if each is None else (each.dtype, each.shape) for each in tensors]
+
+
+def _may_be_differentiated() -> bool:
+    """A traced graph outlives the mode that it was traced in."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()
+    )
 
 
 class Packed(nn.Module):
     """Its parts move between devices with the module, and keep their dtypes."""
 
     order: Tensor | None
+    # What the dense layer has as attributes, and this as properties or defaults.
+    _SIZES: Sequence[str] = ()
+    # All the layers that hold these very parts, if there are several.
+    _tied: Sequence["Packed"] = ()
+    # Whether the dense weight that it stands for has its inputs first.
+    _transposed = False
+    # Whether it packs a dense weight that it finds in a state dict.
+    _takes_dense = False
 
     def __init__(
         self,
@@ -94,6 +117,9 @@ class Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Decoded anew each time, for code that reads a layer's weight itself."""
+        return self._decode()
+
+    def _decode(self) -> Tensor:
         weight = self._decode_parts()
         return weight if self.order is None else weight[..., self.order.argsort()]
 
@@ -101,6 +127,84 @@ class Packed(nn.Module):
         """With the columns in the order in which they are stored."""
         weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
         return weight
+
+    def _in_order(self, x: Tensor, depth: int) -> Tensor:
+        if self.order is None:
+            return x
+        if x.shape[-1:] != (depth,):
+            raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
+        # Inductor 2.11 gets the batched gradient of `index_select` wrong. Eagerly it is the faster.
+        return (
+            x[..., self.order] if torch.compiler.is_compiling() else x.index_select(-1, self.order)
+        )
+
+    @staticmethod
+    def _operands(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """In the dtype of the product."""
+        device = x.device.type
+        if device != "meta" and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+        if bias is not None and bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)
+        return x, bias
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        x, bias = self._operands(x, bias)
+        op = torch.ops.fly.linear if _may_be_differentiated() else torch.ops.fly._forward_linear
+        result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
+        return result
+
+    def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Only these are decoded."""
+        ops, parts = torch.ops.fly, self.parts
+        if find_format(self.format).by_rows:
+            chosen = nn.functional.embedding(ids, parts[0])
+            rows: Tensor = ops.dequantize.default([chosen], self.format, dtype)
+        else:
+            rows = ops._embedding.default(ids, parts, self.format, dtype, self._shape)
+        return rows if self.order is None else rows[..., self.order.argsort()]
+
+    def _share(self) -> None:
+        """Gives its parts to the layers that it is tied to."""
+        for other in self._tied:
+            if other is not self:
+                other._drop_parts()
+                other._count = self._count
+                other._buffers.update({key: self._buffers[key] for key in self._stored_names()})
+
+    def _untie(self) -> None:
+        others = [each for each in self._tied if each is not self]
+        for each in others:
+            each._tied = others if len(others) > 1 else ()
+        vars(self).pop("_tied", None)
+
+    def _stored_names(self) -> list[str]:
+        return ["order", *(f"part{position}" for position in range(self._count)), RECORD]
+
+    def _drop_parts(self) -> None:
+        for name in self._stored_names():
+            self._buffers.pop(name, None)
+
+    def _dense_class(self) -> type[nn.Module]:
+        raise NotImplementedError
+
+    def unpack_(self) -> nn.Module:
+        """Makes this very object the dense layer that it stands for, with the decoded weight."""
+        if len(self._shape) != 2:
+            raise ValueError(f"expected a layer with one weight, but got experts: {self}")
+        kind, weight = self._dense_class(), self._decode()
+        sizes = {name: getattr(self, name) for name in self._SIZES}
+        weight = weight.t().contiguous() if self._transposed else weight
+        self._untie()
+        self._drop_parts()
+        for name in ("format", "_count", "_dtype", "_shape", "_all_columns", *_OPTIONAL):
+            vars(self).pop(name, None)
+        self.__class__ = kind  # type: ignore[assignment]
+        vars(self).update(sizes)
+        others = dict(self._parameters)
+        self._parameters.clear()
+        self._parameters.update({"weight": nn.Parameter(weight), **others})
+        return self
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={self._shape}"
@@ -119,19 +223,29 @@ class Packed(nn.Module):
             )
 
         super()._apply(keeping_bits, recurse)
+        self._share()
         return self
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         *_, errors = args
-        if any(
-            key.startswith((prefix + "part", prefix + RECORD, prefix + "order")) for key in state
-        ):
-            try:
+        try:
+            if any(prefix + name in state for name in self._stored_names()):
                 self._make_room(state, prefix)
-            except ValueError as error:
-                errors.append(f"{prefix.rstrip('.') or 'the layer'}: {error}")
-                return
+            elif self._takes_dense and prefix + "weight" in state:
+                self._pack_in(state, prefix)
+                self._make_room(state, prefix)
+        except ValueError as error:
+            errors.append(f"{prefix.rstrip('.') or 'the layer'}: {error}")
+            return
         super()._load_from_state_dict(state, prefix, *args)
+        self._share()
+
+    def _pack_in(self, state: dict[str, Tensor], prefix: str) -> None:
+        weight = state.pop(prefix + "weight").detach()
+        weight = weight.mT if self._transposed and weight.ndim > 1 else weight
+        expect("weight", weight, *FLOATS, shape=self._shape)
+        parts = torch.ops.fly.quantize(weight, self.format)
+        state.update(Packed(parts, self.format, self._shape).state_dict(prefix=prefix))
 
     def _make_room(self, state: dict[str, Tensor], prefix: str) -> None:
         """Copying into parts of another dtype would change the weight."""
@@ -147,6 +261,6 @@ class Packed(nn.Module):
         parts = [stored(f"part{position}") for position in range(count)]
         order = stored("order") if has_order else None
         self._check_order(order)
-        if _layout(*parts, order) != _layout(*self.parts, self.order):
+        if layout_of(*parts, order) != layout_of(*self.parts, self.order):
             room = functools.partial(torch.empty_like, device=self.parts[0].device)
             self._hold([*map(room, parts)], shape, order if order is None else room(order))

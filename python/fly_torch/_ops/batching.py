@@ -99,6 +99,10 @@ def _dequantize(batch: _Batch) -> Any:
     return ops.dequantize(stacked[0], format, dtype, stacked[1]) if stacked else batch.one_by_one()
 
 
+def _embedding(batch: _Batch) -> Any:
+    return batch.one_by_one() if batch.has(*batch.args[1]) else _by_rows(batch)
+
+
 def _by_rows(batch: _Batch) -> Any:
     return getattr(ops, batch.name)(*batch.args)
 
@@ -111,6 +115,7 @@ def _apply(name: str, rule: Callable[[_Batch], Any], info: Any, dims: Any, *args
 def register() -> None:
     rules = dict.fromkeys(PRODUCTS, _product) | {
         "dequantize": _dequantize,
+        "_embedding": _embedding,
         # A format may have one scale for the whole weight.
         "quantize": _Batch.one_by_one,
         "pack": _by_rows,

@@ -109,6 +109,16 @@ def dequantize(
     return parts[0].new_empty(sizes, dtype=dtype)
 
 
+def embedding(
+    ids: Tensor, parts: Sequence[Tensor], format: str, dtype: torch.dtype, shape: Shape
+) -> Tensor:
+    weight = dequantize(parts, format, dtype, shape)
+    _require(weight.ndim == 2, "parts that decode to [N, K]", list(weight.shape))
+    expect("ids", ids, torch.int64, torch.int32)
+    _require(ids.device == weight.device, f"ids on {weight.device}", ids.device)
+    return weight.new_empty((*ids.shape, weight.shape[1]))
+
+
 def quantize(weight: Tensor, format: str) -> list[Tensor]:
     expect("weight", weight, *FLOATS)
     _require(weight.ndim >= 2 and weight.numel() > 0, "a weight with rows and columns", weight)
@@ -181,6 +191,7 @@ CHECKS = {
         "linear",
         "moe_linear",
         "_transposed_linear",
+        "_embedding",
     )
 }
 CHECKS["_forward_linear"] = CHECKS["linear"]

@@ -16,6 +16,7 @@ from fly_torch._ops.checks import Shape
 # What an index out of range means to the caller.
 _FAULTS = {
     "pack": "a value does not fit its bits",
+    "_embedding": "an id or a stored index is out of range",
     "moe_linear": "an expert id or a stored index is out of range",
 }
 
@@ -83,6 +84,19 @@ def dequantize(
     if _formats.find_format(format).by_rows:
         return run(Body(_dequantize, (format, dtype, None), batched=1), [_rows(run, parts[0])])
     return run(Body(_dequantize, (format, dtype, _frozen(shape))), parts)
+
+
+def _embedding(
+    format: str, dtype: torch.dtype, shape: Shape, ids: Tensor, *parts: Tensor
+) -> list[Tensor]:
+    return [F.embedding(ids, _formats.decode(format, parts, shape).to(dtype))]
+
+
+def embedding(
+    run: Run, ids: Tensor, parts: Sequence[Tensor], format: str, dtype: torch.dtype, shape: Shape
+) -> Sequence[Tensor]:
+    body = Body(_embedding, (format, dtype, _frozen(shape)), batched=1)
+    return run(body, [_view(run, ids, ids.numel()), *parts])
 
 
 def quantize(run: Run, weight: Tensor, format: str) -> Sequence[Tensor]:

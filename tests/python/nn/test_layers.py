@@ -66,8 +66,8 @@ def test_without_gradients_a_layer_skips_autograd_but_exports_the_public_op():
 def test_skipped_shared_and_unfit_layers():
     shared = nn.Linear(64, 64)
     model = nn.Sequential(shared, shared, nn.Sequential(nn.Linear(64, 40)), nn.Linear(40, 8))
-    with pytest.raises(ValueError, match=r"cannot quantise 3 .*multiple of 32 values, but got 40"):
-        fly_torch.quantize_(model, "mxfp4")
+    with pytest.warns(UserWarning, match=r"3 \(1,280 bytes\): .*multiple of 32 values, but got 40"):
+        assert type(fly_torch.quantize_(copy.deepcopy(model), "mxfp4")[3]) is nn.Linear
     with pytest.raises(ValueError, match="'head', which names no module"):
         fly_torch.quantize_(model, "mxfp4", skip=["head"])
     assert model[0] is shared
