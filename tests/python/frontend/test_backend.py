@@ -26,10 +26,6 @@ def unpack(packed, scale):
     return (torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(torch.int8) - 8) * scale
 
 
-def cached_kernels(folder):
-    return len(list(folder.glob("*.kernel")))
-
-
 @pytest.mark.parametrize("device", DEVICES)
 class TestOnDevice:
     @pytest.mark.parametrize("name", WORKLOADS)
@@ -57,36 +53,33 @@ class TestOnDevice:
         for offset in (0, 1, 2, 4, 8, 16):
             check_compiled(compiled, unpack, flat[offset : offset + 256], scale)
 
-    def test_new_rows_compile_nothing(self, device, tmp_path, monkeypatch):
-        monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+    def test_new_rows_compile_nothing(self, device, count_compiled):
         make, decode = WORKLOADS["mxfp4"]
         compiled = compile_fly(decode, dynamic=True)
         check_compiled(compiled, decode, *make(3, 352, device))
         with torch.compiler.set_stance("fail_on_recompile"):
             for rows in (2, 7, 130):
                 check_compiled(compiled, decode, *make(rows, 352, device))
-        assert cached_kernels(tmp_path) == 1
+        assert count_compiled() == 1
         assert not torch._dynamo.config.specialize_float
 
-    def test_changing_row_lengths_settle_on_one_kernel(self, device, tmp_path, monkeypatch):
-        monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+    def test_changing_row_lengths_settle_on_one_kernel(self, device, count_compiled):
         make, decode = WORKLOADS["ternary"]
         compiled = compile_fly(decode, dynamic=True)
         for length in range(20, 400, 36):
             check_compiled(compiled, decode, *make(3, length, device))
-        assert cached_kernels(tmp_path) == 5
+        assert count_compiled() == 5
 
-    def test_new_integers_compile_nothing(self, device, tmp_path, monkeypatch):
+    def test_new_integers_compile_nothing(self, device, count_compiled):
         def function(a, number):
             return a + number, a.to(torch.uint8) > number, a * a.shape[0] // number
 
-        monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
         compiled, a = compile_fly(function, dynamic=True), torch.arange(-300, 300, device=device)
         check_compiled(compiled, function, a, 5)
         with torch.compiler.set_stance("fail_on_recompile"):
             for number in (240, 2**31, 2**32 + 7, 2**62):
                 check_compiled(compiled, function, a, number)
-        assert cached_kernels(tmp_path) == 1
+        assert count_compiled() == 1
 
     def test_signs_survive_a_graph_break(self, device):
         def function(a):

@@ -102,14 +102,13 @@ class TestOnDevice:
         assert_within_bound(actual / 2, block(x, *weights).double() / 2)
         assert launches == 3
 
-    def test_max_autotune_fuses_one_row(self, device, tmp_path, monkeypatch):
-        monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+    def test_max_autotune_fuses_one_row(self, device, count_compiled, monkeypatch):
         x, parts = activations(1, 1152, device), make(328, 1152, device)
         compiled = torch.compile(linear, backend="fly", mode="max-autotune-no-cudagraphs")
         check(compiled(x, *parts), x, parts)
         assert allocated_bytes(lambda: compiled(x, *parts)) <= 1024
-        assert len(list(tmp_path.glob("*.schedule"))) == (device == "cuda")
-        assert len(list(tmp_path.glob("*.kernel"))) == (16 if device == "cuda" else 1)
+        assert count_compiled("schedule") == (device == "cuda")
+        assert count_compiled() == (16 if device == "cuda" else 1)
 
         torch.compiler.reset()
         monkeypatch.setattr("fly_torch._frontend.tuning._fastest", None)
@@ -131,16 +130,15 @@ def test_an_epilogue_follows_the_vendors_product():
     assert_within_bound(torch.compile(layer, backend="fly")(*args), layer(*args).double())
 
 
-def test_changing_depths_settle_on_the_vendor(tmp_path, monkeypatch):
+def test_changing_depths_settle_on_the_vendor(count_compiled):
     def ternary(x, *parts):
         return F.linear(x, WORKLOADS["ternary"].decode(*parts))
 
-    monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
     compiled = torch.compile(ternary, backend="fly", dynamic=True)
     for k in range(20, 140, 4):
         x, parts = activations(3, k, "cpu"), WORKLOADS["ternary"].make(90, k, "cpu")
         assert_within_bound(compiled(x, *parts), ternary(x, *parts).double())
-    assert 0 < len(list(tmp_path.glob("*.kernel"))) <= 16 + 5
+    assert 0 < count_compiled() <= 16 + 5
 
 
 def experts(x, ids, *parts):

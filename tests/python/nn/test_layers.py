@@ -27,8 +27,7 @@ def gpt2():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_model_gives_its_decoded_twins_logits(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+def test_a_model_gives_its_decoded_twins_logits(device, count_compiled):
     twin, ids = gpt2().to(device), torch.randint(50, (2, 9), device=device)
     model = fly_torch.quantize_(copy.deepcopy(twin), "mxfp6_e3m2")
     packed = {
@@ -39,10 +38,10 @@ def test_a_model_gives_its_decoded_twins_logits(device, tmp_path, monkeypatch):
     assert len(packed) == 12 and model.lm_head.weight is model.transformer.wte.weight
     for name, layer in packed.items():
         twin.get_submodule(name).weight.data = layer.weight.t()
-    before = len(list(tmp_path.glob("*.kernel")))
+    before = count_compiled()
     torch.testing.assert_close(model(ids).logits, twin(ids).logits)
     # Its three blocks have the same four shapes of layer.
-    assert len(list(tmp_path.glob("*.kernel"))) - before == 4
+    assert count_compiled() - before == 4
 
 
 def test_without_gradients_a_layer_skips_autograd_but_exports_the_public_op():
