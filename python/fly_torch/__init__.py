@@ -13,6 +13,7 @@ from fly_torch._kernel import Kernel
 
 if TYPE_CHECKING:
     from fly_torch._checkpoints import from_pretrained
+    from fly_torch._checkpoints.quantizer import FlyConfig
     from fly_torch._formats import register_format
     from fly_torch._frontend.packages import compile_and_package
     from fly_torch._nn.layers import PackedLinear
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ColwiseParallel",
+    "FlyConfig",
     "Kernel",
     "PackedLinear",
     "RowwiseParallel",
@@ -36,6 +38,7 @@ __version__ = "0.1.0"
 # These are slow to import, or need packages that the rest does not.
 _MODULES = {
     "ColwiseParallel": "_nn.parallel",
+    "FlyConfig": "_checkpoints.quantizer",
     "PackedLinear": "_nn.layers",
     "RowwiseParallel": "_nn.parallel",
     "compile_and_package": "_frontend.packages",
@@ -50,7 +53,7 @@ if importlib.util.find_spec("torch"):
     importlib.import_module("fly_torch._ops")
     import_after(
         {
-            "transformers.quantizers": "fly_torch._integrations.transformers",
+            "transformers.modeling_utils": "fly_torch._integrations.transformers",
         }
     )
 

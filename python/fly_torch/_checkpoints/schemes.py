@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fly_torch._nn.packed import RECORD, read_record
+from fly_torch._checkpoints.stored import Layers
 
 Config = dict[str, Any]
 # The format, the parts, and any order of their columns.
@@ -172,12 +172,6 @@ def _gpt_oss(_config: Config, layer: Layer) -> Found:
     return "mxfp4", [layer.take("_blocks"), layer.take("_scales")]
 
 
-def _ours(_config: Config, layer: Layer) -> Found:
-    format, _, count, has_order = read_record(layer.take(f".{RECORD}"), f"{layer.name}.{RECORD}")
-    parts = [layer.take(f".part{position}") for position in range(count)]
-    return (format, parts, layer.take(".order")) if has_order else (format, parts)
-
-
 class Scheme(NamedTuple):
     # The endings of the names that only a packed layer has.
     marks: tuple[str, ...]
@@ -191,12 +185,23 @@ _SCHEMES = {
     "bitsandbytes": Scheme((".weight.absmax", ".weight.quant_map", ".SCB"), _bitsandbytes),
     "quark": Scheme((".weight_scale", ".weight_zero_point"), _quark),
     "mxfp4": Scheme(("_blocks", "_scales"), _gpt_oss),
-    "fly": Scheme((f".{RECORD}", ".part0"), _ours),
 }
 
 
-def find_scheme(config: Config) -> Scheme:
-    # The first bitsandbytes checkpoints name no method, and neither does what `quantize_` made.
-    method = config.get("quant_method", "bitsandbytes" if "load_in_4bit" in config else "fly")
+# Activations are never quantised here.
+_ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale")
+
+
+def read_layers(config: Config, layers: Layers) -> None:
+    # The first bitsandbytes checkpoints name no method.
+    method = config.get("quant_method", "bitsandbytes" if "load_in_4bit" in config else None)
     _supported("the quantisation method", method, *_SCHEMES)
-    return _SCHEMES[method]
+    scheme, tensors = _SCHEMES[method], layers.tensors
+    names = {
+        key.removesuffix(mark) for key in tensors for mark in scheme.marks if key.endswith(mark)
+    }
+    for name in sorted(names):
+        if not layers.is_unused(name):
+            layer = Layer(name, tensors, depth=layers.shape_of(name)[-1])
+            layers.add(name, *scheme.read(config, layer))
+            layer.take_present(*_ACTIVATION_SCALES)

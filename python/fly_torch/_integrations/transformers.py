@@ -1,87 +1,109 @@
-"""Hands packed layers to transformers, which then loads, places and ties all tensors as usual."""
+"""Makes `save_pretrained` write packed layers so that they are never misread.
 
-import copy
+It is wrapped for all models, since layers may have been packed through any of a model's modules.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Container, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import PreTrainedModel
 
-from fly_torch._nn.experts import PackedExperts
-from fly_torch._nn.packed import Packed
+from fly_torch._checkpoints.quantizer import NEEDS_IMPORT, FlyConfig, is_ours
+from fly_torch._checkpoints.scaled import is_divided
+from fly_torch._nn.packed import RECORD, Packed
 
-
-@register_quantization_config("fly")
-class FlyConfig(QuantizationConfigMixin):
-    __module__ = "fly_torch._checkpoints.quantizer"
-
-    def __init__(self, layers: dict[str, Packed] | None = None, **_: object) -> None:
-        self.quant_method = "fly"  # type: ignore[assignment]
-        self.layers = layers
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": "fly"}
-
-    def __deepcopy__(self, _memo: object) -> "FlyConfig":
-        return self
+_OWN_KEY = re.compile(rf"part\d+|order|{RECORD}")
+_save_pretrained, _to_diff_dict = PreTrainedModel.save_pretrained, PreTrainedConfig.to_diff_dict
 
 
-def _empty_twin(layer: Packed) -> Packed:
-    twin = copy.copy(layer)
-    twin._buffers, twin._parameters = dict(layer._buffers), dict(layer._parameters)
-    return twin.to("meta")
+@contextlib.contextmanager
+def _having(owner: object, name: str, value: object) -> Iterator[None]:
+    """For None, the attribute is absent."""
+    fields = vars(owner)
+    before = {name: fields.pop(name)} if name in fields else {}
+    fields |= {} if value is None else {name: value}
+    try:
+        yield
+    finally:
+        fields.pop(name, None)
+        fields |= before
 
 
-@register_quantizer("fly")
-class FlyQuantizer(HfQuantizer):
-    __module__ = "fly_torch._checkpoints.quantizer"
+def _tied(packed: dict[str, Packed]) -> dict[str, str]:
+    """For each layer that has an earlier one's very weight, that one."""
+    first: dict[object, str] = {}
+    sources = {}
+    for name, layer in packed.items():
+        tensors = [each for each in (*layer.parts, layer.order) if each is not None]
+        places = [(it.data_ptr() or id(it), it.device, it.shape, it.dtype) for it in tensors]
+        sources[name] = first.setdefault((layer.format, *layer._shape, *places), name)
+    return {name: source for name, source in sources.items() if source != name}
 
-    quantization_config: FlyConfig
 
-    def __init__(self, quantization_config: FlyConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
-        if quantization_config.layers is None:
-            raise ValueError("this model has packed layers: load it with fly_torch.from_pretrained")
-        self.pre_quantized = True
-        self._layers, quantization_config.layers = quantization_config.layers, None
+def _to_store(
+    state: dict[str, Any], packed: Container[str], tied: Container[str]
+) -> dict[str, Any]:
+    """safetensors refuses tensors that share memory, as layers' code books do."""
+    kept, seen = {}, set()
+    for key, tensor in state.items():
+        layer, _, ending = key.rpartition(".")
+        if layer not in packed or not _OWN_KEY.fullmatch(ending):
+            kept[key] = tensor
+        elif layer not in tied:
+            kept[key] = tensor.clone() if tensor.data_ptr() in seen else tensor
+            seen.add(tensor.data_ptr())
+    return kept
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        dtype = torch.get_default_dtype()
-        for name, layer in self._layers.items():
-            parent, _dot, child = name.rpartition(".")
-            owner = model.get_submodule(parent)
-            if isinstance(getattr(owner, child, None), nn.Parameter):
-                owner = PackedExperts(owner.alpha, owner.limit)
-                model.set_submodule(parent, owner)
-            owner.add_module(child, _empty_twin(layer).to(dtype))
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        """Layers that came from one stored tensor share it again."""
-        loaded: dict[tuple[int, torch.device], Tensor] = {}
-        for name, layer in self._layers.items():
-            twin = model.get_submodule(name)
-            key = layer.parts[0].data_ptr(), twin.part0.device
-            twin.part0 = loaded.setdefault(key, twin.part0)
-        self._layers = {}
-        return model
+@functools.wraps(_save_pretrained)
+def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+    modules = dict(self.named_modules(remove_duplicate=False))
+    packed = {name: each for name, each in modules.items() if isinstance(each, Packed)}
+    divided = [name for name, each in modules.items() if is_divided(each)]
+    settings = getattr(self.config, "quantization_config", None)
+    if getattr(self, "_hf_peft_config_loaded", False) or not (packed or is_ours(settings)):
+        return _save_pretrained(self, *args, **kwargs)
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        """safetensors refuses tensors that share memory."""
-        state, seen = model.state_dict(), set()
-        for name in [name for name in state if name.endswith(".part0")]:
-            if state[name].data_ptr() in seen:
-                state[name] = state[name].clone()
-            seen.add(state[name].data_ptr())
-        return state, {}
+    call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
+    # A model whose adapters were merged may be dense again.
+    if packed or divided:
+        tied = _tied(packed)
+        settings = FlyConfig.of_saved(settings, tied=tied, divided=divided)
+        state = call.arguments.get("state_dict") or self.state_dict()
+        # The conversions back to published names would split and stack parts as if they were dense.
+        call.arguments.update(state_dict=_to_store(state, packed, tied), save_original_format=False)
+    else:
+        settings = None
+    with _having(self, "hf_quantizer", None), _having(self.config, "quantization_config", settings):
+        return _save_pretrained(*call.args, **call.kwargs)
 
-    def is_serializable(self, *_: object) -> bool:
-        return True
 
-    @property
-    def is_trainable(self) -> bool:
-        return True
+def _mark(config: Any, fields: dict[str, Any], settings: object) -> None:
+    """Each part of a config is marked, since a class may load one tower by its part alone."""
+    if is_ours(settings):
+        fields.update(quantization_config=settings, transformers_weights=NEEDS_IMPORT)
+    elif fields.get("transformers_weights") == NEEDS_IMPORT:
+        del fields["transformers_weights"]
+        if is_ours(fields.get("quantization_config")):
+            del fields["quantization_config"]
+    for key, part in vars(config).items():
+        if isinstance(part, PreTrainedConfig) and isinstance(fields.get(key), dict):
+            _mark(part, fields[key], settings)
 
-    @property
-    def is_compileable(self) -> bool:
-        return True
+
+@functools.wraps(_to_diff_dict)
+def to_diff_dict(self: Any) -> dict[str, Any]:
+    """transformers skips a method that it does not know, and would make up the missing weights.
+    But it stops at a name for the weights' file that it cannot use, and shows that name."""
+    fields = _to_diff_dict(self)
+    _mark(self, fields, fields.get("quantization_config"))
+    return fields
+
+
+PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+PreTrainedConfig.to_diff_dict = to_diff_dict  # type: ignore[method-assign]

@@ -1,0 +1,59 @@
+"""Reads the layers of a model that we saved."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from fly_torch._checkpoints.stored import Layers
+from fly_torch._nn.layers import PackedLinear
+from fly_torch._nn.packed import RECORD, read_record
+from fly_torch._nn.slots import find_slot
+
+_MARKS = (f".{RECORD}", ".part0")
+
+
+def has_layers(keys: Iterable[str]) -> bool:
+    return any(key.endswith(_MARKS) for key in keys)
+
+
+def _name_of(source: str, stored: Layers) -> str | None:
+    names = (each.rpartition(".")[0] for each in stored.names.spellings(f"{source}.{RECORD}"))
+    return next((each for each in names if find_slot(stored.skeleton, each)), None)
+
+
+def _take(key: str, stored: Layers) -> Tensor:
+    if key not in stored.tensors:
+        raise ValueError(f"the tensor {key} is missing")
+    stored.taken.append(key)
+    return stored.tensors.pop(key)
+
+
+def _read_layer(source: str, name: str, stored: Layers) -> PackedLinear:
+    slot, record = stored.slot(name), f"{source}.{RECORD}"
+    format, shape, count, has_order = read_record(_take(record, stored), record)
+    if tuple(shape) != slot.shape:
+        raise ValueError(f"the config gives {source} the shape {list(slot.shape)}, not {shape}")
+    parts = [_take(f"{source}.part{position}", stored) for position in range(count)]
+    order = _take(f"{source}.order", stored) if has_order else None
+    # A bias that the dense layer has a place for is loaded as that layer's.
+    is_own = f"{source}.bias" in stored.tensors and (slot.kind == "experts" or not slot.bias)
+    bias = _take(f"{source}.bias", stored) if is_own else None
+    try:
+        return PackedLinear(parts, format, bias, shape, order)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def read_layers(settings: Any, stored: Layers) -> None:
+    """It leaves the layers that the model has no place for, as a base model has none for a head."""
+    marked = [key.rpartition(".")[0] for key in stored.tensors if key.endswith(_MARKS)]
+    for source in dict.fromkeys(marked):
+        sharers = [each for each, first in settings.tied.items() if first == source]
+        if names := [name for each in (source, *sharers) if (name := _name_of(each, stored))]:
+            if names[0] in stored.layers:
+                raise ValueError(f"{source} is stored twice: remove the copy that is stale")
+            stored.layers[names[0]] = _read_layer(source, names[0], stored)
+            stored.ties |= dict.fromkeys(names[1:], names[0])
+    for source in settings.divided:
+        stored.divide_output(source, _take(f"{source}.scales", stored))
