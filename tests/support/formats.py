@@ -46,13 +46,27 @@ def random_parts(format, n, k, tame=False):
         return [words(k * bits // 32, n), words(k // 64, n * bits // 32), scales]
     if format == "awq":
         return [words(k, n // 8), words(k // 64, n // 8), floats(k // 64, n, dtype=torch.float16)]
-    if format.startswith("int"):
-        bits = int(format[3])
+    if format.startswith(("int", "fly.int")):
+        bits = int(format[-1])
         return [
             words(n, k * bits // 32),
             floats(n, k // 64, dtype=BF16),
-            words(n * bits // 32, k // 64),
+            words(-(-n * bits // 32), k // 64),
         ]
+    if format.startswith("fly.fp8"):
+        codes = random_bits(n, k) & (0xBF if tame else 0xFF)
+        blocks = (-(-n // 128), -(-k // 128)) if variant == "block" else (n, 1)
+        return [codes.view(E4M3), floats(*blocks, dtype=torch.float32)]
+    if family == "fly.hqq":
+        scale, zero = (floats(n * k // 64, 1, dtype=torch.float16) for _ in range(2))
+        return [random_bits(n, k * int(format[-1]) // 8), scale, zero * 20]
+    if format == "fly.torchao_int4":
+        return [random_bits(n, k // 2), *(floats(n, k // 64, dtype=BF16) for _ in range(2))]
+    if format.startswith("fly.gptq_table"):
+        bits, scales = int(format[-1]), floats(n // 8, k, dtype=torch.float16)
+        return [words(n * bits // 32, k), words(n // 8, k * bits // 32), scales]
+    if format == "fly.dense":
+        return [floats(n, k, dtype=BF16)]
     if format == "bitnet":
         return [random_bits(n // 4, k), floats(1, dtype=BF16)]
     from bitsandbytes.functional import get_4bit_type
@@ -121,6 +135,28 @@ def _int(bits, packed, scales, zeros=None):
     return PackedQuantizationCompressor.decompress(state, scheme)["weight"]
 
 
+def _fp8(block, weight, scales):
+    from compressed_tensors.compressors import FloatQuantizationCompressor
+
+    layout = {"strategy": "block", "block_structure": block} if block else {"strategy": "channel"}
+    scheme = compressed_tensors_scheme(type="float", **layout)
+    state = {"weight": weight, "weight_scale": scales}
+    return FloatQuantizationCompressor.decompress(state, scheme)["weight"]
+
+
+def _hqq(bits, packed, scale, zero):
+    codes = numpy_codes(packed, bits).astype(np.float16)
+    values = (codes.reshape(len(scale), -1) - zero.numpy()) * scale.numpy()
+    return torch.from_numpy(values.reshape(codes.shape))
+
+
+def _torchao_int4(packed, scales, offsets):
+    codes = numpy_codes(packed, 4)
+    signed = np.where(codes < 8, codes, codes - 16).astype(np.float32)
+    scales, offsets = (each.float().numpy().repeat(64, -1) for each in (scales, offsets))
+    return torch.from_numpy(signed * scales + offsets)
+
+
 def _times_scales(codes, zeros, scales, g_idx=None):
     """Of [K, N] and [groups, N]."""
     groups = (
@@ -132,6 +168,10 @@ def _times_scales(codes, zeros, scales, g_idx=None):
 def _gptq(bits, version, qweight, qzeros, *others):
     zeros = (numpy_codes(qzeros, bits) + (version == 1)) % 2**bits
     return _times_scales(numpy_codes(qweight.t(), bits).T, zeros, *others)
+
+
+def _gptq_table(bits, *parts):
+    return _gptq(bits, 2, *parts).t()
 
 
 def _awq(qweight, qzeros, scales):
@@ -176,6 +216,13 @@ _ORACLES = {
     **{f"int{bits}": functools.partial(_int, bits) for bits in (4, 8)},
     **{f"gptq_int{bits}": functools.partial(_gptq, bits, 1) for bits in (2, 3, 4, 8)},
     **{f"gptq_v2_int{bits}": functools.partial(_gptq, bits, 2) for bits in (2, 3, 4, 8)},
+    **{f"fly.int{bits}": functools.partial(_int, bits) for bits in (1, 2, 3, 5, 6, 7)},
+    **{f"fly.hqq_int{bits}": functools.partial(_hqq, bits) for bits in (1, 2, 3, 4, 8)},
+    **{f"fly.gptq_table_int{bits}": functools.partial(_gptq_table, bits) for bits in (2, 3, 4, 8)},
+    "fly.fp8": functools.partial(_fp8, None),
+    "fly.fp8_block": functools.partial(_fp8, [128, 128]),
+    "fly.torchao_int4": _torchao_int4,
+    "fly.dense": torch.clone,
     "awq": _awq,
     "bitnet": _bitnet,
 }

@@ -5,10 +5,18 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from fly_torch._formats import codebook, ggml, integer, microscaling
-from fly_torch._formats.format import Format
+from fly_torch._formats import codebook, float8, ggml, integer, microscaling, offset
+from fly_torch._formats.format import FLOATS, Format, expect
+
+
+def _decode_dense(weight: Tensor) -> Tensor:
+    expect("weight", weight, *FLOATS)
+    return weight
+
 
 FORMATS = microscaling.FORMATS | integer.FORMATS | codebook.FORMATS | ggml.FORMATS
+# An expert that a checkpoint left as it was stands among the packed ones as "fly.dense".
+FORMATS |= float8.FORMATS | offset.FORMATS | {"fly.dense": Format(_decode_dense)}
 _BUILT_IN = frozenset(FORMATS)
 
 

@@ -21,27 +21,32 @@ _BLOCK_SIZES = [32 << power for power in range(8)]
 def _spread(scales: Tensor, count: int, sizes: Sequence[int], name: str) -> Tensor:
     """A scale for each of `count` values. Only one size of block gives their number."""
     for size in sizes:
-        if scales.numel() == -(-count // size):
-            return scales.flatten().repeat_interleave(size)[:count]
+        if scales.shape[-1] == -(-count // size):
+            return scales.repeat_interleave(size, -1)[..., :count]
     raise ValueError(
         f"expected one {name} for each block of {' or '.join(map(str, sizes))} among {count} "
-        f"values, but got {scales.numel()}"
+        f"values, but got {scales.shape[-1]}"
     )
 
 
-def _plain_absmax(absmax: Tensor, *nested: Tensor | None) -> Tensor:
+def _look_up(book: Tensor, codes: Tensor) -> Tensor:
+    return book[codes.long()] if book.ndim == 1 else book.gather(-1, codes.long())
+
+
+def _plain_absmax(experts: Sequence[int], absmax: Tensor, *nested: Tensor | None) -> Tensor:
     nested_absmax, nested_quant_map, offset = (*nested, None, None, None)[:3]
     if nested_absmax is None:
         expect("absmax", absmax, torch.float32)
-        return absmax.flatten()
+        return absmax.reshape(*experts, -1)
     if nested_quant_map is None or offset is None:
         raise ValueError("expected 3 parts, or 6 with nested scales")
     expect("absmax", absmax, torch.uint8)
     expect("nested_absmax", nested_absmax, torch.float32)
-    expect("nested_quant_map", nested_quant_map, torch.float32, shape=[256])
-    expect("nested_offset", offset, torch.float32, shape=[])
-    factors = _spread(nested_absmax, absmax.numel(), [256], "nested_absmax")
-    return nested_quant_map[absmax.flatten().long()] * factors + offset
+    expect("nested_quant_map", nested_quant_map, torch.float32, shape=[*experts, 256])
+    expect("nested_offset", offset, torch.float32, shape=experts)
+    codes = absmax.reshape(*experts, -1)
+    factors = _spread(nested_absmax.reshape(*experts, -1), codes.shape[-1], [256], "nested_absmax")
+    return _look_up(nested_quant_map, codes) * factors + (offset[..., None] if experts else offset)
 
 
 def _decode(
@@ -54,12 +59,16 @@ def _decode(
     *,
     shape: Sequence[int],
 ) -> Tensor:
-    count = math.prod(shape)
-    expect("quant_map", quant_map, torch.float32, shape=[16])
-    expect("weight", weight.flatten(), torch.uint8, shape=[-(-count // 2)])
-    codes = unpack(weight.flatten(), 4, msb_first=True)[:count]
-    scales = _plain_absmax(absmax, nested_absmax, nested_quant_map, nested_offset)
-    return (quant_map[codes.long()] * _spread(scales, count, _BLOCK_SIZES, "absmax")).view(shape)
+    # Experts with code books of their own were flattened one by one.
+    experts = shape[:-2] if quant_map.ndim > 1 else ()
+    count = math.prod(shape[len(experts) :])
+    expect("quant_map", quant_map, torch.float32, shape=[*experts, 16])
+    packed = weight.flatten(len(experts))
+    expect("weight", packed, torch.uint8, shape=[*experts, -(-count // 2)])
+    codes = unpack(packed, 4, msb_first=True)[..., :count]
+    scales = _plain_absmax(experts, absmax, nested_absmax, nested_quant_map, nested_offset)
+    factors = _spread(scales, count, _BLOCK_SIZES, "absmax")
+    return (_look_up(quant_map, codes) * factors).view(shape)
 
 
 def _encode_nf4(weight: Tensor) -> list[Tensor]:
@@ -79,7 +88,7 @@ def _shard(parts: Sequence[Tensor], share: Share) -> list[Tensor]:
     weight, absmax, quant_map, *nested = parts
     n, k = share.weight_shape
     # One scale for each of the smallest blocks, unless the stored blocks end where a piece does.
-    scales = _plain_absmax(absmax, *nested)
+    scales = _plain_absmax((), absmax, *nested)
     width = k // share.count if share.dim == 1 else k
     if (stored := n * k // len(scales)) * len(scales) != n * k or width % stored:
         scales = _spread(scales, n * k, _BLOCK_SIZES, "absmax")[:: _BLOCK_SIZES[0]]

@@ -57,6 +57,15 @@ def expect(
         raise ValueError(f"expected {name} to be {names}{sizes}, but got {describe(part)}")
 
 
+def one_for_each_weight(
+    name: str, part: Tensor, experts: Sequence[int], *dtypes: torch.dtype
+) -> Tensor:
+    """One number for all experts or one for each, which then broadcasts over [*experts, N, K]."""
+    own = experts if part.numel() != 1 else ()
+    expect(name, part, *dtypes, shape=(*own, *[1] * (part.ndim - len(own))))
+    return part.view((*own, 1, 1) if own else ())
+
+
 def split_last(values: Tensor, size: int, what: str = "values") -> Tensor:
     """The last dimension in blocks of `size`."""
     if values.shape[-1] % size:

@@ -7,9 +7,21 @@ import torch
 from torch import Tensor
 
 from fly_torch._formats.bits import pack, unpack
-from fly_torch._formats.format import FLOATS, Format, Share, divide, expect, split_last
+from fly_torch._formats.format import (
+    FLOATS,
+    Format,
+    Share,
+    divide,
+    expect,
+    one_for_each_weight,
+    split_last,
+)
 
 _INDICES = (torch.int32, torch.int64)
+
+
+def int_format(bits: int) -> str:
+    return f"int{bits}" if bits in (4, 8) else f"fly.int{bits}"
 
 
 def _scale_groups(
@@ -45,9 +57,10 @@ def _decode_int(
     is_packed, rows = packed.dtype == torch.int32, packed.shape[:-1]
     codes = unpack(packed, bits) if is_packed else packed
     # The last word of a row may be partly empty.
-    if shape and is_packed and 0 < codes.shape[-1] - shape[-1] < 32 // bits:
+    if shape and is_packed and 0 < (codes.shape[-1] - shape[-1]) * bits < 32:
         codes = codes[..., : shape[-1]]
-    scales = scales.view(()).expand(*rows, 1) if scales.numel() == 1 else scales
+    if scales.ndim < packed.ndim or scales.numel() == 1:
+        scales = one_for_each_weight("scales", scales, rows[:-1], *FLOATS).expand(*rows, 1)
     expect("scales", scales, *FLOATS, shape=(*rows, scales.shape[-1]))
     if zero_point is None:
         return _scale_groups(codes, is_packed << bits - 1, scales, g_idx)
@@ -59,7 +72,7 @@ def _decode_int(
 
 def _encode_int(bits: int, weight: Tensor) -> list[Tensor]:
     depth, half = weight.shape[-1], 1 << bits - 1
-    split_last(weight, 32 if bits == 4 else 4)
+    split_last(weight, 4 if bits == 8 else 32)
     size = depth if bits == 8 else next(each for each in (128, 64, 32) if depth % each == 0)
     groups = split_last(weight.float(), size)
     limits = torch.finfo(weight.dtype)
@@ -105,6 +118,13 @@ def _decode_gptq(
     return _scale_groups(unpack(qweight.mT, bits), zeros.mT, scales.mT, g_idx)
 
 
+def _decode_gptq_table(
+    bits: int, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None
+) -> Tensor:
+    """GPTQModel packs an embedding as a layer with an input for each token."""
+    return _decode_gptq(bits, 2, qweight, qzeros, scales, g_idx).mT
+
+
 def awq_columns(codes: Tensor) -> Tensor:
     """A word has its four even columns, and then its four odd ones."""
     return torch.unflatten(codes, -1, (codes.shape[-1] // 8, 2, 4)).mT.flatten(-3)
@@ -123,8 +143,8 @@ def _ternary_codes(weight: Tensor) -> Tensor:
 
 def _decode_bitnet(weight: Tensor, scale: Tensor) -> Tensor:
     expect("weight", weight, torch.uint8)
-    expect("scale", scale, *FLOATS, shape=[1] * scale.ndim)
-    return (_ternary_codes(weight).int() - 1).to(scale.dtype) * scale.view(())
+    scale = one_for_each_weight("scale", scale, weight.shape[:-2], *FLOATS)
+    return (_ternary_codes(weight).int() - 1).to(scale.dtype) * scale
 
 
 def _shard_bitnet(parts: Sequence[Tensor], share: Share) -> list[Tensor]:
@@ -137,16 +157,23 @@ def _shard_bitnet(parts: Sequence[Tensor], share: Share) -> list[Tensor]:
 _by_rows, _by_columns = (functools.partial(_shard_groups, each) for each in (False, True))
 FORMATS = {
     **{
-        f"int{bits}": Format(
-            functools.partial(_decode_int, bits), functools.partial(_encode_int, bits), _by_rows
+        int_format(bits): Format(
+            functools.partial(_decode_int, bits),
+            # Rounding to nearest leaves too little of a weight in fewer bits.
+            functools.partial(_encode_int, bits) if bits >= 4 else None,
+            _by_rows,
         )
-        for bits in (4, 8)
+        for bits in (4, 8, 1, 2, 3, 5, 6, 7)
     },
     **{
         f"{name}_int{bits}": Format(
             functools.partial(_decode_gptq, bits, version), shard=_by_columns
         )
         for name, version in (("gptq", 1), ("gptq_v2", 2))
+        for bits in (2, 3, 4, 8)
+    },
+    **{
+        f"fly.gptq_table_int{bits}": Format(functools.partial(_decode_gptq_table, bits))
         for bits in (2, 3, 4, 8)
     },
     "awq": Format(_decode_awq, shard=_by_columns),

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from fly_torch._formats.bits import pack, unpack
-from fly_torch._formats.format import Format, divide, expect, look_up, split_last
+from fly_torch._formats.format import (
+    Format,
+    divide,
+    expect,
+    look_up,
+    one_for_each_weight,
+    split_last,
+)
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
@@ -100,10 +107,7 @@ def _decode_nvfp4(divides: bool, packed: Tensor, scales: Tensor, global_scale: T
     expect("packed", packed, torch.uint8, torch.float4_e2m1fn_x2)
     blocks = split_last(E2M1.decode(packed), 16)
     expect("scales", scales, E4M3, shape=blocks.shape[:-1])
-    # One for the whole weight, or one for each expert.
-    shape = blocks.shape[:-3] if global_scale.numel() > 1 else [1] * global_scale.ndim
-    expect("global_scale", global_scale, torch.float32, shape=shape)
-    overall = global_scale[..., None, None] if global_scale.numel() > 1 else global_scale.view(())
+    overall = one_for_each_weight("global_scale", global_scale, blocks.shape[:-3], torch.float32)
     factors = scales.float() / overall if divides else scales.float() * overall
     return (blocks * factors[..., None]).flatten(-2)
 

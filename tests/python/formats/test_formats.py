@@ -3,7 +3,8 @@
 import gguf
 import pytest
 import torch
-from fly_torch._formats import FORMATS
+from fly_torch._formats import FORMATS, decode
+from fly_torch._formats.integer import int_format
 from support.formats import (
     BF16,
     BUILT_IN,
@@ -34,14 +35,109 @@ def test_random_bytes(format, device):
     assert_decodes_to(oracle(format, parts, (96, 512)), parts, format, device)
 
 
+def _long_if(condition, *values):
+    return pytest.param(*values, marks=[pytest.mark.long] * condition)
+
+
+def _is_another_width(format):
+    return format.startswith("fly.") and format[:-1].endswith("int") and format[-1] not in "34"
+
+
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90", GPU])
-@pytest.mark.parametrize("format", [name for name in BUILT_IN if "v2" not in name])
+@pytest.mark.parametrize(
+    "format", [_long_if(_is_another_width(name), name) for name in BUILT_IN if "v2" not in name]
+)
 def test_a_product_is_one_kernel(format, target):
     parts, x = random_parts(format, 64, 512, tame=True), torch.randn(5, 512).to(BF16)
     actual = run(
         lambda x, *parts: ops.linear(x, parts, format, None, (64, 512)), x, *parts, target=target
     )
     assert_within_bound(actual, x.double() @ oracle(format, parts, (64, 512)).double().t())
+
+
+def _one_scale(format):
+    codes = random_parts(format, 64, 256, tame=True)[0]
+    return [codes, torch.rand(1) + 0.5]
+
+
+def _nested_nf4(_format):
+    from bitsandbytes.functional import quantize_4bit
+
+    weight = torch.randn(64, 256) * torch.rand(())
+    packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+    return [packed, state.absmax, state.code, state.state2.absmax, state.state2.code, state.offset]
+
+
+def _own_global_scale(format):
+    return [*random_parts(format, 64, 256, tame=True)[:2], torch.rand(1) + 0.5]
+
+
+def _hqq_by_columns(format):
+    packed, *groups = random_parts(format, 64, 256, tame=True)
+    return [packed, *(each.t() for each in groups)]
+
+
+def _with_input_scale(format):
+    return [*random_parts(format, 64, 256, tame=True), torch.rand(1, 256) + 0.5]
+
+
+def _plain(format):
+    return random_parts(format, 64, 256, tame=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "make"),
+    [
+        ("fly.fp8", _one_scale),
+        ("int8", _one_scale),
+        ("nf4", _nested_nf4),
+        ("nvfp4_ct", _own_global_scale),
+        ("fly.hqq_int4", _hqq_by_columns),
+        ("fly.torchao_int4", _with_input_scale),
+        ("fly.fp8_block", _plain),
+        *(_long_if(True, name, _plain) for name in BUILT_IN if name != "fly.fp8_block"),
+    ],
+)
+def test_a_product_of_stacked_experts_is_one_kernel(format, make):
+    experts = [make(format) for _ in range(3)]
+    stacked = [torch.stack(same) for same in zip(*experts, strict=True)]
+    x, ids = torch.randn(4, 256).to(BF16), torch.tensor([2, 0, 1, 2])
+    actual = run(
+        lambda x, ids, *parts: ops.moe_linear(x, parts, format, ids, None, (3, 64, 256)),
+        *(x, ids, *stacked),
+    )
+    weights = torch.stack([decode(format, parts, (64, 256)) for parts in experts]).double()
+    assert_within_bound(actual, (weights[ids] @ x.double()[..., None])[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale_type"),
+    [(E4M3, torch.float8_e8m0fnu), (torch.float8_e5m2, BF16), (torch.float8_e4m3fnuz, BF16)],
+)
+def test_fp8_blocks_that_the_sides_cut_short(dtype, scale_type):
+    weight, x = torch.randn(192, 320).to(dtype), torch.randn(5, 320).to(BF16)
+    scales = (2.0 ** torch.randint(-6, 0, (2, 3))).to(scale_type)
+    expected = oracle("fly.fp8_block", [weight, scales.float()], None)
+    assert_decodes_to(expected, [weight, scales], "fly.fp8_block")
+    actual = run(lambda x, *parts: ops.linear(x, parts, "fly.fp8_block"), x, weight, scales)
+    assert_within_bound(actual, x.double() @ expected.double().t())
+
+
+@pytest.mark.parametrize("block", [None, [128, 128]])
+def test_fp8_rounds_as_compressed_tensors_does(block):
+    from compressed_tensors.compressors import FloatQuantizationCompressor
+
+    weight = real_weight()[:, :320].float()
+    codes, scales = ops.quantize(weight, "fly.fp8_block" if block else "fly.fp8")
+    height, width = block or (1, 320)
+    largest = [[each.abs().max() for each in rows.split(width, 1)] for rows in weight.split(height)]
+    assert_same_bits(scales, torch.tensor(largest) / 448)
+    layout = {"strategy": "block", "block_structure": block} if block else {"strategy": "channel"}
+    scheme = compressed_tensors_scheme(type="float", **layout)
+    theirs = FloatQuantizationCompressor.compress(
+        {"weight": weight, "weight_scale": scales}, scheme
+    )
+    assert_same_bits(codes, theirs["weight"])
 
 
 def test_other_shapes_and_dtypes_of_mx_parts():
@@ -126,7 +222,13 @@ def test_real_weights_from_bitsandbytes(kind, nested, shape):
 
 @pytest.mark.parametrize(
     ("bits", "group", "symmetric", "depth"),
-    [(4, 128, True, 1536), (4, 32, False, 1536), (4, -1, False, 1001), (8, -1, True, 1536)],
+    [
+        (4, 128, True, 1536),
+        (4, 32, False, 1536),
+        (4, -1, False, 1001),
+        (8, -1, True, 1536),
+        (3, -1, False, 1001),
+    ],
 )
 def test_real_weights_from_compressed_tensors(bits, group, symmetric, depth):
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
@@ -139,7 +241,7 @@ def test_real_weights_from_compressed_tensors(bits, group, symmetric, depth):
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
     state = Compressor.compress(state, scheme)
     parts = [state[f"weight_{name}"] for name in ("packed", "scale", "zero_point")[: 3 - symmetric]]
-    assert_decodes_to(Compressor.decompress(state, scheme)["weight"], parts, f"int{bits}")
+    assert_decodes_to(Compressor.decompress(state, scheme)["weight"], parts, int_format(bits))
 
 
 def test_real_weights_from_bitnets_packer():

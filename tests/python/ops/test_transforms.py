@@ -173,7 +173,7 @@ def test_dynamo_leaves_an_eager_call_alone():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("format", "launches"), [("mxfp4", 1), ("nvfp4", 1), ("nf4", 3)])
+@pytest.mark.parametrize(("format", "launches"), [("mxfp4", 1), ("nvfp4", 1), ("nf4", 1)])
 def test_an_ensemble_is_one_launch_if_its_parts_stack(format, launches, device):
     def layer():
         parts, order = packed(format=format)[0], torch.randperm(K)
@@ -199,17 +199,13 @@ def test_an_ensemble_is_one_launch_if_its_parts_stack(format, launches, device):
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("format", BUILT_IN)
-def test_stacked_parts_decode_to_stacked_weights_or_are_refused(format, count):
-    """The batching rule relies on it."""
+def test_stacked_parts_decode_to_stacked_weights(format, count):
+    """The batching rule and packed experts rely on it."""
     layers = [random_parts(format, 32, 256, tame=True) for _ in range(count)]
     stacked = [torch.stack(same) for same in zip(*layers, strict=True)]
-    try:
-        actual = fly_torch._formats.decode(format, stacked, (count, 32, 256))
-    except ValueError:
-        assert format in ("nf4", "fp4", "bitnet")
-    else:
-        each = [fly_torch._formats.decode(format, parts, (32, 256)) for parts in layers]
-        assert_same_bits(actual, torch.stack(each))
+    actual = fly_torch._formats.decode(format, stacked, (count, 32, 256))
+    each = [fly_torch._formats.decode(format, parts, (32, 256)) for parts in layers]
+    assert_same_bits(actual, torch.stack(each))
 
 
 def test_a_users_format_need_not_stack():
