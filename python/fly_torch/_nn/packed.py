@@ -18,6 +18,7 @@ from fly_torch._ops.checks import weight_shape
 # Stored layers must open in every later release: raise this with any change, and migrate.
 _VERSION = 1
 RECORD = "packing"
+_LINEAR, _FORWARD_LINEAR = torch.ops.fly.linear.default, torch.ops.fly._forward_linear.default._op
 _OPTIONAL = ("_transposed", "_takes_dense")
 
 
@@ -52,7 +53,7 @@ def _may_be_differentiated() -> bool:
         or torch.is_grad_enabled()
         or forward_ad._current_level >= 0
         or is_in_torch_dispatch_mode()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
 
 
@@ -112,7 +113,9 @@ class Packed(nn.Module):
 
     @property
     def parts(self) -> list[Tensor]:
-        return [getattr(self, f"part{position}") for position in range(self._count)]
+        # A module's own lookup of attributes takes as long as a small product.
+        buffers: Any = self._buffers
+        return [buffers[f"part{position}"] for position in range(self._count)]
 
     @property
     def weight(self) -> Tensor:
@@ -129,7 +132,7 @@ class Packed(nn.Module):
         return weight
 
     def _in_order(self, x: Tensor, depth: int) -> Tensor:
-        if self.order is None:
+        if self._buffers["order"] is None:
             return x
         if x.shape[-1:] != (depth,):
             raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
@@ -141,17 +144,18 @@ class Packed(nn.Module):
     @staticmethod
     def _operands(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """In the dtype of the product."""
-        device = x.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
+        may_cast = torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
+        if may_cast and not x.is_meta:
+            device = x.device.type
+            x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
         return x, bias
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x, bias = self._operands(x, bias)
-        op = torch.ops.fly.linear if _may_be_differentiated() else torch.ops.fly._forward_linear
-        result: Tensor = op.default(x, self.parts, self.format, bias, self._shape)
+        op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
+        result: Tensor = op(x, self.parts, self.format, bias, self._shape)
         return result
 
     def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from fly_torch._nn.packed import Packed
 
-_PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_PRODUCTS = (operator.matmul, torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
 
 class StandIn:
