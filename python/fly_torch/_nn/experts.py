@@ -169,6 +169,13 @@ def _one_by_one(layers: nn.ModuleList, rows: Tensor, ids: Tensor) -> Tensor:
     return result.view(*rows.shape[:-1], result.shape[-1])
 
 
+def pieces_of(weight: Tensor, format: str) -> dict[str, Tensor]:
+    """What is quantised at once, by how its name ends. A user's format takes single experts."""
+    if weight.ndim == 2 or find_format(format).stacks:
+        return {"": weight}
+    return {f".{expert}": each for expert, each in enumerate(weight)}
+
+
 def _stacked_parts(layers: Sequence[PackedLinear]) -> list[list[Tensor]]:
     """The ways in which a format may take them."""
     first = layers[0]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fly_torch._nn.experts import pieces_of
 from fly_torch._nn.heirs import WEIGHT_MAKERS, can_follow, settled
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.slots import Slot
@@ -69,7 +70,8 @@ def obstacle(module: nn.Module, slot: Slot, weight: Tensor, format: str) -> str 
     if is_traceable_wrapper_subclass(weight):
         return f"it is a {type(weight).__name__}"
     try:
-        parts = CHECKS["quantize"](weight.detach().to("meta"), format)
+        piece, *_ = pieces_of(weight.to("meta"), format).values()
+        parts = CHECKS["quantize"](piece, format)
     except RuntimeError as error:
         return str(error).removeprefix("fly::quantize: ")
     if getattr(getattr(module, "_hf_hook", None), "offload", False):

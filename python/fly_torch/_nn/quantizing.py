@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fly_torch import _formats
+from fly_torch._nn.experts import pieces_of
 from fly_torch._nn.heirs import settled
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.obstacles import obstacle
@@ -56,25 +57,47 @@ def _inputs_last(weight: Tensor, slot: Slot) -> Tensor:
     return weight.detach().mT if slot.transposed else weight.detach()
 
 
-def _skipped(model: nn.Module, names: Iterable[str], patterns: list[str]) -> set[str]:
-    """The names of all modules, slots and parameters that are to be left."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    known = [*modules, *names, *dict(model.named_parameters(remove_duplicate=False))]
+def _skipped(names: list[str], patterns: list[str]) -> set[str]:
     found = set()
     for pattern in patterns:
-        if not (matches := fnmatch.filter(known, pattern)):
+        if not (matches := fnmatch.filter(names, pattern)):
             raise ValueError(f"`skip` has {pattern!r}, which names no module of the model")
-        found |= {*matches, *fnmatch.filter(known, f"{pattern}.*")}
+        found |= {*matches, *fnmatch.filter(names, f"{pattern}.*")}
     return found
 
 
-def _adapters(model: nn.Module) -> tuple[str, ...]:
+def _adapters(modules: dict[str, nn.Module]) -> tuple[str, ...]:
     """How the names start of what PEFT has added, which is there to be trained."""
     return tuple(
         f"{joined(path, each)}."
-        for path, module in model.named_modules(remove_duplicate=False)
+        for path, module in modules.items()
         for each in getattr(type(module), "adapter_layer_names", ())
     )
+
+
+def _dense_groups(model: nn.Module, all_slots: dict[str, Slot]) -> list[dict[str, Slot]]:
+    """Those of a group share one weight."""
+    first_tied = {name: names[0] for names in tied_slots(model) for name in names}
+    groups: dict[object, dict[str, Slot]] = collections.defaultdict(dict)
+    for name, slot in all_slots.items():
+        module, attribute = _holder(model, slot)
+        if not isinstance(module, Packed) and isinstance(getattr(module, attribute, None), Tensor):
+            groups[_holder(model, all_slots[first_tied.get(name, name)])][name] = slot
+    return list(groups.values())
+
+
+def _reason(model: nn.Module, group: dict[str, Slot], format: str, embeddings: bool) -> str | None:
+    """Why a group stays dense."""
+    kinds = {slot.kind for slot in group.values()}
+    if "embedding" in kinds and not embeddings:
+        return _NOT_ASKED if len(kinds) == 1 else f"an embedding shares it; {_NOT_ASKED}"
+    if len({slot.transposed for slot in group.values()}) > 1:
+        return "its layers read it in different directions"
+    for slot in group.values():
+        module, attribute = _holder(model, slot)
+        if reason := obstacle(module, slot, _inputs_last(getattr(module, attribute), slot), format):
+            return reason
+    return None
 
 
 def choose(
@@ -82,66 +105,40 @@ def choose(
 ) -> Choice:
     """It reads no data, so the model may be on the meta device."""
     if _formats.find_format(format).encode is None:
+        # Its error names the formats that would do.
         _formats.encode(format, torch.empty(0))
-    all_slots, adapters = slots(model), _adapters(model)
-    skipped = _skipped(model, all_slots, [skip] if isinstance(skip, str) else list(skip))
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    keys_of = collections.defaultdict(list)
-    for key, parameter in parameters.items():
-        keys_of[id(parameter)].append(key)
+    all_slots, modules = slots(model), dict(model.named_modules(remove_duplicate=False))
+    skipped = _skipped([*modules, *all_slots], [skip] if isinstance(skip, str) else list(skip))
+    adapters = _adapters(modules)
+    # By each parameter, its keys. A slot's are taken out.
+    others = collections.defaultdict(list)
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        others[parameter].append(key)
 
-    holders = {name: _holder(model, slot) for name, slot in all_slots.items()}
-    first_tied = {name: names[0] for names in tied_slots(model) for name in names}
-    groups = collections.defaultdict(list)
-    for name, (module, attribute) in holders.items():
-        if (
-            not isinstance(module, Packed)
-            and attribute not in module._modules
-            and hasattr(module, attribute)
-        ):
-            groups[holders[first_tied.get(name, name)]].append(name)
-
-    choice, seen, total = Choice([], collections.defaultdict(dict), []), set(), 0
-    for (module, attribute), names in groups.items():
-        group = [all_slots[name] for name in names]
-        keys = {slot.weight for slot in group}
-        weight = getattr(module, attribute)
-        users = {key for each in keys & parameters.keys() for key in keys_of[id(parameters[each])]}
-        seen |= users | {
-            joined(name, each) for name in names for each in _own_keys(holders[name][0], attribute)
-        }
-        seen |= {slot.bias for slot in group if slot.bias}
+    choice, total = Choice([], collections.defaultdict(dict), []), 0
+    for group in _dense_groups(model, all_slots):
+        module, attribute = _holder(model, next(iter(group.values())))
+        weight, names = getattr(module, attribute), list(group)
         total += weight.nbytes
-        if skipped & {*names, *users}:
+        sharers = set(others.pop(weight, ())) - {slot.weight for slot in group.values()}
+        for slot in group.values():
+            for parameter in _sources(*_holder(model, slot)):
+                others.pop(parameter, None)
+        if skipped.intersection(names):
             continue
-        if any(name.startswith(adapters) for name in names):
-            choice.spared += names[: was_packed(module)]
-            continue
-        if others := users - keys:
-            reason: str | None = f"it is also {min(others)}"
-        elif len({slot.transposed for slot in group}) > 1:
-            reason = "its layers read it in different directions"
-        elif not embeddings and any(slot.kind == "embedding" for slot in group):
-            reason = _NOT_ASKED
-            if any(slot.kind != "embedding" for slot in group):
-                reason = f"an embedding shares it; {_NOT_ASKED}"
-        else:
-            rows = _inputs_last(weight, group[0])
-            found = (obstacle(holders[each][0], all_slots[each], rows, format) for each in names)
-            reason = next(filter(None, found), None)
-            choice.spared += names[: bool(reason) and was_packed(module)]
-        if reason:
+        if not names[0].startswith(adapters):
+            reason = f"it is also {min(sharers)}" if sharers else None
+            if not (reason := reason or _reason(model, group, format, embeddings)):
+                choice.groups.append(names)
+                continue
             choice.left[reason][" = ".join(names)] = weight.nbytes
-        else:
-            choice.groups.append(names)
+        if was_packed(module) and not sharers and len(names) == 1:
+            choice.spared += names
 
-    for keys_of_one in keys_of.values():
-        weight = parameters[keys_of_one[0]]
-        is_known = any(
-            key in seen or key in skipped or key.startswith(adapters) for key in keys_of_one
-        )
-        if not is_known and _is_matrix(weight):
-            choice.left["no packed layer stands for it"][keys_of_one[0]] = weight.nbytes
+    for weight, (key, *_) in others.items():
+        is_meant = key.rpartition(".")[0] in skipped or key.startswith(adapters)
+        if not is_meant and _is_matrix(weight) and not key.endswith("bias"):
+            choice.left["no packed layer stands for it"][key] = weight.nbytes
             total += weight.nbytes
     # Embeddings were not asked for, so they matter only where they are much of the model.
     if 3 * sum(choice.left[_NOT_ASKED].values()) <= total:
@@ -149,10 +146,10 @@ def choose(
     return choice
 
 
-def _own_keys(module: nn.Module, attribute: str) -> list[str]:
-    """Of the parameters that a parametrised weight is computed from."""
-    starts = (f"{attribute}_", f"parametrizations.{attribute}.")
-    return [key for key, _ in module.named_parameters() if key.startswith(starts)]
+def _sources(module: nn.Module, attribute: str) -> list[Tensor]:
+    """The parameter of that name, or those that a parametrised one is computed from."""
+    starts = (attribute, f"parametrizations.{attribute}.")
+    return [each for key, each in module.named_parameters() if key.startswith(starts)]
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -161,33 +158,30 @@ def _is_matrix(weight: Tensor) -> bool:
 
 def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None = None) -> None:
     """Packs a group of slots. `weight` lies as the model's own does, which is the default."""
-    first: Any = find_slot(model, names[0])
-    holders = [_holder(model, find_slot(model, name)) for name in names]  # type: ignore[arg-type]
-    if weight is None:
-        weight = getattr(settled(holders[0][0]), holders[0][1])
-    weight = _inputs_last(weight, first)
-    # A user's format says nothing of how it takes several weights at once.
-    is_split = weight.ndim == 3 and not _formats.find_format(format).stacks
-    pieces = {f".{at}": each for at, each in enumerate(weight)} if is_split else {"": weight}
-    takes_dense = len({module for module, _ in holders}) > 1 or not was_packed(holders[0][0])
-    for ending, piece in pieces.items():
-        source, placed = names[0] + ending, {}
-        parts = torch.ops.fly.quantize(piece, format)
-        layer = PackedLinear(parts, format, None, piece.shape)
-        for name, (module, _) in zip(names, holders, strict=True):
-            if module in placed:
-                # It is one module with several names.
-                path = name if first.kind != "experts" else name.rpartition(".")[0]
-                model.set_submodule(path, placed[module])
-                continue
-            packed = tie(model, name + ending, source) if placed else place(model, source, layer)
+    group: dict[str, Any] = {name: find_slot(model, name) for name in names}
+    # By each module that shares the weight, its names.
+    paths = collections.defaultdict(list)
+    for name, slot in group.items():
+        paths[_holder(model, slot)[0]].append(name)
+    module, attribute = _holder(model, group[names[0]])
+    weight = getattr(settled(module), attribute) if weight is None else weight
+    takes_dense = len(paths) > 1 or not was_packed(module)
+    for ending, piece in pieces_of(_inputs_last(weight, group[names[0]]), format).items():
+        layer = PackedLinear(torch.ops.fly.quantize(piece, format), format, None, piece.shape)
+        placed = [place(model, names[0] + ending, layer)]
+        placed += [
+            tie(model, each[0] + ending, names[0] + ending) for each in [*paths.values()][1:]
+        ]
+        for packed in placed:
             if takes_dense:
                 packed._takes_dense = True
             else:
                 accept_missing_extras(packed)
-            placed[module] = (
-                packed if first.kind != "experts" else _holder(model, find_slot(model, name))[0]
-            )  # type: ignore[arg-type]
+    for first, *aliases in paths.values():
+        for alias in aliases:
+            model.set_submodule(
+                group[alias].weight.rpartition(".")[0], _holder(model, group[first])[0]
+            )
 
 
 def quantize_(

@@ -111,7 +111,8 @@ def _experts_slot(
 def find_slot(model: nn.Module, name: str) -> Slot | None:
     """`name` is a module's, or a projection's of experts. For those, `gate_proj` and `up_proj` are
     the halves of `gate_up_proj`, and a number after it is one expert."""
-    if (match := _PROJECTION.fullmatch(name)) and _experts_class(_module_at(model, match[1])):
+    match = _PROJECTION.fullmatch(name)
+    if match and match[1] and _experts_class(_module_at(model, match[1])):
         return _experts_slot(_module_at(model, match[1]), *match.groups())
     return _layer_slot(_module_at(model, name), name) if name else None
 
@@ -176,7 +177,7 @@ def _forget_ties(model: nn.Module, key: str) -> None:
 
 def _adds_nothing(kind: type, base: type) -> bool:
     added = (name for each in kind.__mro__ if each not in base.__mro__ for name in vars(each))
-    return all(name.startswith("__") or name in _IDLE for name in added)
+    return all(name in _IDLE or (name.startswith("__") and name != "__call__") for name in added)
 
 
 def packed_twin(old: Any, layer: PackedLinear) -> Packed:
@@ -257,6 +258,8 @@ def place(model: nn.Module, name: str, layer: PackedLinear) -> Packed:
         raise ValueError(f"{name} is no weight of {type(model).__name__} that can be packed")
     if tuple(layer._shape) != slot.shape:
         raise ValueError(f"expected {name} to be {list(slot.shape)}, but got {layer._shape}")
+    if slot.kind == "embedding" and layer.bias is not None:
+        raise ValueError(f"{name} is an embedding, which has no bias")
     _forget_ties(model, slot.weight)
     if slot.kind == "experts":
         return _place_experts(model, name, slot, layer)

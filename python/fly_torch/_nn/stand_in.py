@@ -95,5 +95,5 @@ def _add_operator(name: str) -> None:
     setattr(StandIn, f"__r{name}__", lambda self, other: function(other, self._decoded()))
 
 
-for _name in "add sub mul truediv pow neg abs getitem lt le gt ge".split():  # noqa: SIM905
+for _name in "add sub mul truediv pow neg abs getitem eq ne lt le gt ge".split():  # noqa: SIM905
     _add_operator(_name)

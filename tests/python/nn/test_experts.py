@@ -8,6 +8,8 @@ import fly_torch
 import pytest
 import torch
 import transformers
+from fly_torch._formats import FORMATS
+from fly_torch._formats.format import Format
 from fly_torch._nn.experts import PackedExperts, stack
 from fly_torch._nn.slots import find_slot, place
 from support.formats import BUILT_IN, random_parts
@@ -131,3 +133,23 @@ def test_stacked_experts_decode_as_they_did(format):
     # It has one scale, however many weights there are.
     if format != "bitnet":
         assert torch.equal(stacked["proj"].weight, torch.stack([each.weight for each in layers]))
+
+
+def test_experts_in_a_users_format(monkeypatch):
+    def decode(codes, scale):
+        return codes.float() * scale
+
+    def encode(weight):
+        scale = weight.abs().amax() / 127
+        return [(weight / scale).round().to(torch.int8), scale]
+
+    monkeypatch.setitem(FORMATS, "one_scale", Format(decode, encode, stacks=False))
+    model, other, args = experts_of("gpt_oss"), experts_of("gpt_oss"), routing(4)
+    fly_torch.quantize_(model, "one_scale").load_state_dict(other.state_dict())
+    assert [each.format for each in model.experts.down_proj] == ["one_scale"] * 4
+    assert_near(model.experts(*args), other.experts(*args), 0.05)
+
+
+def test_experts_by_themselves_stay_dense():
+    with pytest.warns(UserWarning, match=r"gate_up_proj \(131,072 bytes\)"):
+        fly_torch.quantize_(experts_of("mixtral").experts, "int8")

@@ -262,3 +262,32 @@ def test_a_format_that_nothing_can_be_packed_in_is_refused():
     for format, message in [("int5", "one of the formats"), ("awq", "can be quantised to")]:
         with pytest.raises(ValueError, match=message):
             fly_torch.quantize_(one(), format)
+
+
+def test_a_pattern_never_matches_the_word_weight():
+    model = nn.ModuleDict({"mlp": nn.ModuleDict({"w1": one(), "up": nn.Linear(64, 32)})})
+    quantize_(model, "int8", skip="*.w*")
+    assert type(model.mlp.up) is PackedLinear and type(model.mlp.w1[0]) is nn.Linear
+
+
+def test_layers_that_share_a_weight_share_its_parts():
+    def make():
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        model[1].weight = model[0].weight
+        return model.append(model[1])
+
+    model, other = quantize_(make(), "int8"), make()
+    model.load_state_dict(other.state_dict())
+    assert model[0].part0 is model[1].part0 and model[1] is model[2]
+    assert_near(model(X), other(X), 0.02)
+
+
+def test_a_layer_that_accelerate_has_placed():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = one()
+    hooks.add_hook_to_module(model[0], hooks.AlignDevicesHook("cpu"))
+    expected, weight = model(X).detach(), weakref.ref(model[0].weight)
+    quantize_(model, "int8")
+    gc.collect()
+    assert weight() is None and hasattr(model[0], "_hf_hook")
+    assert_near(model(X), expected, 0.01)
