@@ -84,10 +84,11 @@ def fuse(
     takes_all: bool = False,
     tune: Tune = lambda call: call,
     only: Collection[Node] | None = None,
+    stands_aside: bool = False,
 ) -> dict[Node, str]:
     """Gives the reasons why ops were refused. `takes_all` adds the float ops that Inductor would do
     as well, and `only` leaves all other nodes alone."""
-    module = Module(graph, takes_all, only)
+    module = Module(graph, takes_all, not stands_aside, only)
     fused = _C.fuse(module.text)
     inserter = _Inserter(module, tune)
     for step in fused.steps:

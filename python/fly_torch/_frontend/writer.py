@@ -31,7 +31,9 @@ from fly_torch._frontend.translate.expr import Expr, Operand, is_tensor, require
 class Module:
     """A graph's text. It names each node by its position in `nodes`."""
 
-    def __init__(self, graph: Graph, takes_all: bool, only: Collection[Node] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, takes_all: bool, strict: bool, only: Collection[Node] | None
+    ) -> None:
         """With `only`, every other node is opaque."""
         self.nodes: list[Node] = list(graph.nodes)
         self._opened: dict[Any, opening.Opened] = {}
@@ -53,6 +55,7 @@ class Module:
             examples=self.syntax.examples(),
             default_float=quoted(dtype_name(torch.get_default_dtype())),
             takes_all=takes_all,
+            strict=strict,
         )
         function = main.text(f"@main attributes{facts}", [], results)
         self.text = "\n".join([*self.syntax.aliases(), *self._functions, function])
@@ -129,7 +132,7 @@ class _Function:
 
         result, needs = write(expr), ""
         if node and self._ids:
-            read = set(expr.nodes())
+            read = set(expr.nodes()) | (set(node.all_input_nodes) - values.keys())
             if unread := [values[each] for each in node.all_input_nodes if each not in read]:
                 needs = f" needs({names(unread)} : {types(unread)})"
         facts = attributes(view=not node or nodes.is_view(node), phase=self._phase(node))
@@ -187,7 +190,7 @@ class _Function:
         values: dict[Any, Value] = dict(zip(graph.nodes, inputs, strict=False))
         translator = Translator(graph)
         for node in graph.nodes:
-            if node in values or node.op == "output":
+            if node in values or node.op == "output" or (only is None and node in translator.steps):
                 continue
             try:
                 if node.op == "call_function" and (only is None or node in only):

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fly_torch._frontend.sizes import UnsupportedError
 from fly_torch._frontend.translate import movement, pointwise, reduction  # noqa: F401 (they add rules)
+from fly_torch._frontend.translate.activations import find_activations
 from fly_torch._frontend.translate.creation import Constants
 from fly_torch._frontend.translate.expr import RULES, Expr, Rule, require, value_of
 
@@ -52,7 +53,8 @@ def _check_operands(node: Node, expr: Expr) -> None:
 class Translator:
     def __init__(self, graph: Graph) -> None:
         self._constants = Constants(graph)
-        self._results: dict[Node, Any] = {}
+        # The steps have no translation: the activation that they lead to stands for them.
+        self._results, self.steps = find_activations(graph)
 
     def _apply_rule(self, node: Node) -> Any:
         if node not in self._results:

@@ -21,7 +21,8 @@ from fly_torch._frontend.translate.expr import (
 )
 
 _SAME_NAME = """mul neg abs sign reciprocal floor ceil trunc remainder fmod minimum maximum
-    clamp_min clamp_max eq ne lt le gt ge isnan isinf signbit copysign exp2""".split()  # noqa: SIM905
+    clamp_min clamp_max eq ne lt le gt ge isnan isinf signbit copysign
+    exp exp2 expm1 log log2 log1p sigmoid tanh erf sin cos sqrt rsqrt""".split()  # noqa: SIM905
 _DIRECT = {
     **{name: name for name in _SAME_NAME},
     "round.default": "round",
@@ -71,15 +72,23 @@ def _relu(out: torch.Tensor, source: Tensor) -> Expr:
     return apply("clamp_min", out, source, 0)
 
 
+# Eager computes these powers of floats as other functions, and multiplies out the smallest.
+_POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+
+
 @rule("pow")
 def _pow(out: torch.Tensor, base: Operand, exponent: Operand) -> Expr:
     if not is_tensor(base) and base == 2:
         return apply("exp2", out, convert(exponent, out.dtype))
-    # Eager multiplies out a float's square too, but may round higher powers differently.
-    powers = (2,) if out.is_floating_point() else range(64)
-    require(not is_tensor(exponent) and exponent in powers, "it is not an exact operation")
+    constant = exponent if isinstance(exponent, int | float) else None
+    if not out.is_floating_point():
+        require(constant in range(64), "its exponent is no constant from 0 to 63")
+    elif constant in _POWERS:
+        return apply(_POWERS[constant], out, base)
+    elif constant not in (0, 1, 2) and (constant != 3 or out.element_size() < 4):
+        return apply("pow", out, base, exponent)
     result: Operand = 1
-    for _ in range(powers[powers.index(exponent)]):  # type: ignore[arg-type]
+    for _ in range(int(constant or 0)):
         result = apply("mul", out, convert(base, out.dtype), result)
     return convert(result, out.dtype, out.shape)
 
