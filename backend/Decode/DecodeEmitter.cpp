@@ -101,10 +101,8 @@ Value DecodeEmitter::compute(Value value) {
         return LookupOp::create(b, Builder::shapedLike(type, codes), table, codes);
       })
       .Case([&](CheckIndexOp check) {
-        Value position = emit(check.getValue());
-        Value inside =
-            b.compare(Builder::Predicate::ult, position, b.resize(emit(check.getSize()), 64));
-        return emitCheck(inside, Fault::IndexOutOfRange, b.resize(position, elementBits(type)), 0);
+        return emitCheck(isInRange(check), Fault::IndexOutOfRange,
+                         b.resize(emit(check.getValue()), elementBits(type)), 0);
       })
       .Case([&](CheckDivisorOp check) {
         Value divisor = emit(check.getValue());
@@ -195,11 +193,19 @@ Value DecodeEmitter::emitGather(LoadOp load) {
   return b.bitcast(bits, kernel.carrierOf(load.getType()));
 }
 
+Value DecodeEmitter::isInRange(CheckIndexOp check) {
+  Value position = emit(check.getValue());
+  return b.compare(Builder::Predicate::ult, position, b.resize(emit(check.getSize()), 64));
+}
+
+Value DecodeEmitter::holdsInEveryLane(Value condition) {
+  if (!isa<VectorType>(condition.getType()))
+    return condition;
+  return vector::ReductionOp::create(b, vector::CombiningKind::AND, condition);
+}
+
 Value DecodeEmitter::emitCheck(Value condition, Fault fault, Value value, int64_t fallback) {
-  Value everywhere = condition;
-  if (isa<VectorType>(condition.getType()))
-    everywhere = vector::ReductionOp::create(b, vector::CombiningKind::AND, condition);
-  AssertOp::create(b, everywhere, fault);
+  AssertOp::create(b, holdsInEveryLane(condition), fault);
   return b.select(condition, value, b.integer(value.getType(), fallback));
 }
 
@@ -247,10 +253,32 @@ Value DecodeEmitter::storedBits(StoreOp store) {
 }
 
 void DecodeEmitter::emitStore(StoreOp store) {
-  Value bits = storedBits(store), buffer = store.getBuffer(), pointer = kernel.argument(buffer);
+  const std::optional<LaneIndex> &index = analysis.of(store.getOffset()).index;
+  Value bits = storedBits(store), offsets = index ? emit(index->base) : emit(store.getOffset());
+  // A CPU goes on after a fault, and must not overwrite the element that stands in for a bad index.
+  Value isSafe;
+  llvm::SetVector<Value> behind;
+  if (!kernel.machine.isGpu())
+    behind.insert(store.getOffset());
+  for (size_t next = 0; next < behind.size(); ++next) {
+    Operation *op = behind[next].getDefiningOp();
+    if (auto check = dyn_cast_if_present<CheckIndexOp>(op)) {
+      Value inRange = holdsInEveryLane(isInRange(check));
+      isSafe = isSafe ? b.bitAnd(isSafe, inRange) : inRange;
+    } else if (op) {
+      behind.insert_range(op->getOperands());
+    }
+  }
+  if (isSafe)
+    b.ifThen(isSafe, [&] { emitWrites(store, bits, offsets); });
+  else
+    emitWrites(store, bits, offsets);
+}
+
+void DecodeEmitter::emitWrites(StoreOp store, Value bits, Value offsets) {
+  Value buffer = store.getBuffer(), pointer = kernel.argument(buffer);
   const std::optional<LaneIndex> &index = analysis.of(store.getOffset()).index;
   if (!index) {
-    Value offsets = emit(store.getOffset());
     for (unsigned lane = 0; lane < analysis.lanes; ++lane)
       WriteOp::create(b, b.lane(bits, lane), pointer, b.lane(offsets, lane), 0,
                       ScheduledKernel::alignmentOf(buffer, 1));
@@ -266,8 +294,8 @@ void DecodeEmitter::emitStore(StoreOp store) {
            index->offsets[first + count] == index->offsets[first] + count)
       ++count;
     count = llvm::bit_floor(count);
-    WriteOp::create(b, b.slice(bits, first, count), pointer, emit(index->base),
-                    index->offsets[first] * bytes, alignment);
+    WriteOp::create(b, b.slice(bits, first, count), pointer, offsets, index->offsets[first] * bytes,
+                    alignment);
   }
 }
 

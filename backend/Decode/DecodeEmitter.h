@@ -51,6 +51,10 @@ private:
   Value emitTable(const TablePlan &plan, Value value);
   Value emitTableRow(const TablePlan &plan, Value value);
   Value emitGather(LoadOp load);
+  /// `offsets` is the base of the store's index if it has one, or else the offset in each lane.
+  void emitWrites(StoreOp store, Value bits, Value offsets);
+  Value isInRange(CheckIndexOp check);
+  Value holdsInEveryLane(Value condition);
   Value emitCheck(Value condition, Fault fault, Value value, int64_t fallback);
   Value emitArithmetic(Operation *op);
   bool needsNoRounding(Operation *op);

@@ -58,7 +58,7 @@ LogicalResult verifyProducts(KernelOp kernel) {
   for (Operation &op : kernel.getBody()->without_terminator()) {
     bool follows = llvm::any_of(op.getOperands(),
                                 [&](Value operand) { return afterProduct.contains(operand); });
-    if (follows && !isa<ElementwiseOp, ConvertOp, ReshapeOp>(op))
+    if (follows && isa<ProductOp, ReduceOp, IndexOp, GatherOp>(op))
       return op.emitOpError("cannot follow a product in its kernel");
     auto product = dyn_cast<ProductOp>(op);
     if (follows || product)
@@ -71,9 +71,23 @@ LogicalResult verifyProducts(KernelOp kernel) {
     if (product.getWeightSide() != first.getWeightSide() ||
         product.getActivations() != first.getActivations())
       return product.emitOpError("must share the activations of the kernel's first product");
-    if (product.getType().getSizes() != shapeOf(kernel.getYielded().front()))
-      return product.emitOpError("must have the shape of the kernel's results");
   }
+  return success();
+}
+
+LogicalResult verifySections(KernelOp kernel) {
+  if (std::optional<ArrayRef<int64_t>> counts = kernel.getSections())
+    if (llvm::any_of(*counts, [](int64_t count) { return count < 1; }) ||
+        llvm::sum_of(*counts) != std::ssize(kernel.getYielded()))
+      return kernel.emitOpError("must have each result in one section");
+  for (OperandRange results : kernel.getResultsBySection())
+    for (Value result : results)
+      if (!isTensor(result) || shapeOf(storedFor(result)) != shapeOf(storedFor(results.front())))
+        return kernel.emitOpError("must give tensors of one shape in each section");
+  for (PutOp put : kernel.getOps<PutOp>())
+    if (!put->hasOneUse() || !isa<YieldOp>(*put->user_begin()) ||
+        !isa<BlockArgument>(put.getSource()) || !put.getSource().hasOneUse())
+      return put.emitOpError("must be a result, and write an argument that nothing else reads");
   return success();
 }
 
@@ -141,7 +155,7 @@ SmallVector<OperandRange> KernelOp::getResultsBySection() {
   if (!getSections())
     return {rest};
   SmallVector<OperandRange> sections;
-  for (int64_t count : *getSections()) {
+  for (int64_t count : getSectionsAttr().asArrayRef()) {
     sections.push_back(rest.take_front(count));
     rest = rest.drop_front(count);
   }
@@ -159,12 +173,11 @@ LogicalResult KernelOp::verifyRegions() {
       return emitOpError("has a host scalar that is no 0-dim argument");
   if (getYielded().empty() || getYielded().size() != getOrders().size())
     return emitOpError("needs results, and an order for each");
-  for (auto [position, result] : llvm::enumerate(getYielded())) {
-    if (!isTensor(result) || shapeOf(result) != shapeOf(getYielded().front()))
-      return emitOpError("must give tensors of one shape");
+  if (failed(verifySections(*this)))
+    return failure();
+  for (auto [position, result] : llvm::enumerate(getYielded()))
     if (!isOrder(getOrder(position), typeOf(result).getRank()))
       return emitOpError("has an order that does not fit ") << result.getType();
-  }
   return failed(verifySymbols(*this, getSymbols())) ? failure() : verifyProducts(*this);
 }
 

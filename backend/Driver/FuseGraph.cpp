@@ -57,11 +57,16 @@ private:
     kernels.remove(found);
     found->remove();
     OwningOpRef<graph::KernelOp> kernel = found;
+    std::vector<int64_t> targets;
+    for (auto [position, result] : llvm::enumerate(kernel->getYielded()))
+      if (result.getDefiningOp<graph::PutOp>())
+        targets.push_back(static_cast<int64_t>(position));
     return {.description = describe(*kernel),
             .symbols = launch.getSymbols().vec(),
             .ids = launch.getIds().vec(),
             .replaces = launch.getReplaces().vec(),
-            .sources = launch.getSources().vec()};
+            .sources = launch.getSources().vec(),
+            .targets = targets};
   }
 
   static Step stepOf(graph::NodeOp node) {

@@ -12,7 +12,8 @@ using Formulas = std::vector<SizeFormula>;
 
 SizeFormula constant(int64_t value) { return SizeFormula::constant(value); }
 
-runtime::Buffer bufferOf(const ShapeFormula &shape, const KernelInterface::Output &output) {
+runtime::Buffer bufferOf(const KernelInterface::Output &output) {
+  const ShapeFormula &shape = output.shape;
   Formulas strides(shape.size());
   SizeFormula stride = constant(1);
   for (int64_t dim : llvm::reverse(output.order)) {
@@ -22,23 +23,29 @@ runtime::Buffer bufferOf(const ShapeFormula &shape, const KernelInterface::Outpu
   return {&runtime::ScalarType::named(output.dtype->name), shape, strides};
 }
 
-/// What a step of an unfused product makes.
-std::vector<runtime::Buffer> buffersOf(const KernelInterface &whole,
-                                       const UnfusedProduct::Step &step) {
-  if (const auto *multiply = std::get_if<UnfusedProduct::Multiply>(&step)) {
-    auto rowMajor = llvm::seq(std::ssize(whole.shape));
-    return {bufferOf(whole.shape, {multiply->dtype, {rowMajor.begin(), rowMajor.end()}})};
-  }
+std::vector<runtime::Buffer> buffersOf(const KernelInterface &kernel) {
   std::vector<runtime::Buffer> buffers;
-  const KernelInterface &part = std::get<UnfusedProduct::Part>(step).interface;
-  buffers.reserve(part.outputs.size());
-  for (const KernelInterface::Output &output : part.outputs)
-    buffers.push_back(bufferOf(part.shape, output));
+  for (const KernelInterface::Output &output : kernel.outputs)
+    if (!output.overwrites)
+      buffers.push_back(bufferOf(output));
   return buffers;
+}
+
+std::vector<runtime::Buffer> buffersOf(const Cut::Step &step) {
+  if (const auto *multiply = std::get_if<Cut::Multiply>(&step))
+    return {bufferOf(multiply->result)};
+  return buffersOf(std::get<Cut::Part>(step).interface);
 }
 
 SizeFormula countOf(ArrayRef<SizeFormula> shape) {
   return std::accumulate(shape.begin(), shape.end(), constant(1), std::multiplies());
+}
+
+SizeFormula storedElements(const KernelInterface &kernel) {
+  SizeFormula count = constant(0);
+  for (const KernelInterface::Output &output : kernel.outputs)
+    count = count + countOf(output.shape);
+  return count;
 }
 
 class Planner {
@@ -73,9 +80,8 @@ public:
 
   std::vector<int64_t> addOutputs(const KernelInterface &region) {
     std::vector<int64_t> outputs;
-    outputs.reserve(region.outputs.size());
-    for (const KernelInterface::Output &output : region.outputs)
-      outputs.push_back(add(bufferOf(region.shape, output)));
+    llvm::transform(buffersOf(region), std::back_inserter(outputs),
+                    [&](const runtime::Buffer &buffer) { return add(buffer); });
     return outputs;
   }
 
@@ -169,32 +175,46 @@ private:
   Formulas alignments;
 };
 
-void planUnfused(Planner &planner, const KnownRegion &known, ArrayRef<Specialization> parts) {
+void planSteps(Planner &planner, const Division &division, ArrayRef<Specialization> parts) {
   size_t next = 0;
-  for (const UnfusedProduct::Step &step : known.unfused->steps) {
-    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step)) {
-      planner.launch(known.parts[next], parts[next], part->inputs);
+  for (const Cut::Step &step : division.cut.steps) {
+    if (const auto *part = std::get_if<Cut::Part>(&step)) {
+      planner.launch(division.parts[next], parts[next], part->inputs);
       ++next;
       continue;
     }
-    int64_t result = planner.add(buffersOf(known.whole.interface, step).front());
+    int64_t result = planner.add(buffersOf(step).front());
     runtime::Product product = {{planner.views[result]}};
-    for (size_t input : std::get<UnfusedProduct::Multiply>(step).inputs)
+    for (size_t input : std::get<Cut::Multiply>(step).inputs)
       product.views.push_back(planner.views[input]);
     planner.plan.steps.emplace_back(product);
   }
-  planner.plan.outputs.assign(known.unfused->outputs.begin(), known.unfused->outputs.end());
+  planner.plan.outputs.assign(division.cut.outputs.begin(), division.cut.outputs.end());
+}
+
+Division *chooseDivision(KnownRegion &known, const Specialization &whole, const Machine &machine) {
+  if (prefersUnfused(*known.whole.interface.product, whole, machine))
+    return &*known.unfused;
+  if (known.afterActivations && prefersStoredActivations(whole, machine))
+    return &*known.afterActivations;
+  return nullptr;
 }
 
 } // namespace
+
+Division::Division(Cut cut) : cut(std::move(cut)) {
+  for (const Cut::Step &step : this->cut.steps)
+    if (const auto *part = std::get_if<Cut::Part>(&step))
+      parts.emplace_back(part->description, part->interface);
+}
 
 KnownRegion::KnownRegion(StringRef description, graph::KernelOp kernel)
     : whole(description.str(), KernelInterface(kernel)) {
   if (!whole.interface.product)
     return;
-  for (const UnfusedProduct::Step &step : unfused.emplace(kernel).steps)
-    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step))
-      parts.emplace_back(part->description, part->interface);
+  unfused.emplace(Cut::aroundProducts(kernel));
+  if (std::optional<Cut> cut = Cut::afterActivations(kernel))
+    afterActivations.emplace(std::move(*cut));
 }
 
 Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, bool remembers) {
@@ -206,21 +226,25 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
     return fused.specializer.specialize(inputs, call.sizes);
   };
   Choice choice;
-  if (llvm::is_contained(evaluate(whole.shape, call.sizes), 0))
+  if (llvm::all_of(whole.outputs, [&](const KernelInterface::Output &output) {
+        return llvm::is_contained(evaluate(output.shape, call.sizes), 0);
+      }))
     return choice;
   SmallVector<TensorView> views = viewsOf(call.inputs);
   choice.whole = specialize(known.whole, views);
-  if (!whole.product || !prefersUnfused(*whole.product, *choice.whole, createTarget(chip)->machine))
+  Division *division =
+      whole.product ? chooseDivision(known, *choice.whole, createTarget(chip)->machine) : nullptr;
+  if (!division)
     return choice;
 
+  choice.division = division;
   std::deque<std::vector<int64_t>> layouts;
-  std::vector<Specialization> &parts = choice.parts.emplace();
-  for (const UnfusedProduct::Step &step : known.unfused->steps) {
-    if (const auto *part = std::get_if<UnfusedProduct::Part>(&step)) {
+  for (const Cut::Step &step : division->cut.steps) {
+    if (const auto *part = std::get_if<Cut::Part>(&step)) {
       auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
-      parts.push_back(specialize(known.parts[parts.size()], inputs));
+      choice.parts.push_back(specialize(division->parts[choice.parts.size()], inputs));
     }
-    for (const runtime::Buffer &buffer : buffersOf(whole, step))
+    for (const runtime::Buffer &buffer : buffersOf(step))
       views.push_back({nullptr, &DType::named(buffer.type->name),
                        layouts.emplace_back(evaluate(buffer.sizes, call.sizes)),
                        layouts.emplace_back(evaluate(buffer.strides, call.sizes))});
@@ -233,19 +257,19 @@ runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::I
   const KernelInterface &region = known.whole.interface;
   Planner planner(region, sizes, kernels);
   if (!choice.whole) {
-    planner.require({countOf(region.shape), 0, 0});
+    planner.require({storedElements(region), 0, 0});
     planner.plan.outputs = planner.addOutputs(region);
     return planner.plan;
   }
   if (region.product) {
     int64_t batch = choice.whole->batch;
     Guard served = {region.product->batch, batch / 2 + 1};
-    if (!choice.parts && batch < kLargestBatch)
+    if (!choice.leavesProducts(known) && batch < kLargestBatch)
       served.most = batch;
     planner.require(served);
   }
-  if (choice.parts)
-    planUnfused(planner, known, *choice.parts);
+  if (choice.division)
+    planSteps(planner, *choice.division, choice.parts);
   else
     planner.plan.outputs = planner.launch(known.whole, *choice.whole,
                                           llvm::to_vector(llvm::seq(region.inputs.size())));

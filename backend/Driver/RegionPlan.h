@@ -2,7 +2,7 @@
 // share it.
 #pragma once
 
-#include "Driver/UnfusedProduct.h"
+#include "Driver/Cut.h"
 #include "Runtime/Regions.h"
 
 #include <deque>
@@ -20,22 +20,33 @@ struct Fused {
   Specializer specializer;
 };
 
+/// A cut, and the kernels among its steps.
+struct Division {
+  explicit Division(Cut cut);
+
+  const Cut cut;
+  std::deque<Fused> parts;
+};
+
 struct KnownRegion {
   KnownRegion(StringRef description, graph::KernelOp kernel);
 
   Fused whole;
-  /// If the region has products: its steps without them, and the kernels among those.
-  std::optional<UnfusedProduct> unfused;
-  std::deque<Fused> parts;
+  /// Only if it has products.
+  std::optional<Division> unfused, afterActivations;
 };
 
 /// What a call runs. Two calls with equal choices share a plan.
 struct Choice {
   /// None if the outputs are empty.
   std::optional<Specialization> whole;
-  /// Of each part, if the products are left to the framework.
-  std::optional<std::vector<Specialization>> parts;
+  /// Null if the kernel runs whole.
+  const Division *division = nullptr;
+  std::vector<Specialization> parts;
 
+  bool leavesProducts(const KnownRegion &known) const {
+    return known.unfused && division == &*known.unfused;
+  }
   auto operator<=>(const Choice &) const = default;
 };
 

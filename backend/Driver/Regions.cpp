@@ -122,10 +122,13 @@ public:
 
   Interface interfaceOf(std::string_view description) override {
     const KernelInterface &region = find(description).known.whole.interface;
-    Interface interface = {
-        region.device, region.symbolCount, region.shape, {}, region.product.has_value()};
-    for (const KernelInterface::Output &output : region.outputs)
-      interface.outputs.push_back({output.dtype->name.str(), output.order});
+    Interface interface = {region.device, region.symbolCount, {}, 0, region.product.has_value()};
+    for (const KernelInterface::Output &output : region.outputs) {
+      if (output.overwrites)
+        ++interface.targetCount;
+      else
+        interface.outputs.push_back({output.dtype->name.str(), output.shape, output.order});
+    }
     return interface;
   }
 
@@ -140,7 +143,11 @@ public:
     runtime::Plan plan = planFor(known, choice, example.sizes, requests);
     std::vector<KernelText> texts = importKernels(requests);
     std::vector<int64_t> symbols = runtime::symbolsOf(example.inputs, example.sizes);
-    Sources sources = {.unfused = choice.parts.has_value()};
+    Sources sources = {.unfused = choice.leavesProducts(known)};
+    if (choice.division && !sources.unfused)
+      for (const Cut::Step &step : choice.division->cut.steps)
+        sources.parts.emplace_back(std::get<Cut::Part>(step).description,
+                                   ArrayRef(std::get<Cut::Part>(step).inputs).vec());
     for (const runtime::Step &step : plan.steps) {
       const auto *launch = std::get_if<runtime::Launch>(&step);
       if (!launch)

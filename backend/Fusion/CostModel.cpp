@@ -39,6 +39,12 @@ Cost CostModel::ofComputing(const Node &node) const {
   return {.operations = node.isView() ? 1 : std::max(elementsOf(node.result()), 1.0)};
 }
 
+bool CostModel::fitsOneLaunch(const Group &kernel) {
+  size_t targets = llvm::count_if(kernel.roots, [](Node *root) { return root->has<PutOp>(); });
+  return kernel.countArguments() <= kMaxArguments && kernel.sections.size() <= kMaxSections &&
+         kernel.roots.size() <= (targets > 0 ? targets + kMaxResultsBesideTargets : kMaxResults);
+}
+
 Cost CostModel::of(const Group &kernel) const {
   Cost cost = {.launches = 1};
   for (Value input : kernel.inputs)

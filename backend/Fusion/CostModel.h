@@ -30,12 +30,25 @@ public:
   /// A product's accumulators share the registers, so each makes the tiles smaller, and so the
   /// activations are read more often. Past this many that undoes what the launches saved.
   static constexpr size_t kMaxAccumulators = 4;
+  /// PyTorch takes no list of results from an op that writes in place.
+  static constexpr size_t kMaxResultsBesideTargets = 4;
+  /// Each is compiled like a kernel, but not side by side.
+  static constexpr size_t kMaxSections = 4;
+  /// Up to this many rows of this length, the work between two products takes no longer than a few
+  /// launches, however it is done. With more, the framework's tuned kernels are left to do it.
+  static constexpr int64_t kFewRows = 256, kShortRow = 1 << 14;
 
   explicit CostModel(Dataflow &dataflow) : dataflow(dataflow) {}
 
   /// The elements that have memory of their own, at the traced sizes.
   double elementsOf(Value tensor) const;
   double bytesOf(Value tensor) const { return elementsOf(tensor) * dtypeOf(tensor).bytes; }
+
+  bool hasFewColumns(ProductOp product) const {
+    return dataflow.exampleOf(product.getBatch()) <= kFewRows;
+  }
+  /// Whether it is within the limits above.
+  static bool fitsOneLaunch(const Group &kernel);
 
   Cost of(const Group &kernel) const;
   /// What two kernels both read or compute, and one kernel in their place would do once.

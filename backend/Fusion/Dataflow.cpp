@@ -32,8 +32,17 @@ bool Node::isGenerator() const {
 
 void Group::absorb(const Group &other) {
   roots.append(other.roots);
+  sections.append(other.sections);
   nodes.insert_range(other.nodes);
   inputs.insert_range(other.inputs);
+}
+
+void Group::inlineNode(Node *node, const Dataflow &dataflow) {
+  nodes.insert(node);
+  inputs.remove(node->result());
+  for (Value tensor : node->tensors)
+    if (!nodes.contains(dataflow.producerOf(tensor)))
+      inputs.insert(tensor);
 }
 
 SmallVector<Node *> Group::sortedNodes() const {
@@ -99,6 +108,11 @@ LayoutAttr layoutOf(Value tensor) {
       .Case([&](LaunchOp op) {
         return cast<LayoutAttr>(op.getLayouts()[cast<OpResult>(tensor).getResultNumber()]);
       });
+}
+
+bool isSplitUp(const Node *node) {
+  return isa<OpaqueOp>(node->op) && isa<NoneType>(node->result().getType()) && !node->isImpure() &&
+         llvm::all_of(node->users, [](const Node *user) { return user->spelled; });
 }
 
 SmallVector<Value> valuesReadBy(Operation *op) {

@@ -7,6 +7,8 @@
 
 namespace fly::graph {
 
+class Dataflow;
+
 /// An op of a function, and its neighbours.
 struct Node {
   Operation *op = nullptr;
@@ -40,17 +42,34 @@ struct Node {
   bool hasOnly() const {
     return spelled && llvm::all_of(op->getRegion(0).front(), llvm::IsaPred<YieldOp, Ops...>);
   }
+  /// Whether it only moves elements, or works on each by itself.
+  bool isPointwiseOrMove() const {
+    return hasOnly<NumberOp, ElementwiseOp, ConvertOp, ReshapeOp, PermuteOp, SliceOp, FlipOp,
+                   CatOp>();
+  }
+  /// What a kernel stores for it: less than its result, if that is a `graph.put`.
+  Value stored() const { return storedFor(NodeOp(spelled).getYielded().front()); }
   /// Whether nothing but a kernel of ours can compute it.
   bool needsKernel() const { return isOpened() && !hasOnly<ReshapeOp>(); }
 };
 
 /// The nodes of one kernel, which stores its roots and recomputes what lies before them.
 struct Group {
+  /// Some roots that one loop stores, in this shape.
+  struct Section {
+    size_t roots;
+    ArrayRef<AffineExpr> shape;
+  };
+
   SmallVector<Node *, 1> roots;
+  /// They take the roots in order. With none, all the roots are stored in the first one's shape.
+  SmallVector<Section, 1> sections;
   llvm::SetVector<Node *> nodes;
   llvm::SetVector<Value> inputs;
 
   void absorb(const Group &other);
+  /// Has the kernel compute a node that it reads, or will.
+  void inlineNode(Node *node, const Dataflow &dataflow);
   /// In the function's order.
   SmallVector<Node *> sortedNodes() const;
   /// The tensors and integers that its kernel takes.
@@ -87,6 +106,16 @@ LayoutAttr layoutOf(Value tensor);
 inline bool onOneDevice(const Node *node, const Node *other) {
   return layoutOf(node->result()).getDevice() == layoutOf(other->result()).getDevice();
 }
+
+/// Whether two spelled nodes can be computed at one time and place.
+inline bool inOnePass(Node *node, Node *other) {
+  return node->inBackward == other->inBackward &&
+         node->spelled.getPhase() == other->spelled.getPhase() && onOneDevice(node, other);
+}
+
+/// Whether it is an op with several results, each of which is spelled without it. It runs only if
+/// the framework computes one of those, and they read all that it does.
+bool isSplitUp(const Node *node);
 
 /// The values from outside that an op reads, in its body too, each once.
 SmallVector<Value> valuesReadBy(Operation *op);

@@ -1,100 +1,42 @@
 #include "Fusion/Epilogues.h"
 
+#include "Fusion/Activations.h"
+#include "Fusion/SmallInputs.h"
+#include "Fusion/Trial.h"
+
 namespace fly::graph {
 namespace {
 
 /// Bounds the search from each node, and so keeps the pass linear.
 constexpr size_t kMaxEpilogueNodes = 128;
 
-/// The op that a value comes from, inside its node if it has one, if it only views or converts.
-Operation *viewOrCastBehind(Value value) {
-  if (auto node = value.getDefiningOp<NodeOp>())
-    value = node.getYielded().front();
-  Operation *op = value.getDefiningOp();
-  return isa<ReshapeOp, PermuteOp, SliceOp, ConvertOp>(op) && isTensor(op->getOperand(0)) ? op
-                                                                                          : nullptr;
-}
-
-Value withoutReshapes(Value value) {
-  while (auto reshape = dyn_cast_if_present<ReshapeOp>(viewOrCastBehind(value)))
-    value = reshape.getSource();
-  return value;
-}
-
-Value originOf(Value value) {
-  while (Operation *op = viewOrCastBehind(value))
-    value = op->getOperand(0);
-  return value;
-}
-
-/// Each call of `linear` flattens and casts its activations anew.
-bool areEqual(Value left, Value right) {
-  while (left.getType() == right.getType()) {
-    left = withoutReshapes(left);
-    right = withoutReshapes(right);
-    if (left == right)
-      return true;
-    Operation *op = viewOrCastBehind(left), *other = viewOrCastBehind(right);
-    if (!op || !other || left.getType() != right.getType() || op->getName() != other->getName() ||
-        op->getAttrDictionary() != other->getAttrDictionary())
-      return false;
-    left = op->getOperand(0);
-    right = other->getOperand(0);
-  }
-  return false;
-}
-
-bool inOnePass(Node *node, Node *other) {
-  return node->inBackward == other->inBackward &&
-         node->spelled.getPhase() == other->spelled.getPhase() && onOneDevice(node, other);
-}
-
 bool canShareLoop(Node *node, Node *other) {
-  return inOnePass(node, other) && node->product.getWeight() == other->product.getWeight() &&
-         shapeOf(node->product) == shapeOf(other->product) &&
-         areEqual(node->product.getActivations(), other->product.getActivations());
-}
-
-/// Whether it is a scalar, or has a value for each channel as a bias does.
-bool isSmall(Value tensor) {
-  ArrayRef<AffineExpr> shape = shapeOf(tensor);
-  return shape.empty() || llvm::all_of(shape.drop_back(), isOne);
-}
-
-/// Whether the framework's compiler has a kernel after the node anyway, which work before it joins
-/// for nothing.
-bool feedsFusibleOp(const Node *node) {
-  return llvm::any_of(node->users, [](const Node *user) {
-    if (auto opaque = dyn_cast<OpaqueOp>(user->op))
-      return opaque.getFusible();
-    return user->isView() ? feedsFusibleOp(user) : user->spelled && !user->product;
-  });
+  return shareActivations(node, other) && shapeOf(node->product) == shapeOf(other->product);
 }
 
 class EpilogueFinder {
 public:
-  EpilogueFinder(Dataflow &dataflow, ArrayRef<Group> products)
-      : dataflow(dataflow), costs(dataflow) {
+  EpilogueFinder(Dataflow &dataflow, ArrayRef<Group> products, const DenseSet<Node *> &prologues)
+      : dataflow(dataflow), costs(dataflow), claimed(prologues) {
     DenseMap<Value, SmallVector<Node *, 1>> loopsOver;
     for (const Group &kernel : products) {
       Node *node = kernel.roots.front();
       alone[node] = &kernel;
-      auto &loops = loopsOver[originOf(node->product.getActivations())];
+      auto &loops = loopsOver[originOfActivations(node->product)];
       auto *same = llvm::find_if(loops, [&](Node *other) { return canShareLoop(node, other); });
       loopOf[node] = same == loops.end() ? loops.emplace_back(node) : *same;
     }
     for (Node *node : dataflow.all())
-      for (Node *operand : node->operands)
-        if (!loopOf.contains(node) && loopOf.contains(operand) && canFollow(node, operand))
-          loopOf.try_emplace(node, loopOf.lookup(operand));
+      if (!loopOf.contains(node) && !claimed.contains(node))
+        follow(node);
   }
 
   /// From the last node to the first, so that each kernel gets the longest epilogue that pays.
   std::vector<Group> run() {
     std::vector<Group> kernels;
-    DenseSet<Node *> claimed;
     for (Node *root : llvm::reverse(dataflow.all())) {
-      if (!loopOf.contains(root) || claimed.contains(root) || root->hasOnly<ReshapeOp>())
+      if (!loopOf.contains(root) || claimed.contains(root) || root->isView() ||
+          root->hasOnly<ReshapeOp>())
         continue;
       llvm::SetVector<Node *> members = coneOf(root);
       if (std::optional<Group> kernel = kernelOf(members)) {
@@ -107,19 +49,46 @@ public:
   }
 
 private:
-  bool inLoop(Value value, Node *loop) const {
-    return loopOf.lookup(dataflow.producerOf(value)) == loop;
+  /// Of several loops, a node can only follow the last: a residual follows its layer.
+  void follow(Node *node) {
+    Node *loop = nullptr;
+    for (Node *operand : node->operands)
+      if (Node *own = loopOf.lookup(operand); own && (!loop || own->position > loop->position))
+        loop = own;
+    auto inLoop = [&](Value tensor) { return loopOf.lookup(dataflow.producerOf(tensor)) == loop; };
+    if (!loop || !node->spelled || node->product || !inOnePass(node, loop) ||
+        llvm::any_of(node->operands, [](Node *operand) { return operand->has<PutOp>(); }))
+      return;
+
+    bool isAligned = node->hasOnly<NumberOp, ElementwiseOp, ConvertOp, ReshapeOp>() &&
+                     node->spelled.getLayout().isRowMajor();
+    bool readsMore = false;
+    for (Value tensor : node->tensors) {
+      Node *operand = dataflow.producerOf(tensor);
+      if (inLoop(tensor))
+        isAligned &= !moved.contains(operand) &&
+                     dataflow.countOf(tensor) == dataflow.countOf(node->result());
+      else
+        readsMore |= !isSmall(tensor) && !operand->isGenerator();
+    }
+    // An epilogue reads and writes one element at a time, which suits only a few of them.
+    if ((!isAligned || readsMore) &&
+        !(costs.hasFewColumns(loop->product) && (node->isPointwiseOrMove() || node->has<PutOp>())))
+      return;
+    loopOf[node] = loop;
+    if (!isAligned)
+      moved.insert(node);
   }
 
-  /// Whether each element of the node needs only that element of the operand's products.
-  bool canFollow(Node *node, Node *operand) {
-    if (!node->hasOnly<NumberOp, ElementwiseOp, ConvertOp, ReshapeOp>() ||
-        !node->spelled.getLayout().isRowMajor() || !inOnePass(node, operand))
-      return false;
-    return llvm::all_of(node->tensors, [&](Value tensor) {
-      if (inLoop(tensor, loopOf.lookup(operand)))
-        return dataflow.countOf(tensor) == dataflow.countOf(node->result());
-      return isSmall(tensor) || dataflow.producerOf(tensor)->isGenerator();
+  /// Whether the framework's compiler has a kernel after the node anyway, which work before it
+  /// joins for nothing.
+  bool feedsFusibleOp(const Node *node) const {
+    return !node->has<PutOp>() && llvm::any_of(node->users, [&](Node *user) {
+      if (auto opaque = dyn_cast<OpaqueOp>(user->op))
+        return opaque.getFusible() && !isSplitUp(user);
+      if (claimed.contains(user))
+        return false;
+      return user->isView() ? feedsFusibleOp(user) : user->spelled && !user->product;
     });
   }
 
@@ -154,9 +123,10 @@ private:
     // The same ops, as a kernel of their own.
     Group rest = {.roots = {root}};
     kernel.roots = {root};
+    bool moves = moved.contains(root);
     for (Node *member : members) {
-      auto outside = llvm::filter_to_vector(member->users,
-                                            [&](Node *user) { return !members.contains(user); });
+      auto outside = llvm::filter_to_vector(
+          member->users, [&](Node *user) { return !members.contains(user) && !isSplitUp(user); });
       // The kernel runs where the root was, so only later ops can read what else it stores.
       if (llvm::any_of(outside, [&](Node *user) { return user->position < root->position; }))
         return std::nullopt;
@@ -181,8 +151,14 @@ private:
       apart += costs.of(rest);
 
     bool pays = root->product || root->isOpened() || costs.of(kernel).total() < apart.total();
-    if (!pays || kernel.roots.size() > CostModel::kMaxResults ||
-        (!root->product && kernel.countArguments() > CostModel::kMaxArguments))
+    if (!pays || (moves && kernel.roots.size() > 1))
+      return std::nullopt;
+    kernel.sections = {
+        {kernel.roots.size(), shapeOf(moves ? root->stored() : products.front()->result())}};
+    if (moves)
+      inlineSmallInputs(dataflow, kernel);
+    if (!root->product &&
+        (!CostModel::fitsOneLaunch(kernel) || (moves && !repeatsNoWork(dataflow.function, kernel))))
       return std::nullopt;
     return kernel;
   }
@@ -193,12 +169,17 @@ private:
   /// For a product, and for what could follow it in its kernel: the first product that has its
   /// activations and its shape.
   DenseMap<Node *, Node *> loopOf;
+  /// Those of them whose elements do not each follow from the same element of the products.
+  DenseSet<Node *> moved;
+  /// The nodes that a kernel has.
+  DenseSet<Node *> claimed;
 };
 
 } // namespace
 
-std::vector<Group> addEpilogues(Dataflow &dataflow, ArrayRef<Group> products) {
-  return EpilogueFinder(dataflow, products).run();
+std::vector<Group> addEpilogues(Dataflow &dataflow, ArrayRef<Group> products,
+                                const DenseSet<Node *> &prologues) {
+  return EpilogueFinder(dataflow, products, prologues).run();
 }
 
 } // namespace fly::graph

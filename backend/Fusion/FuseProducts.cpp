@@ -3,6 +3,8 @@
 #include "Fusion/Partition.h"
 #include "Fusion/Passes.h"
 #include "Fusion/Products.h"
+#include "Fusion/Prologues.h"
+#include "Fusion/SharedLaunches.h"
 
 namespace fly::graph {
 namespace {
@@ -84,7 +86,8 @@ LogicalResult fuseProducts(FuncOp function) {
     else
       reasons[node->op] = reason;
   }
-  outlineKernels(function, addEpilogues(dataflow, products));
+  DenseSet<Node *> prologues = addPrologues(dataflow, products);
+  outlineKernels(function, shareLaunches(dataflow, addEpilogues(dataflow, products, prologues)));
   for (NodeOp node : llvm::to_vector(function.getOps<NodeOp>()))
     if (reasons.contains(node) && !node.getOps<ProductOp>().empty())
       refuse(node, reasons[node]);

@@ -6,23 +6,67 @@
 namespace fly::graph {
 namespace {
 
+/// The shape in which each root is stored. That of a `graph.put` is its source's.
+SmallVector<ArrayRef<AffineExpr>> shapesOfRoots(const Group &group) {
+  SmallVector<ArrayRef<AffineExpr>> shapes;
+  for (auto [count, shape] : group.sections)
+    shapes.append(count, shape);
+  shapes.resize(group.roots.size(), shapeOf(group.roots.front()->result()));
+  for (auto [root, shape] : llvm::zip_equal(group.roots, shapes))
+    if (root->has<PutOp>())
+      shape = shapeOf(root->result());
+  return shapes;
+}
+
+LayoutAttr layoutOfRoot(Node *root, ArrayRef<AffineExpr> shape) {
+  LayoutAttr own = root->spelled.getLayout();
+  if (root->has<PutOp>())
+    return own;
+  bool fits = shapeOf(root->result()) == shape;
+  return LayoutAttr::get(own.getContext(), own.getDevice(),
+                         fits ? own.getOrder() : DenseI64ArrayAttr(), false, {});
+}
+
+/// What the opened ops among the nodes say of an index out of range.
+std::string faultOf(ArrayRef<Node *> nodes) {
+  llvm::SetVector<StringRef> faults;
+  for (Node *node : nodes)
+    if (node->spelled.getFault() && node->has<IndexOp, GatherOp>())
+      faults.insert(*node->spelled.getFault());
+  return llvm::join(faults, ", or ");
+}
+
+KernelOp emptyKernel(FuncOp function, const Group &group) {
+  OpBuilder b(function.getContext());
+  SmallVector<Attribute> orders;
+  for (auto [root, shape] : llvm::zip_equal(group.roots, shapesOfRoots(group)))
+    orders.push_back(b.getDenseI64ArrayAttr(layoutOfRoot(root, shape).orderOf(std::ssize(shape))));
+  NodeOp first = group.roots.front()->spelled;
+  auto kernel = KernelOp::create(b, first.getLoc(), "kernel", first.getLayout().getDevice(),
+                                 b.getArrayAttr(orders), 0, function.getDefaultFloat(),
+                                 DenseI64ArrayAttr(), StringAttr(), DenseI64ArrayAttr());
+  if (std::string fault = faultOf(group.sortedNodes()); !fault.empty())
+    kernel.setFault(fault);
+  if (group.sections.size() > 1)
+    kernel.setSections(llvm::map_to_vector(
+        group.sections, [](const Group::Section &each) -> int64_t { return each.roots; }));
+  return kernel;
+}
+
 /// Fills a kernel with copies of its nodes' ops. Like groups give like kernels, whatever their
 /// function's other symbols and values are.
 class KernelWriter {
 public:
-  KernelWriter(KernelOp kernel, const Group &group)
-      : kernel(kernel), group(group), b(kernel.getContext()) {
+  KernelWriter(FuncOp function, const Group &group)
+      : kernel(emptyKernel(function, group)), b(kernel.getContext()) {
     b.setInsertionPointToStart(&kernel.getBodyRegion().emplaceBlock());
-  }
-
-  void write(ArrayRef<Node *> nodes, ArrayRef<AffineExpr> shape) {
-    for (Node *node : nodes) {
+    for (Node *node : group.sortedNodes()) {
       for (Operation &op : node->spelled.getBody()->without_terminator())
         copy(op);
       values.map(node->result(), values.lookup(node->spelled.getYielded().front()));
     }
     SmallVector<Value> results;
-    for (Node *root : group.roots) {
+    for (auto [root, shape] : llvm::zip_equal(group.roots, shapesOfRoots(group))) {
       Value result = values.lookup(root->result());
       if (shapeOf(root->result()) != shape)
         result = reshaped(result, typeOf(result).with(shape), root->op->getLoc());
@@ -36,6 +80,8 @@ public:
     renumberSymbols();
   }
 
+  /// It is in no module yet.
+  KernelOp kernel;
   /// The function's values and symbols that the kernel's own stand for.
   SmallVector<Value> inputs;
   llvm::SetVector<int64_t> symbols;
@@ -69,12 +115,19 @@ private:
   }
 
   void addArguments() {
-    llvm::SetVector<Value> outer;
-    for (bool tensors : {true, false})
+    llvm::SetVector<Value> targets, outer;
+    for (Value result : kernel.getYielded())
+      if (auto put = result.getDefiningOp<PutOp>())
+        targets.insert(put.getSource());
+    auto addOperands = [&](bool tensors) {
       for (Operation &op : *kernel.getBody())
         for (Value operand : op.getOperands())
-          if (!isInside(operand) && isTensor(operand) == tensors)
+          if (!isInside(operand) && isTensor(operand) == tensors && !targets.contains(operand))
             outer.insert(operand);
+    };
+    addOperands(/*tensors=*/true);
+    outer.insert_range(targets);
+    addOperands(/*tensors=*/false);
     IRMapping arguments;
     SmallVector<int64_t> hostScalars;
     for (auto [position, value] : llvm::enumerate(outer)) {
@@ -123,8 +176,6 @@ private:
     kernel.setSymbols(symbols.size());
   }
 
-  KernelOp kernel;
-  const Group &group;
   OpBuilder b;
   IRMapping values;
   DenseMap<Attribute, Value> numbers;
@@ -132,54 +183,30 @@ private:
   Value activations;
 };
 
-/// What the opened ops among the nodes say of an index out of range.
-std::string faultOf(ArrayRef<Node *> nodes) {
-  llvm::SetVector<StringRef> faults;
-  for (Node *node : nodes)
-    if (node->spelled.getFault() && node->has<IndexOp, GatherOp>())
-      faults.insert(*node->spelled.getFault());
-  return llvm::join(faults, ", or ");
-}
-
 /// Gives the value that stands for each root.
 SmallVector<Value> outline(FuncOp function, const Group &group, const Twine &name) {
-  SmallVector<Node *> nodes = group.sortedNodes();
-  NodeOp first = group.roots.front()->spelled;
-  const auto *product = llvm::find_if(nodes, [](const Node *node) { return node->product; });
-  ArrayRef<AffineExpr> shape =
-      shapeOf(product == nodes.end() ? first.getResult() : (*product)->result());
-
+  KernelWriter writer(function, group);
+  writer.kernel.setSymName(name.str());
   OpBuilder b(function);
-  SmallVector<Type> types;
-  SmallVector<Attribute> orders, layouts;
-  SmallVector<int64_t> ids, replaces;
-  for (Node *root : group.roots) {
-    NodeOp node = root->spelled;
-    bool fits = shapeOf(node) == shape;
-    LayoutAttr layout = node.getLayout();
-    layout = LayoutAttr::get(b.getContext(), layout.getDevice(),
-                             fits ? layout.getOrder() : DenseI64ArrayAttr(), false, {});
-    types.push_back(node.getType().with(shape));
-    layouts.push_back(layout);
-    orders.push_back(b.getDenseI64ArrayAttr(layout.orderOf(std::ssize(shape))));
-    ids.push_back(node.getIdAttr().getInt());
-    replaces.push_back(fits && !node.getInner() ? ids.back() : -1);
-  }
-  auto kernel = KernelOp::create(b, first.getLoc(), name.str(), first.getLayout().getDevice(),
-                                 b.getArrayAttr(orders), 0, function.getDefaultFloat(),
-                                 DenseI64ArrayAttr(), StringAttr(), DenseI64ArrayAttr());
-  if (std::string fault = faultOf(nodes); !fault.empty())
-    kernel.setFault(fault);
-  KernelWriter writer(kernel, group);
-  writer.write(nodes, shape);
+  b.insert(writer.kernel);
 
+  SmallVector<Type> types;
+  SmallVector<Attribute> layouts;
+  SmallVector<int64_t> ids, replaces;
+  for (auto [root, shape] : llvm::zip_equal(group.roots, shapesOfRoots(group))) {
+    NodeOp node = root->spelled;
+    types.push_back(node.getType().with(shape));
+    layouts.push_back(layoutOfRoot(root, shape));
+    ids.push_back(node.getIdAttr().getInt());
+    replaces.push_back(shapeOf(node) == shape && !node.getInner() ? ids.back() : -1);
+  }
   llvm::SetVector<int64_t> sources;
-  for (Node *node : nodes)
+  for (Node *node : group.sortedNodes())
     sources.insert(node->spelled.getIdAttr().getInt());
-  b.setInsertionPoint(first);
-  auto launch = LaunchOp::create(b, first.getLoc(), types, kernel.getSymName(), writer.inputs,
-                                 writer.symbols.getArrayRef(), b.getArrayAttr(layouts), ids,
-                                 replaces, sources.getArrayRef());
+  b.setInsertionPoint(group.roots.front()->op);
+  auto launch = LaunchOp::create(b, writer.kernel.getLoc(), types, writer.kernel.getSymName(),
+                                 writer.inputs, writer.symbols.getArrayRef(),
+                                 b.getArrayAttr(layouts), ids, replaces, sources.getArrayRef());
   SmallVector<Value> results(launch.getResults());
   for (auto [root, result] : llvm::zip_equal(group.roots, results))
     if (NodeOp node = root->spelled; result.getType() != node.getType())
@@ -190,6 +217,10 @@ SmallVector<Value> outline(FuncOp function, const Group &group, const Twine &nam
 }
 
 } // namespace
+
+OwningOpRef<KernelOp> draftKernel(FuncOp function, const Group &group) {
+  return KernelWriter(function, group).kernel;
+}
 
 NodeOp createNode(OpBuilder &builder, NodeOp like, bool inner,
                   function_ref<Value(ImplicitLocOpBuilder &)> spell) {

@@ -8,6 +8,9 @@ namespace fly::graph {
 /// It outdates the `Dataflow` that the groups come from.
 void outlineKernels(FuncOp function, ArrayRef<Group> groups);
 
+/// The kernel that a group would become, outside any module.
+OwningOpRef<KernelOp> draftKernel(FuncOp function, const Group &group);
+
 /// Builds a `graph.node` that is, or leads to, the framework's op that `like` is. It is opened.
 NodeOp createNode(OpBuilder &builder, NodeOp like, bool inner,
                   function_ref<Value(ImplicitLocOpBuilder &)> spell);

@@ -21,6 +21,7 @@ constexpr Step kSteps[] = {
     {"graph-open-calls", "Replace our own ops with their definitions", openCalls, true},
     {"graph-raise-products", "Turn a multiplication and a sum into a product", raiseProducts},
     {"graph-fuse-products", "Make kernels of products, decodes and epilogues", fuseProducts},
+    {"graph-fuse-glue", "Make kernels of the little work between products", fuseGlue},
     {"graph-split-reductions", "Give long reductions two steps", splitReductions},
     {"graph-fuse-maps", "Make kernels of the other nodes", fuseMaps},
 };

@@ -18,8 +18,13 @@ LogicalResult openCalls(FuncOp function);
 /// Turns a broadcast multiplication of decoded weights and its sum into a product.
 LogicalResult raiseProducts(FuncOp function);
 
-/// Makes a kernel of the products that share their activations and an epilogue, with their decodes.
+/// Makes a kernel of the products that share their activations, with their decodes, prologue and
+/// epilogues.
 LogicalResult fuseProducts(FuncOp function);
+
+/// Makes kernels of the norms, rotations and indexed writes that follow products of a small batch.
+/// Leaves any other indexed write, or op that reduces twice, to the framework.
+LogicalResult fuseGlue(FuncOp function);
 
 /// Gives a reduction with few results and many terms two steps.
 LogicalResult splitReductions(FuncOp function);

@@ -6,7 +6,7 @@ namespace fly::graph {
 namespace {
 
 bool canTake(const Node *node) {
-  return node->spelled && !node->product &&
+  return node->spelled && !node->product && !node->has<PutOp>() &&
          (node->isOpened() ||
           llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
                         [](ElementwiseOp op) { return op.isTranscendental(); }));

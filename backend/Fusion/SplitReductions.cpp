@@ -139,7 +139,8 @@ LogicalResult splitReductions(FuncOp function) {
   Dataflow dataflow(function);
   std::vector<bool> taken = selectNodes(dataflow, function.getTakesAll());
   for (Node *node : dataflow.all()) {
-    if (!taken[node->position] || !node->has<ReduceOp>() || !layoutOf(node->result()).isRowMajor())
+    if (!taken[node->position] || !llvm::hasSingleElement(node->spelled.getOps<ReduceOp>()) ||
+        !layoutOf(node->result()).isRowMajor())
       continue;
     ReduceOp op = *node->spelled.getOps<ReduceOp>().begin();
     ArrayRef<AffineExpr> shape = shapeOf(op.getSource());

@@ -55,11 +55,17 @@ TypedValue ElementImporter::dispatch(Value tensor, ArrayRef<IndexExpr> at) {
       .Default([&](Operation *) { return pointwise(request); });
 }
 
+std::pair<IndexExpr, int64_t> ElementImporter::newCounter(const IndexExpr &extent) {
+  int64_t id = nextId++;
+  return {IndexExpr::counter(id, extent), id};
+}
+
 Indices ElementImporter::addCounters(Block &body, ArrayRef<IndexExpr> extents) {
   Indices counters;
   for (const IndexExpr &extent : extents) {
-    indices.bind(nextId, body.addArgument(b.getIndexType(), b.getUnknownLoc()));
-    counters.push_back(IndexExpr::counter(nextId++, extent));
+    auto [counter, id] = newCounter(extent);
+    indices.bind(id, body.addArgument(b.getIndexType(), b.getUnknownLoc()));
+    counters.push_back(counter);
   }
   return counters;
 }
@@ -174,65 +180,26 @@ TypedValue ElementImporter::import(graph::ReduceOp op, const Request &request) {
 
 TypedValue ElementImporter::import(graph::ProductOp op, const Request &request) {
   const DType &float32 = DType::named("float32");
-  Value sum = accumulators.at(op);
+  Value sum = accumulatorAt(op, request.at);
   if (op.getBias())
     sum = b.binary<arith::AddFOp>(
         sum, convert(b, broadcastOperand(request, 2, request.at), float32).value);
   return convert(b, {sum, &float32}, dtypeOf(op));
 }
 
-void ElementImporter::contract(ArrayRef<graph::ProductOp> products, int64_t typicalBatch,
-                               function_ref<void(Indices)> epilogue) {
-  graph::ProductOp first = products.front();
-  const DType &dtype = dtypeOf(first.getLhs());
-  Indices shape = bindings.shapeOf(first);
-  size_t rank = shape.size(), side = first.getWeightSide(), m = rank - 1 - side,
-         n = rank - 2 + side;
-  IndexExpr batches = rank == 3 ? shape[0] : 1, depth = bindings.shapeOf(first.getLhs()).back();
-  b.setLoc(first.getLoc());
-  SmallVector<Value> extents = emitAll({batches, shape[m], shape[n], depth});
-  Type type = dtype.storageType(b.getContext());
-  auto op = ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
-                               typicalBatch, IntegerAttr());
-  if (std::cmp_equal(first.getTunedBatch(), typicalBatch) && first.getVariant() != 0)
-    op.setVariant(first.getVariant());
-
-  // An index of the result or of an operand, with the counters after the batch at these places.
-  auto place = [&](const Indices &counters, size_t second, size_t third) {
-    Indices at(rank, counters[0]);
-    at[second] = counters[1];
-    at[third] = counters[2];
-    return at;
-  };
-  auto factor = [&](Value operand, const Indices &at) {
-    return convert(b, element(operand, at), dtype).value;
-  };
-  fill(op.getLhs(), {batches, shape[m], depth}, [&](const Indices &counters) {
-    return SmallVector<Value>{factor(first.getActivations(), place(counters, m, n))};
-  });
-  fill(op.getRhs(), {batches, shape[n], depth}, [&](const Indices &counters) {
-    SmallVector<Value> weights;
-    for (graph::ProductOp each : products)
-      weights.push_back(factor(each.getWeights(), place(counters, n, m)));
-    return weights;
-  });
-  fill(op.getEpilogue(), {batches, shape[m], shape[n]}, [&](const Indices &counters) {
-    for (graph::ProductOp each : products)
-      accumulators[each] = op.getEpilogue().addArgument(b.getF32Type(), b.getUnknownLoc());
-    epilogue(place(counters, m, n));
-    return SmallVector<Value>();
-  });
-}
-
-void ElementImporter::fill(Region &target, ArrayRef<IndexExpr> extents,
-                           function_ref<SmallVector<Value>(Indices)> yielded) {
+void ElementImporter::inside(Region &target, function_ref<void(Block &)> build) {
   Block &body = target.emplaceBlock();
   OpBuilder::InsertionGuard guard(b);
   IndexEmitter::Scope scope(indices);
   Built outer = std::exchange(built, {});
   b.setInsertionPointToStart(&body);
-  YieldOp::create(b, yielded(addCounters(body, extents)));
+  build(body);
   built = std::move(outer);
+}
+
+void ElementImporter::fill(Region &target, ArrayRef<IndexExpr> extents,
+                           function_ref<SmallVector<Value>(Indices)> yielded) {
+  inside(target, [&](Block &body) { YieldOp::create(b, yielded(addCounters(body, extents))); });
 }
 
 } // namespace fly

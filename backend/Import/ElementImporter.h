@@ -33,10 +33,19 @@ public:
   Indices addCounters(Block &body, ArrayRef<IndexExpr> extents);
   SmallVector<Value> emitAll(ArrayRef<IndexExpr> expressions);
 
-  /// Builds one `fly.contract` for a kernel's products. `epilogue` stores the outputs at an index,
-  /// where the products' elements are their accumulators.
-  void contract(ArrayRef<graph::ProductOp> products, int64_t typicalBatch,
-                function_ref<void(Indices)> epilogue);
+  /// Gives a region its indices, and has it yield what is built for them.
+  void fill(Region &target, ArrayRef<IndexExpr> extents,
+            function_ref<SmallVector<Value>(Indices)> yielded);
+  /// Builds in a region, with none of what has been built outside it.
+  void inside(Region &target, function_ref<void(Block &)> build);
+  /// A counter that no value is bound to yet, and its id.
+  std::pair<IndexExpr, int64_t> newCounter(const IndexExpr &extent);
+
+  /// Where an element of the piece goes.
+  Indices targetOf(graph::PutOp op, ArrayRef<IndexExpr> at);
+
+  /// Gives the accumulator that is an element of a product, before its bias and its rounding.
+  std::function<Value(graph::ProductOp, ArrayRef<IndexExpr>)> accumulatorAt;
 
 private:
   struct Request {
@@ -54,9 +63,6 @@ private:
   TypedValue import(graph::IotaOp op, const Request &request);
   TypedValue import(graph::ReduceOp op, const Request &request);
   TypedValue import(graph::ProductOp op, const Request &request);
-  /// Gives a region its indices, and has it yield what is built for them.
-  void fill(Region &target, ArrayRef<IndexExpr> extents,
-            function_ref<SmallVector<Value>(Indices)> yielded);
 
   // Movement.cpp
   TypedValue import(graph::ReshapeOp op, const Request &request);
@@ -70,6 +76,8 @@ private:
   TypedValue import(graph::SetSliceOp op, const Request &request);
   TypedValue import(graph::IndexOp op, const Request &request);
   TypedValue import(graph::GatherOp op, const Request &request);
+  template <typename Op>
+  Indices indexedAt(Op op, const Request &request, bool wrapsNegative);
   IndexExpr checkedIndex(TypedValue position, const IndexExpr &size, bool wrapsNegative);
   Value isLess(const IndexExpr &left, const IndexExpr &right);
   TypedValue choose(Value condition, function_ref<TypedValue()> onTrue,
@@ -88,7 +96,6 @@ private:
   EagerSetting setting;
   const Bindings &bindings;
   int64_t nextId;
-  DenseMap<Operation *, Value> accumulators;
 
   /// What has been built, and may be used at the insertion point.
   struct Built {

@@ -1,7 +1,8 @@
 #include "Import/Importer.h"
 
 #include "Analysis/ValueFacts.h"
-#include "Import/ElementImporter.h"
+#include "Import/ContractImporter.h"
+#include "Support/Error.h"
 
 namespace fly {
 namespace {
@@ -20,7 +21,8 @@ public:
     b.setInsertionPointToStart(body);
   }
 
-  void run() {
+  /// Gives the worst use that a section makes of its products.
+  RowUse run() {
     for (std::optional<int64_t> fixed : specialization.symbols)
       bindings.symbols.push_back(fixed ? IndexExpr(*fixed) : newSymbol());
     for (BlockArgument tensor : source.getTensors())
@@ -38,12 +40,10 @@ public:
 
     EagerSetting setting = {source.getDevice() != "cpu", &DType::named(source.getDefaultFloat())};
     ElementImporter elements(b, indices, setting, bindings);
-    auto products = llvm::to_vector(source.getOps<graph::ProductOp>());
-    if (products.empty())
-      buildMap(elements);
-    else
-      elements.contract(products, specialization.batch,
-                        [&](const Indices &at) { storeOutputs(elements, at); });
+    RowUse worst = RowUse::Once;
+    for (OperandRange results : source.getResultsBySection())
+      worst = std::max(worst, buildSection(elements, results));
+    return worst;
   }
 
 private:
@@ -81,6 +81,11 @@ private:
   }
 
   void addOutput(Value result, ArrayRef<int64_t> order) {
+    if (auto put = result.getDefiningOp<graph::PutOp>()) {
+      outputs.emplace_back(bindings.arguments.at(put.getSource()),
+                           bindings.strides.at(put.getSource()));
+      return;
+    }
     Indices shape = bindings.shapeOf(result), strides(shape.size());
     IndexExpr stride = 1;
     for (int64_t dim : llvm::reverse(order)) {
@@ -90,26 +95,36 @@ private:
     outputs.emplace_back(addBuffer(result, strides, TensorView::kFullAlignment), strides);
   }
 
-  void buildMap(ElementImporter &elements) {
-    ArrayRef<int64_t> order = source.getOrder(0);
-    Indices shape = bindings.shapeOf(source.getYielded().front()), extents, at(shape.size());
+  RowUse buildSection(ElementImporter &elements, OperandRange results) {
+    auto store = [&](ArrayRef<IndexExpr> at) { storeOutputs(elements, results, at); };
+    Indices shape = bindings.shapeOf(graph::storedFor(results.front()));
+    if (!productsBehind(results).empty())
+      return importContract(b, indices, elements, bindings, {results, specialization.batch, store});
+
+    auto order = llvm::to_vector(llvm::seq(std::ssize(shape)));
+    if (!results.front().getDefiningOp<graph::PutOp>())
+      order.assign(source.getOrder(results.getBeginOperandIndex()));
+    Indices extents, at(shape.size());
     for (int64_t dim : order)
       extents.push_back(shape[dim]);
-    Block &mapBody = MapOp::create(b, elements.emitAll(extents)).getBodyRegion().emplaceBlock();
-    b.setInsertionPointToStart(&mapBody);
-    for (auto [dim, counter] : llvm::zip_equal(order, elements.addCounters(mapBody, extents)))
-      at[dim] = counter;
-    storeOutputs(elements, at);
+    elements.inside(MapOp::create(b, elements.emitAll(extents)).getBodyRegion(), [&](Block &map) {
+      for (auto [dim, counter] : llvm::zip_equal(order, elements.addCounters(map, extents)))
+        at[dim] = counter;
+      store(at);
+    });
+    return RowUse::Once;
   }
 
-  void storeOutputs(ElementImporter &elements, ArrayRef<IndexExpr> at) {
-    for (auto [result, storage] : llvm::zip_equal(source.getYielded(), outputs)) {
-      auto &[buffer, strides] = storage;
-      IndexExpr offset;
-      for (auto [index, stride] : llvm::zip_equal(at, strides))
-        offset = offset + index * stride;
+  void storeOutputs(ElementImporter &elements, OperandRange results, ArrayRef<IndexExpr> at) {
+    for (auto [position, result] : llvm::enumerate(results)) {
+      auto &[buffer, strides] = outputs[results.getBeginOperandIndex() + position];
       b.setLoc(result.getDefiningOp() ? result.getLoc() : source.getLoc());
-      TypedValue element = elements.element(result, at);
+      auto put = result.getDefiningOp<graph::PutOp>();
+      IndexExpr offset;
+      for (auto [index, stride] :
+           llvm::zip_equal(put ? elements.targetOf(put, at) : Indices(at), strides))
+        offset = offset + index * stride;
+      TypedValue element = elements.element(graph::storedFor(result), at);
       Value value = convert(b, element, *element.dtype).value;
       StoreOp::create(b, value, buffer, indices.emit(offset));
     }
@@ -128,8 +143,24 @@ private:
 
 OwningOpRef<ModuleOp> importKernel(graph::KernelOp kernel, const Specialization &specialization) {
   OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(kernel.getContext()));
-  KernelImporter(*module, kernel, specialization).run();
+  if (KernelImporter(*module, kernel, specialization).run() == RowUse::AcrossColumns)
+    fail("each element of a kernel must read its products in a column of its own");
   return module;
+}
+
+OwningOpRef<ModuleOp> importIfRowsAreUsedOnce(graph::KernelOp kernel) {
+  Specialization anySizes = {.batch = 1};
+  anySizes.symbols.resize(kernel.getSymbols());
+  for (Value tensor : kernel.getTensors()) {
+    std::vector<Stride> &strides = anySizes.strides.emplace_back();
+    for (int64_t inner = 1, rank = graph::typeOf(tensor).getRank(); inner <= rank; ++inner)
+      strides.push_back(inner < rank ? Stride{Stride::Kind::Spans, inner}
+                                     : Stride{Stride::Kind::Fixed, 1});
+    anySizes.alignments.push_back(graph::dtypeOf(tensor).bytes);
+  }
+  OwningOpRef<ModuleOp> module = ModuleOp::create(UnknownLoc::get(kernel.getContext()));
+  return KernelImporter(*module, kernel, anySizes).run() == RowUse::Once ? std::move(module)
+                                                                         : nullptr;
 }
 
 } // namespace fly

@@ -10,4 +10,8 @@ namespace fly {
 /// host scalar.
 OwningOpRef<ModuleOp> importKernel(graph::KernelOp kernel, const Specialization &specialization);
 
+/// The same for any sizes, to see what a kernel would come to. Null if its loops would multiply
+/// some row of weights more than once, or could not be built.
+OwningOpRef<ModuleOp> importIfRowsAreUsedOnce(graph::KernelOp kernel);
+
 } // namespace fly

@@ -12,15 +12,18 @@ ShapeFormula formulasOf(ArrayRef<AffineExpr> sizes) {
 KernelInterface::KernelInterface(graph::KernelOp kernel)
     : device(kernel.getDevice()), fault(kernel.getFault().value_or("")),
       symbolCount(static_cast<int64_t>(kernel.getSymbols())),
-      integerCount(std::ssize(kernel.getIntegers())),
-      shape(formulasOf(shapeOf(kernel.getYielded().front()))) {
+      integerCount(std::ssize(kernel.getIntegers())) {
   llvm::SetVector<ArrayRef<AffineExpr>> distinct;
   for (Value tensor : kernel.getTensors()) {
     inputs.push_back({&dtypeOf(tensor), formulasOf(shapeOf(tensor)), kernel.isHostScalar(tensor)});
     distinct.insert(shapeOf(tensor));
   }
-  for (auto [position, result] : llvm::enumerate(kernel.getYielded()))
-    outputs.push_back({&dtypeOf(result), kernel.getOrder(position).vec()});
+  for (auto [position, result] : llvm::enumerate(kernel.getYielded())) {
+    outputs.push_back({&dtypeOf(result), kernel.getOrder(position).vec(),
+                       formulasOf(shapeOf(graph::storedFor(result)))});
+    if (auto put = result.getDefiningOp<graph::PutOp>())
+      outputs.back().overwrites = cast<BlockArgument>(put.getSource()).getArgNumber();
+  }
   for (Operation &op : kernel.getBody()->without_terminator()) {
     if (graph::isTensor(op.getResult(0)))
       distinct.insert(shapeOf(op.getResult(0)));
@@ -30,7 +33,8 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
   llvm::append_range(shapes, llvm::map_range(distinct, formulasOf));
   for (graph::ProductOp op : kernel.getOps<graph::ProductOp>()) {
     bool widens = (product && product->widens) || dtypeOf(op) != dtypeOf(op.getLhs());
-    product = {formulaOfAffine(op.getBatch()), formulaOfAffine(op.getRows()),
+    SizeFormula rows = formulaOfAffine(op.getRows());
+    product = {formulaOfAffine(op.getBatch()), product ? product->rows + rows : rows,
                formulaOfAffine(op.getDepth()), &dtypeOf(op.getLhs()), widens};
   }
 }

@@ -23,10 +23,15 @@ struct KernelInterface {
     const DType *dtype;
     /// The dimensions from the outermost in memory to the innermost.
     std::vector<int64_t> order;
+    /// Of the elements that are stored.
+    ShapeFormula shape;
+    /// The input that they go into, if this is no new tensor.
+    std::optional<size_t> overwrites = std::nullopt;
   };
 
   /// What the kernel's products have in common.
   struct Product {
+    /// The rows are those of them all.
     SizeFormula batch, rows, depth;
     const DType *operands;
     /// Whether a result is wider than the operands.
@@ -38,8 +43,6 @@ struct KernelInterface {
   int64_t symbolCount, integerCount;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
-  /// Of every output.
-  ShapeFormula shape;
   /// The distinct shapes of all its tensors, and those of the tensors that it indexes by data.
   std::vector<ShapeFormula> shapes, tables;
   std::optional<Product> product;

@@ -175,17 +175,27 @@ IndexExpr ElementImporter::checkedIndex(TypedValue position, const IndexExpr &si
   return built.checkedIndices[key] = IndexExpr::counter(nextId++, size);
 }
 
-TypedValue ElementImporter::import(graph::IndexOp op, const Request &request) {
+template <typename Op>
+Indices ElementImporter::indexedAt(Op op, const Request &request, bool wrapsNegative) {
   ArrayRef<int64_t> indexed = op.getDims();
   Indices shape = operandShape(request, 0);
   size_t place = op.getPlace(), indexRank = request.at.size() + indexed.size() - shape.size();
   Indices source(request.at.take_front(place));
   llvm::append_range(source, request.at.drop_front(place + indexRank));
   for (auto [position, dim] : llvm::enumerate(indexed)) {
-    TypedValue value = broadcastOperand(request, position + 1, request.at.slice(place, indexRank));
-    source.insert(source.begin() + dim, checkedIndex(value, shape[dim], op.getWraps()));
+    TypedValue value = broadcastOperand(request, op.getIndices().getBeginOperandIndex() + position,
+                                        request.at.slice(place, indexRank));
+    source.insert(source.begin() + dim, checkedIndex(value, shape[dim], wrapsNegative));
   }
-  return operand(request, 0, source);
+  return source;
+}
+
+TypedValue ElementImporter::import(graph::IndexOp op, const Request &request) {
+  return operand(request, 0, indexedAt(op, request, op.getWraps()));
+}
+
+Indices ElementImporter::targetOf(graph::PutOp op, ArrayRef<IndexExpr> at) {
+  return indexedAt(op, {op, at, {}}, /*wrapsNegative=*/true);
 }
 
 TypedValue ElementImporter::import(graph::GatherOp op, const Request &request) {

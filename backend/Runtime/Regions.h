@@ -33,6 +33,8 @@ struct FusedGraph {
     std::vector<SizeFormula> shape;
     /// As a `graph.launch` has them.
     std::vector<int64_t> ids, replaces, sources;
+    /// The results that are inputs which it has written in place.
+    std::vector<int64_t> targets;
   };
 
   std::vector<Step> steps;
@@ -54,14 +56,16 @@ public:
   struct Interface {
     struct Output {
       std::string dtype;
+      std::vector<SizeFormula> shape;
       /// The dimensions from the outermost in memory to the innermost.
       std::vector<int64_t> order;
     };
     std::string device;
     int64_t sizeCount;
-    /// Of every output.
-    std::vector<SizeFormula> shape;
+    /// The new tensors.
     std::vector<Output> outputs;
+    /// The last inputs are this many that it writes in place.
+    int64_t targetCount;
     bool hasProduct;
   };
 
@@ -77,6 +81,9 @@ public:
     std::vector<Kernel> kernels;
     /// Whether they stand around the framework's own product.
     bool unfused = false;
+    /// If it runs as several regions and nothing else: each one's description and inputs. Those are
+    /// numbered on from the call's, through the new tensors of each.
+    std::vector<std::pair<std::string, std::vector<size_t>>> parts;
   };
 
   /// Takes the text of a module of the graph dialect.

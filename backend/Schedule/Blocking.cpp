@@ -47,7 +47,7 @@ public:
 
   bool fits() const {
     return threads >= kMinThreads && threads <= kMaxThreads &&
-           sharedBytes() <= machine.sharedBytes &&
+           threads == shape.threads.value_or(threads) && sharedBytes() <= machine.sharedBytes &&
            wholeRegisters() <=
                std::min(kMaxRegisters,
                         machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
@@ -105,7 +105,7 @@ private:
                           pieces * kMostPadding + 128 * blocking.termWaves);
     int64_t sums = shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
                    (blocking.rows() + 1) * 4;
-    return std::max(staged, sums);
+    return std::max(staged, sums) + threads * shape.bytesForThread;
   }
 
   int64_t wholeRegisters() const { return std::lround(registers<double>()); }

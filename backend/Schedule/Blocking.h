@@ -37,6 +37,10 @@ struct ProductShape {
   int64_t accumulators = 1;
   /// Whether a sum takes three registers, to carry its rounding error along.
   bool compensates = false;
+  /// The shared memory that each thread needs besides the product's own.
+  int64_t bytesForThread = 0;
+  /// Of a block, if that is settled.
+  std::optional<int64_t> threads;
 };
 
 /// The blockings that fit the machine, with the one that should be fastest first. Each uses one

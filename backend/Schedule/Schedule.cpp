@@ -1,5 +1,6 @@
 #include "Schedule/Schedule.h"
 
+#include "Analysis/Dependence.h"
 #include "Schedule/Accesses.h"
 #include "Schedule/Contract/Product.h"
 #include "Transforms/Transforms.h"
@@ -15,6 +16,8 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
         return product(kernel.extentsOf(reduce)).range().high <= kShortReduction;
       }))
     return false;
+  if (rowDimensionOf(kernel.map))
+    return true;
 
   Indices extents = kernel.extentsOf(kernel.map), at;
   std::optional<int64_t> innermost;
@@ -38,7 +41,7 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
 
 /// False if it is a product that has no schedule of its own.
 bool trySchedule(ScheduledKernel &kernel) {
-  auto contract = dyn_cast<ContractOp>(bodyOf(kernel.algorithm));
+  auto contract = dyn_cast<ContractOp>(sectionsOf(kernel.algorithm).front());
   if (llvm::any_of(extentsOf(contract ? contract.getEpilogue() : kernel.map.getRegion()),
                    [&](Value extent) { return kernel.sizeOf(extent) == 0; })) {
     kernel.finish(0, 1);
@@ -55,15 +58,16 @@ bool trySchedule(ScheduledKernel &kernel) {
 
 } // namespace
 
-void scheduleKernel(KernelOp kernel, const Machine &machine) {
-  ScheduledKernel scheduled(kernel, machine);
+KernelOp scheduleSection(KernelOp kernel, const Machine &machine, const Siblings &siblings) {
+  hoistReductions(kernel);
+  ScheduledKernel scheduled(kernel, machine, siblings);
   if (!trySchedule(scheduled)) {
     scheduled.kernel.erase();
-    expandContract(cast<ContractOp>(bodyOf(kernel)));
-    scheduleKernel(kernel, machine);
-    return;
+    expandContract(cast<ContractOp>(sectionsOf(kernel).front()));
+    return scheduleSection(kernel, machine, siblings);
   }
   cleanUp(scheduled.kernel);
+  return scheduled.kernel;
 }
 
 } // namespace fly

@@ -6,10 +6,14 @@
 namespace fly {
 
 struct ScheduledKernel;
+struct Siblings;
 class Product;
 
-/// Replaces a kernel's `fly.map` or `fly.contract` with vector code for the machine's threads.
+/// Replaces a kernel's sections with vector code for the machine's threads.
 void scheduleKernel(KernelOp kernel, const Machine &machine);
+
+/// The same for a kernel of one section. Gives the kernel that takes its place.
+KernelOp scheduleSection(KernelOp kernel, const Machine &machine, const Siblings &siblings);
 
 /// Neighbouring outputs side by side: a tile to a thread.
 void scheduleMap(ScheduledKernel &kernel);

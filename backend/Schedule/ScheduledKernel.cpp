@@ -5,9 +5,9 @@
 
 namespace fly {
 
-ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine)
-    : algorithm(algorithm), map(dyn_cast<MapOp>(bodyOf(algorithm))), machine(machine),
-      context(algorithm), sizes(context, 1), b(algorithm),
+ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine, Siblings siblings)
+    : algorithm(algorithm), map(dyn_cast<MapOp>(sectionsOf(algorithm).front())), machine(machine),
+      siblings(siblings), context(algorithm), sizes(context, 1), b(algorithm),
       indices(b, b.getIntegerType(algorithm.getWide() ? 64 : 32)),
       kernel(KernelOp::create(b, algorithm.getSymName(), algorithm.getWide(), AffineMapAttr(),
                               IntegerAttr(), IntegerAttr(), IntegerAttr())),
@@ -77,9 +77,18 @@ IndexExpr ScheduledKernel::clampBelow(const IndexExpr &index, const IndexExpr &e
   return bindCounter(b.binary<arith::MinUIOp>(unclamped, emit(extent - 1)), extent);
 }
 
-Value ScheduledKernel::allocateShared(int64_t bytes) {
+int64_t ScheduledKernel::reserveShared(int64_t bytes) {
+  constexpr int64_t kAlignment = 16;
+  if (shared) {
+    auto start = static_cast<int64_t>(llvm::alignTo(shared.getBytes(), kAlignment));
+    shared.setBytes(start + bytes);
+    return start;
+  }
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(kernel.getBody());
   Type byte = b.getIntegerType(8, /*isSigned=*/false);
-  return SharedOp::create(b, PointerType::get(b.getContext(), byte, /*shared=*/true), bytes);
+  shared = SharedOp::create(b, PointerType::get(b.getContext(), byte, /*shared=*/true), bytes);
+  return 0;
 }
 
 void ScheduledKernel::ifThen(Value condition, function_ref<void()> onTrue,

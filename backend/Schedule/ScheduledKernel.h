@@ -6,9 +6,17 @@
 
 namespace fly {
 
+/// What a section knows of the others in its launch.
+struct Siblings {
+  /// The rows of weights that their products have, through all accumulators.
+  int64_t rows = 0;
+  /// Of each block, if that is settled.
+  std::optional<int64_t> threads;
+};
+
 /// The kernel that a schedule is building, beside the algorithm that it replaces.
 struct ScheduledKernel {
-  ScheduledKernel(KernelOp algorithm, const Machine &machine);
+  ScheduledKernel(KernelOp algorithm, const Machine &machine, Siblings siblings = {});
 
   /// Replaces the algorithm.
   void finish(const IndexExpr &work, int64_t itemSize);
@@ -27,8 +35,8 @@ struct ScheduledKernel {
   IndexExpr bindCounter(Value value, const IndexExpr &extent);
   /// `index`, or the last index if it is past that.
   IndexExpr clampBelow(const IndexExpr &index, const IndexExpr &extent);
-  /// A pointer to bytes.
-  Value allocateShared(int64_t bytes);
+  /// Adds bytes to `shared`, and gives where they start.
+  int64_t reserveShared(int64_t bytes);
   Value toIndex(Value integer) { return b.resize(integer, elementBits(indices.getType())); }
   Value emit(const IndexExpr &expr) { return indices.emit(expr); }
   Value isBelow(Value value, const IndexExpr &limit) {
@@ -41,9 +49,10 @@ struct ScheduledKernel {
                           Builder::LoopBody body);
 
   KernelOp algorithm;
-  /// Null if the algorithm is a product.
+  /// The algorithm's first section, or null if that is a product.
   MapOp map;
   const Machine &machine;
+  const Siblings siblings;
   LaneContext context;
   /// For the values outside the map or product.
   LaneAnalysis sizes;
@@ -52,6 +61,8 @@ struct ScheduledKernel {
   KernelOp kernel;
   /// Of a block. A schedule may choose another number than the machine's.
   int64_t threads;
+  /// A pointer to bytes, once some are reserved.
+  SharedOp shared;
 };
 
 } // namespace fly

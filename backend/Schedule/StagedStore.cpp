@@ -10,9 +10,9 @@ constexpr int64_t kMaxSharedBytes = 20 << 10;
 
 } // namespace
 
-Value StagedStores::allocate(int64_t bytes) {
+int64_t StagedStores::allocate(int64_t bytes) {
   sharedBytes += bytes;
-  return kernel.allocateShared(bytes);
+  return kernel.reserveShared(bytes);
 }
 
 /// Each row is rotated by its number, which spreads strided slots over all banks.
@@ -52,18 +52,19 @@ bool StagedStores::tryStage(StoreOp store, std::deque<DecodeEmitter> &runs) {
   int64_t offsetBytes = elementBits(offset.getType()) / 8;
   Staged &result =
       staged.emplace_back(kernel.argument(store.getBuffer()), allocate(threads * offsetBytes));
-  WriteOp::create(b, offset, result.offsets, b.mul(thread, offsetBytes), 0, offsetBytes);
+  WriteOp::create(b, offset, kernel.shared, b.mul(thread, offsetBytes), result.offsets,
+                  offsetBytes);
   for (auto piece = pieces.begin(); piece != pieces.end();) {
     int64_t displacement = piece->first, count = 1;
     while (pieces.contains(displacement + count * kPieceBytes))
       ++count;
-    Value shared = allocate(threads * count * kPieceBytes);
-    result.chunks.push_back({shared, count, displacement});
+    int64_t start = allocate(threads * count * kPieceBytes);
+    result.chunks.push_back({start, count, displacement});
     for (int64_t position = 0; position < count; ++position, ++piece) {
       auto [run, lane] = piece->second;
       Value words = b.regroup(b.slice(run->storedBits(store), lane, perPiece), 32);
-      WriteOp::create(b, words, shared, slotAddress(b.add(b.mul(thread, count), position)), 0,
-                      kPieceBytes);
+      WriteOp::create(b, words, kernel.shared, slotAddress(b.add(b.mul(thread, count), position)),
+                      start, kPieceBytes);
     }
   }
   return true;
@@ -80,9 +81,10 @@ void StagedStores::flush(Value activeThreads) {
       for (int64_t turn = 0; turn < chunk.pieceCount; ++turn) {
         Value slot = b.add(thread, turn * threads);
         Value owner = b.binary<arith::DivUIOp>(slot, chunk.pieceCount);
-        Value piece = ReadOp::create(b, words, chunk.pieces, slotAddress(slot), 0, kPieceBytes);
-        Value offset = ReadOp::create(b, offsetType, output.offsets, b.mul(owner, offsetBytes), 0,
-                                      offsetBytes);
+        Value piece =
+            ReadOp::create(b, words, kernel.shared, slotAddress(slot), chunk.start, kPieceBytes);
+        Value offset = ReadOp::create(b, offsetType, kernel.shared, b.mul(owner, offsetBytes),
+                                      output.offsets, offsetBytes);
         Value within = b.mul(b.binary<arith::RemUIOp>(slot, chunk.pieceCount),
                              kPieceBytes / elementBytes(output.pointer));
         b.ifThen(b.compare(Builder::Predicate::ult, owner, activeThreads), [&] {

@@ -20,18 +20,19 @@ public:
 private:
   /// Contiguous pieces that each thread has.
   struct Chunk {
-    Value pieces;
+    /// Where they start in shared memory.
+    int64_t start;
     int64_t pieceCount;
     int64_t displacement;
   };
   struct Staged {
     Value pointer;
-    /// Each thread's offset into the output.
-    Value offsets;
+    /// Where shared memory has each thread's offset into the output.
+    int64_t offsets;
     SmallVector<Chunk> chunks;
   };
 
-  Value allocate(int64_t bytes);
+  int64_t allocate(int64_t bytes);
   Value slotAddress(Value slot);
 
   ScheduledKernel &kernel;

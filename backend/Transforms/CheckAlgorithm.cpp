@@ -44,16 +44,17 @@ LogicalResult checkOp(Operation *op) {
 
 } // namespace
 
-Operation *bodyOf(KernelOp kernel) {
-  auto bodies = llvm::make_filter_range(llvm::make_pointer_range(*kernel.getBody()),
-                                        llvm::IsaPred<MapOp, ContractOp>);
-  return llvm::hasSingleElement(bodies) ? *bodies.begin() : nullptr;
+SmallVector<Operation *> sectionsOf(KernelOp kernel) {
+  return llvm::filter_to_vector(llvm::make_pointer_range(*kernel.getBody()),
+                                llvm::IsaPred<MapOp, ContractOp>);
 }
 
 LogicalResult checkAlgorithm(KernelOp kernel) {
-  Operation *body = bodyOf(kernel);
-  if (!body || body->getRegions().back().getOps<StoreOp>().empty())
-    return kernel.emitOpError("needs exactly one fly.map or fly.contract, with a fly.store in it");
+  SmallVector<Operation *> sections = sectionsOf(kernel);
+  if (sections.empty() || llvm::any_of(sections, [](Operation *section) {
+        return section->getRegions().back().getOps<StoreOp>().empty();
+      }))
+    return kernel.emitOpError("needs a fly.map or fly.contract, and a fly.store in each");
   if (llvm::any_of(kernel.getBody()->getArgumentTypes(), llvm::IsaPred<PointerType>))
     return kernel.emitOpError("takes tensors, not pointers, before scheduling");
   return failure(kernel.getBody()

@@ -29,6 +29,7 @@ public:
     findEarlyOps();
     SmallVector<Value> carried(loop.getInitArgs());
     carried.append(fetch(loop.getLowerBound()));
+    putPreludeAfter(ArrayRef(carried).take_back(reads.size()));
     // Reads are counted in order. With these in flight, each turn would wait for the next one's.
     if (!machine.putsReadsOff)
       for (Value first : ArrayRef(carried).take_back(reads.size()))
@@ -40,6 +41,25 @@ public:
   }
 
 private:
+  /// What the block works out together before the loop can overlap the first turn's reads.
+  void putPreludeAfter(ValueRange fetched) {
+    Block *block = loop->getBlock();
+    auto before = llvm::to_vector(
+        llvm::make_pointer_range(llvm::make_range(block->begin(), loop->getIterator())));
+    if (llvm::none_of(before, llvm::IsaPred<BarrierOp>))
+      return;
+    DenseSet<Value> needed(fetched.begin(), fetched.end());
+    Operation *place = loop;
+    for (Operation *op : llvm::reverse(before)) {
+      if (llvm::any_of(op->getResults(), [&](Value each) { return needed.contains(each); })) {
+        op->walk([&](Operation *inner) { needed.insert_range(inner->getOperands()); });
+      } else {
+        op->moveBefore(place);
+        place = op;
+      }
+    }
+  }
+
   /// The loop runs at least once, and no kernel writes what it reads from device memory.
   void hoistInvariants() {
     for (Operation &op : llvm::make_early_inc_range(loop.getBody()->without_terminator()))

@@ -5,12 +5,14 @@
 
 namespace fly {
 
-/// Refuses a kernel that is not one `fly.map` or `fly.contract`, of loads, arithmetic, reductions
-/// and stores.
+/// Refuses a kernel that is not made of sections, each a `fly.map` or `fly.contract` of loads,
+/// arithmetic, reductions and stores.
 LogicalResult checkAlgorithm(KernelOp kernel);
 
-/// That one op; null if there is none, or several.
-Operation *bodyOf(KernelOp kernel);
+SmallVector<Operation *> sectionsOf(KernelOp kernel);
+
+/// Takes a reduction out of another that it does not change with, as a mean is to its variance.
+void hoistReductions(KernelOp kernel);
 
 /// Rewrites `select(c, f(a), f(b))` as `f(select(c, a, b))` where `c` depends on the position. A
 /// decode that treats its planes one by one then has a single code that everything depends on.

@@ -5,13 +5,17 @@
 //   fly::_run3_sized(description, a, b, c, numbers) -> Tensor
 //   fly::_run_any(description, tensors, numbers) -> Tensor
 //   fly::_run(description, tensors, numbers) -> Tensor[]
+//
+// One that also writes some tensors in place cannot give a list, or PyTorch could not trace it:
+//
+//   fly::_update2(description, tensors, targets, numbers) -> (Tensor, Tensor)
 #include "Runtime/Error.h"
 #include "ops/Running.h"
 
 namespace fly {
 namespace {
 
-constexpr size_t kMaxFixedTensors = 8;
+constexpr size_t kMaxFixedTensors = 8, kMaxUpdateResults = 4;
 
 /// Owns a string from the dispatcher. Making a `std::string` of it would copy it once more.
 class Description {
@@ -57,6 +61,20 @@ void runAny(StableIValue *stack, uint64_t /*argumentCount*/, uint64_t /*resultCo
   stack[0] = GivesList ? from(results) : onlyOf(results);
 }
 
+void update(StableIValue *stack, uint64_t /*argumentCount*/, uint64_t resultCount) {
+  Description description(stack[0]);
+  auto inputs = to<std::vector<Tensor>>(stack[1]);
+  for (Tensor &target : to<std::vector<Tensor>>(stack[2]))
+    inputs.push_back(std::move(target));
+  auto numbers = to<std::vector<int64_t>>(stack[3]);
+  std::vector<Tensor> results = run(description.runner(), inputs, numbers);
+  if (results.size() != resultCount)
+    runtime::refuse("expected a kernel with ", resultCount, " outputs, but it has ",
+                    results.size());
+  for (size_t position = 0; position < resultCount; ++position)
+    stack[position] = from(results[position]);
+}
+
 struct RegionOp {
   std::string name, schema;
   void (*kernel)(StableIValue *, uint64_t, uint64_t);
@@ -73,6 +91,15 @@ std::vector<RegionOp> regionOps() {
     std::string name = "_run" + std::to_string(count);
     ops.push_back({name, arguments + ") -> Tensor", runFixed<false>});
     ops.push_back({name + "_sized", arguments + ", SymInt[] numbers) -> Tensor", runFixed<true>});
+  }
+  std::string results;
+  for (size_t count = 0; count <= kMaxUpdateResults; ++count) {
+    ops.push_back(
+        {"_update" + std::to_string(count),
+         "(str description, Tensor[] tensors, Tensor(a!)[] targets, SymInt[] numbers) -> (" +
+             results + ")",
+         update});
+    results += count == 0 ? "Tensor" : ", Tensor";
   }
   return ops;
 }

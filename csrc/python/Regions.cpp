@@ -70,19 +70,22 @@ void bindRegions(py::module_ &module) {
       .def_property_readonly("shape", [](const Step &step) { return formulasOf(step.shape); })
       .def_readonly("ids", &Step::ids)
       .def_readonly("replaces", &Step::replaces)
-      .def_readonly("sources", &Step::sources);
+      .def_readonly("sources", &Step::sources)
+      .def_readonly("targets", &Step::targets);
   py::class_<runtime::FusedGraph>(module, "FusedGraph")
       .def_readonly("steps", &runtime::FusedGraph::steps)
       .def_readonly("reasons", &runtime::FusedGraph::reasons);
   using Interface = Regions::Interface;
   py::class_<Interface::Output>(module, "Output")
       .def_readonly("dtype", &Interface::Output::dtype)
+      .def_property_readonly("shape",
+                             [](const Interface::Output &each) { return formulasOf(each.shape); })
       .def_readonly("order", &Interface::Output::order);
   py::class_<Interface>(module, "Interface")
       .def_readonly("device", &Interface::device)
       .def_readonly("size_count", &Interface::sizeCount)
-      .def_property_readonly("shape", [](const Interface &each) { return formulasOf(each.shape); })
       .def_readonly("outputs", &Interface::outputs)
+      .def_readonly("target_count", &Interface::targetCount)
       .def_readonly("has_product", &Interface::hasProduct);
   py::class_<Regions::Sources::Kernel>(module, "Source")
       .def_readonly("text", &Regions::Sources::Kernel::text)
@@ -90,7 +93,8 @@ void bindRegions(py::module_ &module) {
       .def_readonly("sizes", &Regions::Sources::Kernel::sizes);
   py::class_<Regions::Sources>(module, "Sources")
       .def_readonly("kernels", &Regions::Sources::kernels)
-      .def_readonly("unfused", &Regions::Sources::unfused);
+      .def_readonly("unfused", &Regions::Sources::unfused)
+      .def_readonly("parts", &Regions::Sources::parts);
 
   using Integers = std::vector<int64_t>;
   module.def("fuse", [](const std::string &text) { return regions().fuse(text); }, WithoutGil());

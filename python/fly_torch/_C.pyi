@@ -68,6 +68,7 @@ class FusedStep:
     ids: list[int]
     replaces: list[int]
     sources: list[int]
+    targets: list[int]
 
 class FusedGraph:
     steps: list[FusedStep]
@@ -75,13 +76,14 @@ class FusedGraph:
 
 class Output:
     dtype: str
+    shape: list[Any]
     order: list[int]
 
 class Interface:
     device: str
     size_count: int
-    shape: list[Any]
     outputs: list[Output]
+    target_count: int
     has_product: bool
 
 class Source:
@@ -92,6 +94,7 @@ class Source:
 class Sources:
     kernels: list[Source]
     unfused: bool
+    parts: list[tuple[str, list[int]]]
 
 def fuse(module: str) -> FusedGraph: ...
 def interface_of(description: str) -> Interface: ...

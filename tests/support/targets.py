@@ -4,6 +4,7 @@ import fly_torch
 import pytest
 import torch
 from fly_torch import _C
+from fly_torch._frontend.calls import Call
 from fly_torch._frontend.trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -50,24 +51,37 @@ def runner_for(target):
     if target in ("cpu", "cuda"):
         return run_natively
 
+    def run_parts(call, parts):
+        buffers = list(call.tensors)
+        for description, inputs in parts:
+            outputs = run_kernel(Call(description, [buffers[at] for at in inputs], call.numbers))
+            buffers += outputs
+        return outputs
+
     def run_kernel(call):
+        chip = hip.chip() if target == "hip" else target
+        sources = _C.sources_of(call.description, chip, call.example())
+        if sources.parts:
+            return run_parts(call, sources.parts)
         outputs = call.allocate_outputs()
-        if outputs[0].numel() == 0:
+        if not sources.kernels:
             return outputs
         for output in outputs:
             output.untyped_storage().fill_(SENTINEL)
-        mlir, numbers = import_kernel(call, hip.chip() if target == "hip" else target)
+        mlir, numbers = import_kernel(call, chip)
+        read = len(call.tensors) - call.interface.target_count
+        inputs, written = call.tensors[:read], [*call.tensors[read:], *outputs]
         if target == "hip":
-            simulated = [output.clone() for output in outputs]
-            simulate(mlir, hip.chip(), call.tensors, simulated, numbers)
-            hip.launch(mlir, call.tensors, outputs, numbers)
-            _assert_agreement(simulated, outputs, is_product="fly.contract" in mlir)
+            simulated = [each.clone() for each in written]
+            simulate(mlir, chip, inputs, simulated, numbers)
+            hip.launch(mlir, inputs, written, numbers)
+            _assert_agreement(simulated, written, is_product="fly.contract" in mlir)
         elif target.startswith("x86"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target
             kernel(*(each.data_ptr() for each in (*call.tensors, *outputs)), *numbers)
         else:
-            simulate(mlir, target, call.tensors, outputs, numbers)
+            simulate(mlir, target, inputs, written, numbers)
         return outputs
 
     return run_kernel

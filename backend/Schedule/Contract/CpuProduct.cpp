@@ -104,7 +104,7 @@ public:
   void run() {
     Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.ceilDiv(rows)};
     IndexExpr items = fly::product(grid);
-    shared = kernel.allocateShared(sumsAt + sumCount() * 4);
+    kernel.reserveShared(sumsAt + sumCount() * 4);
     auto range = WorkRangeOp::create(b);
     Value begin = kernel.toIndex(range.getBegin());
     kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
@@ -141,17 +141,17 @@ private:
   }
 
   void stageColumns(const Place &corner) {
+    product.statistics.emit(product, corner, columns);
     forEach(columns * plan.tiles(), {}, [&](const IndexExpr &job, ValueRange) {
       Indices at = delinearize(job, {columns, plan.tiles()});
       Place place = {corner.batch, 0, kernel.clampBelow(corner.column + at[0], product.columns)};
       for (int64_t run = 0; run < plan.tileSize(); run += plan.lanes()) {
-        DecodeEmitter prologue =
-            product.activationsAt(place, plan.termsAt(at[1], run, plan.lanes()), plan.lanes());
-        Value values = b.broadcast(prologue.emit(product.activation.wide), plan.lanes());
+        Value values = product.emitActivations(
+            product.activation.wide, place, plan.termsAt(at[1], run, plan.lanes()), plan.lanes());
         if (lifts)
           values = b.binary<arith::MulFOp>(values, b.real(b.getF32Type(), kLift));
-        WriteOp::create(b, b.asBits(values), shared, kernel.emit(stagedAt(at[1], run, at[0])), 0,
-                        width * 4);
+        WriteOp::create(b, b.asBits(values), kernel.shared,
+                        kernel.emit(stagedAt(at[1], run, at[0])), 0, width * 4);
       }
       return SmallVector<Value>();
     });
@@ -206,7 +206,7 @@ private:
 
   Value readFloats(const IndexExpr &offset, int64_t lanes) {
     Value bits =
-        ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), shared,
+        ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), kernel.shared,
                        kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
     return b.bitcast(bits, b.getF32Type());
   }
@@ -245,7 +245,8 @@ private:
 
   void storeSums(const Place &corner, ArrayRef<Value> sums) {
     for (auto [position, sum] : llvm::enumerate(sums))
-      WriteOp::create(b, b.asBits(addLanes(b, sum)), shared, kernel.emit(sumsAt), position * 4, 4);
+      WriteOp::create(b, b.asBits(addLanes(b, sum)), kernel.shared, kernel.emit(sumsAt),
+                      position * 4, 4);
     forEach(rows * columns, {}, [&](const IndexExpr &output, ValueRange) {
       Indices at = delinearize(output, {rows, columns});
       Place place = {corner.batch, corner.row + at[0], corner.column + at[1]};
@@ -270,7 +271,6 @@ private:
   int64_t rows, columns, tilesInPart;
   /// The thread's memory holds the columns, and from here on the finished sums.
   int64_t sumsAt;
-  Value shared;
 };
 
 } // namespace

@@ -15,8 +15,7 @@ Value addLanes(Builder &b, Value vector) {
 /// `sums` are `f32` or `f64`.
 Epilogue::Sums Epilogue::addTerms(const Place &place, const TileSpace &terms, const Sums &sums) {
   Type type = Builder::withLanes(sums.front().getType(), terms.lanes);
-  auto emitFactor = [&](DecodeEmitter &&prologue, Factor factor) -> Value {
-    Value lanes = b.broadcast(prologue.emit(factor.wide), terms.lanes);
+  auto widened = [&](Value lanes) -> Value {
     return lanes.getType() == type ? lanes : arith::ExtFOp::create(b, type, lanes);
   };
   Value begin = kernel.emit(0), end = kernel.emit(terms.tileCount());
@@ -24,10 +23,11 @@ Epilogue::Sums Epilogue::addTerms(const Place &place, const TileSpace &terms, co
   Sums added = kernel.loop(begin, end, 1, zeros, [&](Value tile, ValueRange carried) {
     Sums next(carried);
     for (const Run &run : terms.runsOf(kernel.bindCounter(tile, terms.tileCount()))) {
-      Value activation =
-          emitFactor(product.activationsAt(place, run.front(), terms.lanes), product.activation);
+      Value activation = widened(
+          product.emitActivations(product.activation.wide, place, run.front(), terms.lanes));
       for (auto [sum, factor] : llvm::zip_equal(next, product.weights)) {
-        Value weight = emitFactor(product.weightsAt(place, run.front(), terms.lanes), factor);
+        Value weight = widened(b.broadcast(
+            product.weightsAt(place, run.front(), terms.lanes).emit(factor.wide), terms.lanes));
         sum = b.binary<arith::AddFOp>(sum, b.binary<arith::MulFOp>(activation, weight));
       }
     }

@@ -48,9 +48,9 @@ void ActivationLoader::stage(Value shared, const IndexExpr &turn) const {
     IndexExpr tile = turn * work.tilesInTurn() + job[1];
     Place place = {work.corner.batch, 0,
                    kernel.clampBelow(work.corner.column + job[0], work.product.columns)};
-    DecodeEmitter prologue = work.product.activationsAt(
-        place, plan.termsAt(kernel.clampBelow(tile, plan.tiles()), job[2] * lanes, lanes), lanes);
-    Value values = b.broadcast(prologue.emit(work.product.activation.narrow), lanes);
+    Value values = work.product.emitActivations(
+        work.product.activation.narrow, place,
+        plan.termsAt(kernel.clampBelow(tile, plan.tiles()), job[2] * lanes, lanes), lanes);
     Value words = b.regroup(b.asBits(values), 32);
     if (!tile.isBelow(plan.tiles()))
       words = b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,

@@ -27,7 +27,8 @@ ProductShape shapeOf(Product &product, const Plans &plans, bool packedAcrossRows
   Type operands = product.operandType();
   ProductShape shape = {
       .batches = product.batches.asConstant().value_or(kSomeBatches),
-      .rows = product.rows.asConstant().value_or(kManyRows),
+      .rows = product.rows.asConstant().value_or(kManyRows) +
+              product.kernel.siblings.rows / product.accumulators(),
       .columns = static_cast<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM())),
       .depth = product.depth,
       .elementBytes = elementBits(operands) / 8,
@@ -37,7 +38,9 @@ ProductShape shapeOf(Product &product, const Plans &plans, bool packedAcrossRows
       .decodesPairs = true,
       .accumulators = product.accumulators(),
       // Lanes that multiply by themselves have too few sums for it to matter.
-      .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands)};
+      .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands),
+      .bytesForThread = product.statistics.bytesForThread(),
+      .threads = product.kernel.siblings.threads};
   DecodeEmitter longest = product.probe(plans.rbegin()->second);
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);
@@ -63,11 +66,13 @@ void emitProduct(GpuDivision &work) {
   WeightLoader weights(work);
   // The sums take the activations' place.
   SumExchange exchange(work, activations.sharedBytes());
-  Value shared = kernel.allocateShared(std::max(activations.sharedBytes(), exchange.sharedBytes()));
+  kernel.reserveShared(std::max(activations.sharedBytes(), exchange.sharedBytes()));
+  Value shared = kernel.shared;
 
   Value block = kernel.toIndex(BlockIdOp::create(kernel.b));
   kernel.ifThen(kernel.isBelow(block, work.blocks()), [&] {
     work.locate(block);
+    work.product.statistics.emit(work.product, work.corner, work.blocking.columns);
     SmallVector<Value> sums = GpuMainLoop(work, activations, weights, shared).emit();
     Epilogue epilogue(work.product, work.plan);
     if (weights.mayOverflow())

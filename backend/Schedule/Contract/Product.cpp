@@ -76,7 +76,8 @@ std::optional<Product> Product::of(ScheduledKernel &kernel, ContractOp op) {
 Product::Product(ScheduledKernel &kernel, ContractOp op)
     : kernel(kernel), op(op), activation(factorOf(op.getActivation(), op.getLhs())),
       batches(kernel.sizeOf(op.getBatches())), rows(kernel.sizeOf(op.getN())),
-      columns(kernel.sizeOf(op.getM())), depth(kernel.sizeOf(op.getK()).getConstant()) {
+      columns(kernel.sizeOf(op.getM())), depth(kernel.sizeOf(op.getK()).getConstant()),
+      statistics(op) {
   for (Value weight : op.getWeights()) {
     allowFusedMultiplyAdd(weight);
     weights.push_back(factorOf(weight, op.getRhs()));
@@ -92,11 +93,12 @@ IndexExpr Product::anyBelow(const IndexExpr &extent) {
   return IndexExpr::counter(kernel.context.newVariable(), extent);
 }
 
-DecodeEmitter Product::activationsAt(const Place &place, const LaneIndex &terms, unsigned lanes) {
-  return {kernel,
-          lanes,
-          op.getLhs(),
-          {*LaneIndex::of(place.batch), *LaneIndex::of(place.column), terms}};
+Value Product::emitActivations(Value factor, const Place &place, const LaneIndex &terms,
+                               unsigned lanes) {
+  DecodeEmitter prologue(kernel, lanes, op.getLhs(),
+                         {*LaneIndex::of(place.batch), *LaneIndex::of(place.column), terms});
+  statistics.define(prologue, place);
+  return kernel.b.broadcast(prologue.emit(factor), lanes);
 }
 
 DecodeEmitter Product::weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes) {

@@ -6,7 +6,7 @@
 // to decode, and the activations are permuted to match. That stands in for repacking the weights.
 #pragma once
 
-#include "Decode/DecodeEmitter.h"
+#include "Schedule/Contract/ColumnStatistics.h"
 #include "Schedule/Tiling.h"
 
 namespace fly {
@@ -56,7 +56,7 @@ public:
   bool isPackedAcrossRows();
 
   /// The prologues, with some terms side by side.
-  DecodeEmitter activationsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
+  Value emitActivations(Value factor, const Place &place, const LaneIndex &terms, unsigned lanes);
   DecodeEmitter weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
   /// For asking about the first run of any tile of any row. It must emit nothing.
   DecodeEmitter probe(const TermPlan &plan, unsigned lanes);
@@ -75,6 +75,7 @@ public:
   SmallVector<Factor, 2> weights;
   IndexExpr batches, rows, columns;
   int64_t depth;
+  ColumnStatistics statistics;
 
 private:
   Product(ScheduledKernel &kernel, ContractOp op);

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule
 
 from fly_torch import _C, _formats, _native
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
+from fly_torch._frontend.updates import mark_writable
 
 
 @functools.cache
@@ -33,10 +34,16 @@ class _RegionPass(CustomGraphPass):
     """Runs before Inductor's own passes, some of which change results."""
 
     def __init__(
-        self, strict: bool, tunes: bool, earlier: Any, record: Callable[[list[Fallback]], None]
+        self,
+        strict: bool,
+        tunes: bool,
+        updates: bool,
+        earlier: Any,
+        record: Callable[[list[Fallback]], None],
     ) -> None:
         self._strict = strict
         self._tunes = tunes
+        self._updates = updates
         self._earlier = earlier if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         # A function is the one thing that survives Inductor's copying of its configuration.
         self._record = lambda fallbacks: record(fallbacks)
@@ -44,6 +51,8 @@ class _RegionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._earlier:
             users_pass(graph)
+        if self._updates:
+            mark_writable(graph)
         self._record(rewrite_graph(graph, self._strict, self._tunes))
 
     def uuid(self) -> Any:
@@ -51,7 +60,7 @@ class _RegionPass(CustomGraphPass):
         # A cached graph would not be logged.
         if None in earlier or _native.logging_enabled():
             return None
-        return repr((_build_identity(), self._strict, self._tunes, earlier))
+        return repr((_build_identity(), self._strict, self._tunes, self._updates, earlier))
 
 
 def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:
@@ -109,7 +118,9 @@ def with_our_pass(
     """Adds to some changes of Inductor's configuration."""
     earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
-    return patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, earlier, record)}
+    # Code in C++, a package's too, calls only kernels that make new tensors.
+    updates = not patches.get("cpp_wrapper", inductor_config.cpp_wrapper)
+    return patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, updates, earlier, record)}
 
 
 def compile_graph(

@@ -11,6 +11,7 @@ from fly_torch import _C
 from fly_torch._frontend.sizes import dense_strides, evaluate
 
 _MAX_FIXED_TENSORS = 8
+_MAX_UPDATE_RESULTS = 4
 _DIGEST_LENGTH = 32
 
 
@@ -25,7 +26,7 @@ class Call:
     @staticmethod
     def unpack(description: str, *args: Any) -> "Call":
         if isinstance(args[0], list | tuple):
-            return Call(description, *args)
+            return Call(description, [each for part in args[:-1] for each in part], args[-1])
         if isinstance(args[-1], list | tuple):
             return Call(description, args[:-1], args[-1])
         return Call(description, args, [])
@@ -62,6 +63,10 @@ class Call:
     def pack(self) -> tuple[Any, tuple[Any, ...]]:
         """The cheapest op that serves, and its arguments."""
         count, numbers = len(self.tensors), list(self.numbers)
+        if targets := self.interface.target_count:
+            op = getattr(torch.ops.fly, f"_update{len(self.interface.outputs)}").default
+            parts = list(self.tensors[:-targets]), list(self.tensors[-targets:])
+            return op, (self.description, *parts, numbers)
         several = len(self.interface.outputs) > 1
         if several or not 0 < count <= _MAX_FIXED_TENSORS:
             # Inductor's C++ wrapper cannot take a list of one result.
@@ -79,23 +84,25 @@ class Call:
         return _C.Example(layouts, self.numbers[: self.symbol_count])
 
     def allocate_outputs(self) -> list[torch.Tensor]:
-        shape = [evaluate(size, self.numbers.__getitem__) for size in self.interface.shape]
-        return [
-            torch.empty_strided(
-                shape,
-                dense_strides(shape, output.order),
-                dtype=getattr(torch, output.dtype),
-                device=self.device,
-            )
-            for output in self.interface.outputs
-        ]
+        def allocate(output: _C.Output) -> torch.Tensor:
+            shape = [evaluate(size, self.numbers.__getitem__) for size in output.shape]
+            strides, dtype = dense_strides(shape, output.order), getattr(torch, output.dtype)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+        return list(map(allocate, self.interface.outputs))
 
 
+# Gives the new tensors, and writes the targets.
 RunKernel = Callable[[Call], list[torch.Tensor]]
 
 
 def is_kernel_call(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target.name().startswith("fly::_run")
+
+
+def _as_results(outputs: Sequence[torch.Tensor]) -> Any:
+    """As an op with that many results gives them."""
+    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
 
 def returns_list(target: object) -> bool:
@@ -108,6 +115,10 @@ def _register() -> None:
     for suffix in ("_any", *counts, *(f"{count}_sized" for count in counts)):
         torch.library.register_fake(
             f"fly::_run{suffix}", lambda *args: Call.unpack(*args).allocate_outputs()[0]
+        )
+    for count in range(_MAX_UPDATE_RESULTS + 1):
+        torch.library.register_fake(
+            f"fly::_update{count}", lambda *args: _as_results(Call.unpack(*args).allocate_outputs())
         )
 
 

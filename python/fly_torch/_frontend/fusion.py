@@ -14,6 +14,7 @@ from fly_torch._frontend import nodes
 from fly_torch._frontend.calls import Call, returns_list
 from fly_torch._frontend.graph_editor import call_before, restore_order
 from fly_torch._frontend.sizes import evaluate
+from fly_torch._frontend.updates import insert_update
 from fly_torch._frontend.writer import Module
 
 aten = torch.ops.aten
@@ -58,6 +59,9 @@ class _Inserter:
         tensors = [each for each in inputs if nodes.tensors_of(each)]
         sizes = [self._symbol(place, each) for each in step.symbols]
         call = self._tune(Call(step.description, tensors, [*sizes, *inputs[len(tensors) :]]))
+        if step.targets:
+            new, updated = map(iter, insert_update(place, call))
+            return [next(updated if at in step.targets else new) for at in range(len(step.ids))]
         op, args = call.pack()
         kernel = call_before(place, op, *args)
         picks = range(len(step.ids)) if returns_list(op) else []

@@ -21,7 +21,9 @@ def call_before(place: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = place.graph.call_function(target, args, kwargs)
     example: Any = (tensors_of(place) or tensors_of(place.all_input_nodes[0]))[0]
     with example.fake_mode:
-        value = node.meta["val"] = target(*map_arg(node.args, value_of), **kwargs)
+        value = node.meta["val"] = target(
+            *map_arg(node.args, value_of), **map_arg(node.kwargs, value_of)
+        )
     is_size = isinstance(value, int | torch.SymInt)
     for key in _ORIGIN_KEYS if is_size else (*_ORIGIN_KEYS, *_RECOMPUTE_KEYS):
         if key in place.meta:

@@ -191,7 +191,7 @@ def compile_and_package(
     """`torch._inductor.aoti_compile_and_package`, with our kernels in the package. They are for the
     chip that the program's tensors are on, and for every size that it was exported for. Gives the
     package's path."""
-    patches = with_our_pass(dict(inductor_configs or {}))
+    patches = with_our_pass(dict(inductor_configs or {}) | {"cpp_wrapper": True})
     for option in _NEEDED:
         if not patches.get(option, operator.attrgetter(option)(inductor_config)):
             raise ValueError(f"a package would not hold our kernels with {option!r} off")

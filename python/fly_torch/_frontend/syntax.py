@@ -156,6 +156,8 @@ class Syntax:
         if expr.op == "index":
             wraps, place, *dims = options
             text = f"index {names(args)} dims {dims} at {place}{attributes(wraps=bool(wraps))}"
+        elif expr.op == "put":
+            text = f"put {names(args)} dims {options[1:]} at {options[0]}"
         elif expr.op == "product":
             text = f"product {names(args[:2])}{''.join(f' plus {each.name}' for each in args[2:])}"
         elif expr.op in REDUCTIONS:

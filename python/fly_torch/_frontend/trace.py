@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C
 from fly_torch._frontend.backend import compile_graph
@@ -14,11 +15,12 @@ from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_l
 from fly_torch._frontend.direct_ops import DirectOp, direct_op_of
 from fly_torch._frontend.programs import run_definition
 from fly_torch._frontend.rewrite import Fallback
+from fly_torch._frontend.updates import is_update, run_update
 
 
 def run_natively(call: Call) -> list[torch.Tensor]:
     op, args = call.pack()
-    return list(op(*args)) if returns_list(op) else [op(*args)]
+    return [each for each in tree_leaves(op(*args)) if each is not None]
 
 
 def import_kernel(call: Call, chip: str = "cpu") -> tuple[str, list[int]]:
@@ -39,6 +41,9 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
     def run_single(*args: Any) -> torch.Tensor:
         return run_list(*args)[0]
 
+    def update(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return run_update(run_kernel, *args, **kwargs)
+
     def definition_of(op: DirectOp) -> Callable[..., Any]:
         return lambda *args, **kwargs: run_definition(op, run_kernel, *args, **kwargs)
 
@@ -47,6 +52,8 @@ def divert_kernels(module: GraphModule, run_kernel: RunKernel) -> None:
             for node in each.graph.nodes:
                 if is_kernel_call(node.target):
                     node.target = run_list if returns_list(node.target) else run_single
+                elif is_update(node):
+                    node.target = update
                 elif op := direct_op_of(node.target):
                     node.target = definition_of(op)
             each.recompile()

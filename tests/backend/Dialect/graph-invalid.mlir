@@ -238,8 +238,39 @@ graph.kernel @k on "cpu" attributes {orders = [array<i64: 0, 1>]} {
 ^bb0(%a: !t, %b: !t):
   %0 = product %a, %b {weight = 1, weight_order = array<i64: 0, 1>} : (!t, !t) -> !t
   // expected-error @+1 {{cannot follow a product in its kernel}}
-  %1 = permute %0 [1, 0] : (!t) -> !t
+  %1 = product %0, %b {weight = 1, weight_order = array<i64: 0, 1>} : (!t, !t) -> !t
   yield %1 : !t
+}
+
+// -----
+
+!t = !graph.tensor<uint8[2]>
+// expected-error @+1 {{must have each result in one section}}
+graph.kernel @k on "cpu" attributes {orders = [array<i64: 0>], sections = array<i64: 1, 1>} {
+^bb0(%a: !t):
+  yield %a : !t
+}
+
+// -----
+
+!t = !graph.tensor<uint8[2]>
+!i = !graph.tensor<int64[2]>
+graph.kernel @k on "cpu" attributes {orders = [array<i64: 0>]} {
+^bb0(%i: !i, %a: !t):
+  // expected-error @+1 {{must be a result, and write an argument that nothing else reads}}
+  %0 = put %a, %a, %i dims [0] at 0 : (!t, !t, !i) -> !t
+  yield %0 : !t
+}
+
+// -----
+
+!t = !graph.tensor<uint8[2]>
+!i = !graph.tensor<int64[3]>
+graph.kernel @k on "cpu" attributes {orders = [array<i64: 0>]} {
+^bb0(%i: !i, %piece: !t, %a: !t):
+  // expected-error @+1 {{needs a piece of}}
+  %0 = put %a, %piece, %i dims [0] at 0 : (!t, !t, !i) -> !t
+  yield %0 : !t
 }
 
 // -----

@@ -94,7 +94,7 @@ def test_products_of_other_activations_stay_apart():
 
 def test_a_cast_that_inductor_does_for_nothing_is_left_to_it():
     x, a = torch.randn(4, 128).bfloat16(), make(64, 128, "cpu")
-    (kernel,) = fly_torch.explain(lambda x, a: F.linear(x, decode(*a)).float().sin(), x, a).kernels
+    (kernel,) = fly_torch.explain(lambda x, a: F.linear(x, decode(*a)).float().atan(), x, a).kernels
     assert kernel.name.split("_")[-2] == "bfloat16"
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from fly_torch._frontend.sizes import Size, known_equal
+from fly_torch._frontend.sizes import Size, example_of, known_equal
 from fly_torch._frontend.translate.expr import (
     Expr,
     Operand,
@@ -20,6 +21,9 @@ from fly_torch._frontend.translate.expr import (
     shape_of,
     value_of,
 )
+
+# The key in an argument's `meta` that lets a kernel write it in place.
+WRITABLE = "fly_writable"
 
 
 @rule("view.default", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach")
@@ -143,17 +147,41 @@ def _pad(out: torch.Tensor, source: Tensor, pads: list[Any], fill: Operand = 0) 
     return result
 
 
-@rule("index", "_unsafe_index")
-def _index(out: torch.Tensor, source: Tensor, indices: list[Any], wraps: bool = True) -> Expr:
+def _indexed(indices: list[Any]) -> tuple[int, list[int]]:
+    """Where the indices' dimensions go, and the dimensions that they index."""
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     require(
         all(dtype_of(indices[dim]) in (torch.int32, torch.int64) for dim in dims),
         "a bool or uint8 index is a mask, and the size of what it selects depends on data",
     )
-    # The indices' dimensions come first unless the indexed dimensions are neighbours.
-    place = dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0
+    # They come first unless the indexed dimensions are neighbours.
+    return dims[0] if dims[-1] - dims[0] + 1 == len(dims) else 0, dims
+
+
+@rule("index", "_unsafe_index")
+def _index(out: torch.Tensor, source: Tensor, indices: list[Any], wraps: bool = True) -> Expr:
+    place, dims = _indexed(indices)
     positions = [indices[dim] for dim in dims]
     return apply("index", out, source, *positions, options=[int(wraps), place, *dims])
+
+
+def written_shape(base: Tensor, indices: list[Any]) -> list[Size]:
+    place, dims = _indexed(indices)
+    shape = [size for dim, size in enumerate(shape_of(base)) if dim not in dims]
+    shape[place:place] = torch.broadcast_shapes(*(shape_of(indices[dim]) for dim in dims))
+    return shape
+
+
+@rule("index_put.default")
+def _put(
+    out: torch.Tensor, base: Node, indices: list[Any], values: Tensor, accumulate: bool = False
+) -> Expr:
+    require(not accumulate, "it accumulates")
+    require(base.meta.get(WRITABLE), "its tensor cannot be written in place")
+    require(0 not in map(example_of, out.shape), "it indexes an empty dimension")
+    place, dims = _indexed(indices)
+    piece = convert(values, out.dtype, written_shape(base, indices))
+    return apply("put", out, base, piece, *(indices[dim] for dim in dims), options=[place, *dims])
 
 
 @rule("embedding")

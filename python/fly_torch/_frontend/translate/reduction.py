@@ -1,6 +1,7 @@
 """Reductions and matrix products."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -41,6 +42,47 @@ def _extreme_and_position(op: str, outs: list[torch.Tensor], *args: Any) -> list
 
 
 RULES.update({f"{op}.dim": functools.partial(_extreme_and_position, op) for op in ("min", "max")})
+
+
+def _counted(source: Tensor, dim: Any) -> tuple[list[int], int]:
+    """The dimensions that a mean runs over, and the number of its terms."""
+    shape = shape_of(source)
+    dims = sorted({normal_dim(source, each) for each in dim or range(len(shape))}) if shape else []
+    count = math.prod(shape[each] for each in dims)
+    require(isinstance(count, int), "the number of its terms is known only at run time")
+    return dims, int(count)
+
+
+def _sum_over(terms: Tensor, dims: list[int], divisor: float) -> Expr:
+    """Keeps the dimensions."""
+    shape = [1 if dim in dims else size for dim, size in enumerate(shape_of(terms))]
+    total = _reduce("sum", Expr("", dtype_of(terms), shape), terms, dims)
+    return apply("div", total, total, float(divisor))
+
+
+def _widened(source: Tensor, dtype: torch.dtype) -> Expr:
+    require(dtype_of(source) == dtype, "it changes the dtype of its terms")
+    return convert(source, torch.promote_types(dtype, torch.float32))
+
+
+@rule("mean.dim")
+def _mean(out: torch.Tensor, source: Tensor, dim: Any, *_: object, **__: object) -> Expr:
+    mean = _sum_over(_widened(source, out.dtype), *_counted(source, dim))
+    return reshape(convert(mean, out.dtype), out.shape)
+
+
+@rule("var_mean.correction")
+def _variance_and_mean(
+    outs: list[torch.Tensor], source: Tensor, dim: Any = None, correction: Any = None, **_: object
+) -> list[Expr]:
+    dims, count = _counted(source, dim)
+    require(isinstance(correction, int | float | None), "its correction is known only at run time")
+    terms = _widened(source, outs[0].dtype)
+    mean = _sum_over(terms, dims, count)
+    distances = apply("sub", terms, terms, mean)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    variance = _sum_over(apply("mul", terms, distances, distances), dims, freedom)
+    return [reshape(convert(each, outs[0].dtype), outs[0].shape) for each in (variance, mean)]
 
 
 @rule("mm.default", "bmm.default")
