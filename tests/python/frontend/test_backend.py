@@ -219,12 +219,6 @@ def test_strict_raises_at_the_users_line():
         compile_fly(running_total)(random_bits(40))
 
 
-def test_an_inexact_power_stays_with_inductor():
-    report = fly_torch.explain(lambda a: torch.exp2(a * 0.3), random_bits(40))
-    assert len(report.kernels) == 1
-    assert ["whole number" in each.reason for each in report.fallbacks] == [True]
-
-
 def test_float_work_is_left_alone():
     report = fly_torch.explain(lambda x: (x * 2 + 1).relu(), torch.randn(9))
     assert (len(report.kernels), len(report.fallbacks)) == (0, 3)

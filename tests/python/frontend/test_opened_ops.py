@@ -97,9 +97,9 @@ def test_errors_are_the_direct_ops_own():
         )
     with pytest.raises(IndexError, match="does not fit"):
         torch.compile(lambda a: ops.pack(a + 1, 4), backend="fly")(torch.tensor([1, 15]))
-    fly_torch.register_format("cosine", lambda codes: codes.float().cos())
-    with pytest.raises(RuntimeError, match=r"cannot take aten\.cos"):
-        torch.compile(lambda a: ops.dequantize([a], "cosine", torch.float32), backend="fly")(
+    fly_torch.register_format("gamma", lambda codes: codes.float().lgamma())
+    with pytest.raises(RuntimeError, match=r"cannot take aten\.lgamma"):
+        torch.compile(lambda a: ops.dequantize([a], "gamma", torch.float32), backend="fly")(
             random_bits(4, 4)
         )
 

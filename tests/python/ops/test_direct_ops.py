@@ -352,13 +352,13 @@ def test_a_users_format():
         return book[codes]
 
     fly_torch.register_format("base_11", decode)
-    fly_torch.register_format("sine", lambda codes: codes.float().sin())
+    fly_torch.register_format("log_gamma", lambda codes: codes.float().lgamma())
     parts, x = [random_bits(64 * 64), torch.randn(11)], torch.randn(4, 128)
     actual = run(lambda x, *parts: ops.linear(x, parts, "base_11", shape=(64, 128)), x, *parts)
     assert_within_bound(actual, x.double() @ decode(*parts, (64, 128)).double().t())
-    with pytest.raises(RuntimeError, match=r"cannot take aten\.sin"):
-        ops.dequantize([random_bits(4, 4)], "sine", torch.float32)
+    with pytest.raises(RuntimeError, match=r"cannot take aten\.lgamma"):
+        ops.dequantize([random_bits(4, 4)], "log_gamma", torch.float32)
     with pytest.raises(ValueError, match="already exists"):
         fly_torch.register_format("mxfp4", decode)
     with pytest.raises(ValueError, match="later releases"):
-        fly_torch.register_format("fly.int5", decode)
+        fly_torch.register_format("fly.base_11", decode)
