@@ -1,0 +1,101 @@
+"""Where each library keeps the parts of a layer, and which format they are in."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from fly_torch._checkpoints.schemes import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    hqq,
+    modelopt,
+    quark,
+    torchao,
+)
+from fly_torch._checkpoints.schemes.layer import Layer, Scheme, overwrite
+from fly_torch._checkpoints.schemes.settings import Settings
+from fly_torch._checkpoints.stored import Layers
+
+
+def _gpt_oss(settings: Settings) -> Scheme:
+    settings.finish()
+    marks = ("_blocks", "_scales")
+    return Scheme(marks, lambda layer: ("mxfp4", [layer.take(each) for each in marks]))
+
+
+_SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
+    "gptq": gptq.scheme,
+    "awq": awq.scheme,
+    **dict.fromkeys(("auto-round", "intel/auto-round"), auto_round.scheme),
+    "compressed-tensors": compressed_tensors.scheme,
+    **dict.fromkeys(("fp8", "mxfp8", "fbgemm_fp8"), fp8.scheme),
+    **dict.fromkeys(
+        ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), modelopt.scheme
+    ),
+    "quark": quark.scheme,
+    "bitsandbytes": bitsandbytes.scheme,
+    "hqq": hqq.scheme,
+    "torchao": torchao.scheme,
+    "mxfp4": _gpt_oss,
+}
+# The first checkpoints of some libraries name no method.
+_TELLING_KEYS = {
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "bitsandbytes"),
+    **dict.fromkeys(("quant_algo", "quantization"), "modelopt"),
+}
+# Activations and the KV cache are never quantised here.
+_ACTIVATION_SCALES = re.compile(
+    r"([._](input|output)_(global_)?(scale|zero_point)|[._]activation_scale|\.input_scale_ub"
+    r"|\.qscale_act|\.(q|k|v|kv|prob)_(global_)?(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
+)
+
+
+def _fused_experts(stored: Layers) -> list[str]:
+    """The projections whose codes are in one tensor, which lies as the dense one did. This turns
+    those that have their inputs first. A square one lies as its neighbour does."""
+    tensors = stored.tensors
+    names = [
+        key
+        for key, each in tensors.items()
+        if key.endswith("_proj") and each.ndim == 3 and each.element_size() == 1
+    ]
+    names = [name for name in names if not stored.is_unused(name)]
+    turned = {
+        name.rpartition(".")[0]
+        for name in names
+        if tensors[name].shape[-2] != stored.shape_of(name)[-2] == tensors[name].shape[-1]
+    }
+    for key, tensor in tensors.items() if turned else ():
+        if tensor.ndim == 3 and key.rpartition(".")[0] in turned and tensor.numel():
+            is_packed = any(key.startswith(name) for name in names) and not key.endswith("bias")
+            tensors[key] = overwrite(tensor, tensor.mT) if is_packed else tensor
+    return names
+
+
+def read_layers(values: dict[str, Any], stored: Layers) -> None:
+    settings = Settings(values)
+    guess = next((method for key, method in _TELLING_KEYS.items() if key in values), None)
+    method = settings.choice("quant_method", *_SCHEMES, default=guess)
+    scheme, tensors = _SCHEMES[method](settings), stored.tensors
+    scheme.prepare(stored)
+    names = dict.fromkeys(
+        key.removesuffix(mark) for key in tensors for mark in scheme.marks if key.endswith(mark)
+    )
+    for name in names | dict.fromkeys(_fused_experts(stored)):
+        if stored.is_unused(name):
+            continue
+        layer = Layer(name, stored)
+        try:
+            format, parts = scheme.read(layer)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        for key in layer.taken:
+            del tensors[key]
+        stored.add(name, format, parts)
+    for key in [*filter(_ACTIVATION_SCALES.search, tensors)]:
+        if not stored.names.route(key):
+            del tensors[key]

@@ -1,0 +1,80 @@
+"""AutoRound, which stores other libraries' tensors under settings of its own."""
+
+import re
+from typing import NamedTuple
+
+from fly_torch._checkpoints.schemes import awq, blocks, gptq
+from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name, named
+from fly_torch._checkpoints.schemes.settings import Settings, pattern, unsupported
+from fly_torch._formats.float8 import FLOAT8S
+
+_FORMATS = re.compile(
+    r"auto|auto_round(:(auto_)?(gptq|awq|gptqmodel|exllamav2|tritonv2|llm_compressor|fp8\w*"
+    r"|mx_?fp\w*|nv_?fp4?))*"
+)
+_TYPES = re.compile(
+    r"int(_a?sym)?|mx_fp(4|8|4e2m1|8e4m3)?(_rceil)?|nv_fp4?|(block_)?fp(8\w*)?|b?float"
+)
+
+
+class Kind(NamedTuple):
+    packing: str
+    type: str
+    bits: int
+    block: blocks.Block
+
+
+def _read(layer: Layer, kind: Kind) -> Found:
+    size = kind.block[1]
+    if not _TYPES.fullmatch(kind.type):
+        raise unsupported("the setting data_type", kind.type)
+    if kind.type.startswith("int"):
+        is_awq = "awq" in kind.packing
+        if kind.bits not in (known := [4] if is_awq else [2, 3, 4, 8]):
+            raise unsupported("the setting bits: the bit width", kind.bits, known)
+        if is_awq:
+            return awq.read(layer, awq.Awq(size))
+        is_less_one = kind.packing == "auto" or re.search(r"gptq\b", kind.packing)
+        return gptq.read(layer, gptq.Gptq(kind.bits, size, 1 if is_less_one else 2))
+    if kind.bits == 8:
+        scales = ".weight_scale_inv" if layer.has(".weight_scale_inv") else ".weight_scale"
+        return blocks.float8(layer, layer.codes(".weight", *FLOAT8S), scales, kind.block)
+    names = ".weight_packed", ".weight_scale"
+    if kind.bits == 4 and kind.type.startswith("nv"):
+        return blocks.nvfp4(layer, "nvfp4_ct", size, *names, ".weight_global_scale")
+    if kind.bits == 4 and kind.type.startswith("mx") and size == 32:
+        return blocks.mx(layer, "mxfp4", *names)
+    raise unsupported("the data_type, bits and group_size", (kind.type, kind.bits, size))
+
+
+def _kind(settings: Settings, usual: Kind) -> Kind:
+    block: blocks.Block | None
+    if isinstance(settings.raw("group_size"), list):
+        block = settings.block("group_size")
+    elif settings.raw("group_size") == 0:
+        block = blocks.TENSOR
+    else:
+        block = (1, size) if (size := settings.group_size("group_size")) else None
+    type, bits = settings.get("data_type", usual.type), settings.get("bits", usual.bits)
+    settings.finish(gptq.TUNING, "fmt activation_scheme weight_block_size")
+    return Kind(usual.packing, type, bits, block or usual.block)
+
+
+def scheme(settings: Settings) -> Scheme:
+    # Its first releases had the layout in `backend`.
+    backend = settings.get("backend", "auto")
+    packing = settings.get("packing_format", backend if "auto_round" in backend else "auto")
+    if not _FORMATS.fullmatch(packing):
+        raise unsupported("the setting packing_format", packing)
+    entries = settings.sections("extra_config")
+    usual = _kind(settings, Kind(packing, "int", 4, (1, 128)))
+    kinds = {name: _kind(each, usual) for name, each in entries.items()}
+    plain = {name for name in kinds if re.fullmatch(r"[\w.]+", name)}
+    own = [(named(name), kinds[name]) for name in plain]
+    own += [
+        (pattern(f".*?(?:{name})", "extra_config"), kinds[name])
+        for name in kinds
+        if name not in plain
+    ]
+    marks = (*gptq.MARKS, ".weight_packed", ".weight_scale", ".weight_scale_inv")
+    return Scheme(marks, by_name(_read, usual, own))

@@ -1,0 +1,52 @@
+"""FP8, as transformers, vLLM, FBGEMM, DeepSeek and Mistral write it."""
+
+import functools
+
+import torch
+
+from fly_torch._checkpoints.schemes import blocks, gptq
+from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme
+from fly_torch._checkpoints.schemes.settings import Settings
+from fly_torch._checkpoints.stored import Layers
+from fly_torch._formats.float8 import BLOCK, FLOAT8S
+
+# Each multiplies, whatever its name.
+_SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight")
+# The tensors' dtypes tell what these do.
+_HARMLESS = """activation_scheme activation_scale_ub act_per_tensor weight_per_tensor
+    kv_cache_scheme fmt scale_fmt is_checkpoint_fp8_serialized export bits group_size packing_format
+    extra_config"""
+
+
+def _rename_scales(stored: Layers) -> None:
+    """DeepSeek's name is also that of other models' own parameters."""
+    tensors = stored.tensors
+    for name in [key.removesuffix(".scale") for key in tensors if key.endswith(".scale")]:
+        weight = tensors.get(f"{name}.weight")
+        if weight is not None and weight.element_size() == 1 and name + _SCALES[0] not in tensors:
+            tensors[name + _SCALES[0]] = tensors.pop(f"{name}.scale")
+
+
+def _read_blocks(layer: Layer, block: blocks.Block) -> Found:
+    scales = next(filter(layer.has, _SCALES), _SCALES[0])
+    return blocks.float8(layer, layer.codes(".weight", *FLOAT8S), scales, block)
+
+
+def _read(choices: list[blocks.Block], layer: Layer) -> Found:
+    if layer.take(".weight").dtype in (torch.int8, torch.float4_e2m1fn_x2):
+        return blocks.mx(layer, "mxfp4", ".weight", next(filter(layer.has, _SCALES), _SCALES[0]))
+    if layer.is_instance("Embedding"):
+        choices = [*choices, blocks.TENSOR]
+    return layer.by_first_that_fits(choices, _read_blocks)
+
+
+def scheme(settings: Settings) -> Scheme:
+    choices = [blocks.TENSOR, blocks.ROW]
+    if block := settings.block("weight_block_size"):
+        choices = [block]
+    elif "weight_block_size" not in settings.values:
+        # transformers then takes blocks, and vLLM one scale.
+        choices += [blocks.MX if settings.raw("quant_method") == "mxfp8" else (BLOCK, BLOCK)]
+    settings.choice("expert_dtype", "fp8", "fp4", default="fp8")
+    settings.finish(_HARMLESS, gptq.TUNING)
+    return Scheme(_SCALES, functools.partial(_read, choices), _rename_scales)

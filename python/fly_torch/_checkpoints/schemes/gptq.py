@@ -1,0 +1,134 @@
+"""GPTQ, as AutoGPTQ, GPTQModel, Optimum and AutoRound write it."""
+
+import re
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name, overwrite
+from fly_torch._checkpoints.schemes.settings import Settings, pattern
+from fly_torch._formats.bits import pack, unpack
+from fly_torch._formats.format import FLOATS
+from fly_torch._formats.integer import gptq_zeros
+
+MARKS = (".qweight", ".qzeros")
+# How the codes were searched for, and which kernel ran them. The zero points are always stored.
+TUNING = """sym symmetric zero_point damp_percent damp_auto_increment true_sequential static_groups
+    act_group_aware mse dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs
+    block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize lm_head
+    model_name_or_path model_file_base_name backend use_cuda_fp16 use_exllama disable_exllama
+    disable_exllamav2 exllama_config max_input_length device parallel_packing activation amp
+    autoround_version enable_minmax_tuning enable_quanted_input enable_norm_bias_tuning
+    use_quant_input gradient_accumulate_steps iters lr minmax_lr low_gpu_mem_usage nsamples
+    n_samples seqlen train_bs scale_dtype quant_block_list to_quant_block_names enable_alg_ext
+    act_bits act_data_type act_group_size act_sym act_dynamic static_kv_dtype static_kv_granularity
+    static_attention_dtype static_attention_granularity attention_input_activations data_type v2
+    v2_alpha v2_memory_device gptaq foem hessian fallback failsafe moe weight_only offload_to_disk
+    offload_to_disk_path pack_impl mock_quantization calibration"""
+_WORDS = {"int32": torch.int32, "int16": torch.int16, "int8": torch.int8, "int64": torch.int64}
+
+
+class Gptq(NamedTuple):
+    bits: int
+    # None leaves it to the tensors.
+    group_size: int | None
+    version: int
+    act_order: bool = False
+    word: torch.dtype = torch.int32
+    # The major version of GPTQModel, if that wrote it.
+    writer: int | None = None
+
+
+def count_groups(layer: Layer, group_size: int | None, scales: str) -> int:
+    if group_size is None:
+        return max([1, *layer.take(scales).shape[-2:-1]])
+    return 1 if group_size == -1 else -(-layer.depth // group_size)
+
+
+def group_indices(layer: Layer, suffix: str, groups: int, size: int, needed: bool) -> list[Tensor]:
+    """None where the groups are equal and in order: a kernel then reads each scale only once."""
+    is_stored = layer.has(suffix) and layer.take(suffix).numel() > 0
+    if is_stored or (needed and groups > 1):
+        found = layer.take(suffix, torch.int32, torch.int64, shape=(*layer.experts, layer.depth))
+        if (least := int(found.min())) < 0 or (most := int(found.max())) >= groups:
+            bad = least if least < 0 else most
+            raise ValueError(f"its {suffix[1:]} names the group {bad}, but there are {groups}")
+    elif groups * size <= layer.depth or groups == 1:
+        return []
+    else:
+        found = (torch.arange(layer.depth, dtype=torch.int32) // size).expand(*layer.experts, -1)
+    is_even = layer.depth % groups == 0
+    if is_even and (found == torch.arange(layer.depth) // (layer.depth // groups)).all():
+        return []
+    return [found]
+
+
+def _less_one_each(qzeros: Tensor, kind: Gptq) -> Tensor:
+    """GPTQModel subtracts from whole words, so that a zero point of 0 borrows from the next. Before
+    its version 7, it took 4 from those of 3 bits."""
+    bits, width = kind.bits, 8 * qzeros.element_size()
+    if kind.writer is None or kind.version == 2 or (bits == 3 and kind.writer >= 7):
+        return qzeros
+    count = -(-qzeros.shape[-1] * width // bits)
+    taken = pack(torch.full([count], 4 if bits == 3 else 1, dtype=torch.uint8), bits)
+    zeros = unpack(qzeros + taken[: qzeros.shape[-1] * width // 8].view(qzeros.dtype), bits)
+    return overwrite(qzeros, pack(zeros - 1 & (1 << bits) - 1, bits).view(qzeros.dtype))
+
+
+def read(layer: Layer, kind: Gptq) -> Found:
+    def words(count: int) -> int:
+        return -(-count * kind.bits // (8 * kind.word.itemsize))
+
+    if is_table := layer.is_instance("Embedding"):
+        layer.rows, layer.depth = layer.shape[::-1]
+    experts, groups = layer.experts, count_groups(layer, kind.group_size, ".scales")
+    qweight = layer.take(".qweight", kind.word, shape=(*experts, words(layer.depth), layer.rows))
+    scales = layer.take(".scales", *FLOATS, shape=(*experts, groups, layer.rows))
+    qzeros = layer.take(".qzeros", kind.word, shape=(*experts, groups, words(layer.rows)))
+    g_idx = group_indices(layer, ".g_idx", groups, kind.group_size or 0, kind.act_order)
+    if kind.word != torch.int32 and (kind.bits == 3 or (layer.rows | layer.depth) * kind.bits % 32):
+        raise ValueError(f"a pack_dtype of {kind.word} needs 2, 4 or 8 bits that fill int32s")
+    qzeros = _less_one_each(qzeros, kind)
+    if kind.word != torch.int32:
+        qweight = overwrite(qweight, qweight.mT.contiguous().view(torch.int32).mT)
+        qzeros = qzeros.clone().view(torch.int32)
+    format = f"gptq{'_v2' * (kind.version == 2)}"
+    if is_table:
+        zeros = gptq_zeros(unpack(qzeros, kind.bits), kind.bits, kind.version)
+        format, qzeros = "fly.gptq_table", pack(zeros, kind.bits).view(torch.int32)
+    return f"{format}_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
+
+
+def _kind(settings: Settings, usual: Gptq) -> Gptq:
+    word = str(usual.word).removeprefix("torch.")
+    names = [prefix + each for prefix in ("", "torch.") for each in _WORDS]
+    word = settings.choice("pack_dtype", *names, default=word).removeprefix("torch.")
+    kind = usual._replace(
+        bits=settings.bits("bits|w_bit|wbits", 2, 3, 4, 8, default=usual.bits or None),
+        group_size=settings.group_size("group_size|q_group_size", usual.group_size),
+        act_order=settings.get("desc_act", usual.act_order),
+        word=_WORDS[word],
+    )
+    settings.finish(TUNING)
+    return kind
+
+
+def dynamic(settings: Settings) -> list[tuple[re.Pattern[str], Settings]]:
+    """GPTQModel's settings for the layers whose names match. "-:" marks those that it left."""
+    return [
+        (pattern(text.removeprefix("+:"), "dynamic"), each)
+        for text, each in settings.sections("dynamic").items()
+        if not text.startswith("-:")
+    ]
+
+
+def scheme(settings: Settings) -> Scheme:
+    settings.choice("method", "gptq", default="gptq")
+    format = settings.choice("checkpoint_format|format", "gptq", "gptq_v2", default="gptq")
+    writers = str(settings.section("meta").raw("quantizer")).lower()
+    writer = int(found[1] or 0) if (found := re.search(r"gptqmodel:?(\d{0,9})", writers)) else None
+    entries = dynamic(settings)
+    usual = _kind(settings, Gptq(0, None, 1 + (format == "gptq_v2"), writer=writer))
+    own = [(regex, _kind(each, usual)) for regex, each in entries]
+    return Scheme(MARKS, by_name(read, usual, own))
