@@ -40,7 +40,14 @@ def _integers(shape, bits, group, symmetric=False, shuffled=False):
     return codes, zeros, scales.half(), g_idx.int(), (codes - zeros[:, g_idx]) * scales[:, g_idx]
 
 
-def gptq(bits=4, group=64, less="field", g_idx=True, dtype=torch.int32, **settings):
+def _planes(codes, bits, _dtype):
+    widths = {3: (2, 1), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1)}[bits]
+    blocks = codes.unflatten(-1, (-1, 32))
+    planes = [words(blocks >> sum(widths[:at]), each) for at, each in enumerate(widths)]
+    return torch.cat(planes, -1).flatten(-2)
+
+
+def gptq(bits=4, group=64, less="field", g_idx=True, dtype=torch.int32, words=words, **settings):
     """`less` is what was taken from the zero points: 1 from each field, a constant from each
     word, or nothing."""
 
@@ -57,19 +64,18 @@ def gptq(bits=4, group=64, less="field", g_idx=True, dtype=torch.int32, **settin
     return Scheme(usual | settings, pack)
 
 
-def _awq_words(codes, order=(0, 2, 4, 6, 1, 3, 5, 7)):
-    return words(codes.unflatten(-1, (-1, 8))[..., order].flatten(-2), 4)
-
-
-def awq(group=64, signed=False, names=(".qweight", ".qzeros", ".scales"), **settings):
+def awq(group=64, bits=4, signed=False, names=(".qweight", ".qzeros", ".scales"), **settings):
     def pack(weight):
         symmetric = not settings.get("zero_point", True)
-        codes, zeros, scales, _, weight = _integers(weight.shape, 4, group, symmetric)
+        codes, zeros, scales, _, weight = _integers(weight.shape, bits, group, symmetric)
         order = [*range(8)] if settings.get("pack_method") == "order" else (0, 2, 4, 6, 1, 3, 5, 7)
-        parts = [_awq_words((each - 8 * signed).T, order) for each in (codes, zeros)]
+        parts = [
+            words((each - 8 * signed).T.unflatten(1, (-1, 8))[..., order].flatten(1), bits)
+            for each in (codes, zeros)
+        ]
         return dict(zip(names, [*parts, scales.T], strict=True)), weight
 
-    usual = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
+    usual = {"quant_method": "awq", "bits": bits, "group_size": group, "version": "gemm"}
     return Scheme(usual | settings, pack)
 
 
@@ -77,6 +83,33 @@ def _awq_gemv(weight):
     codes, zeros, scales, _, weight = _integers(weight.shape, 4, 64)
     zeros, scales = (F.pad(each, (0, -each.shape[1] % 16)) for each in (zeros, scales))
     return {".qweight": words(codes, 4), ".qzeros": words(zeros, 4), ".scales": scales}, weight
+
+
+def _awq_interleaved(name, weight):
+    codes, zeros, scales, _, weight = _integers(weight.shape, 4, 64)
+    order = [
+        first + step + odd for first in (0, 2, 4, 6) for odd in (0, 1) for step in (0, 8, 16, 24)
+    ]
+    rows = codes.unflatten(1, (-1, 32))[..., order].reshape(len(codes) // 4, 4, -1, 64)
+    offsets, scales = (F.pad(it, (0, -it.shape[1] % 16)).T for it in (-zeros * scales, scales))
+    qweight = words(rows.transpose(1, 2).flatten(1), 4, torch.int16)
+    return {".qweight": qweight, name: offsets, ".scales": scales}, weight
+
+
+def bitnet(linear_class, quantization_mode="offline"):
+    def pack(weight):
+        from transformers.integrations.bitnet import pack_weights
+
+        scale = weight.abs().mean().view(1)
+        codes = (weight / scale).round().clamp(-1, 1)
+        parts = {".weight": weight}
+        if quantization_mode == "offline":
+            parts = {".weight": pack_weights(codes.clone())}
+            parts[".weight_scale"] = 1 / scale if linear_class == "bitlinear" else scale
+        return parts, codes * scale
+
+    settings = {"linear_class": linear_class, "quantization_mode": quantization_mode}
+    return Scheme({"quant_method": "bitnet"} | settings, pack)
 
 
 def auto_round(packing_format, inner):
@@ -302,7 +335,20 @@ SCHEMES = {
     **{f"gptqmodel {bits}": gptq(bits, **_BY_GPTQMODEL) for bits in (2, 3, 4, 8)},
     "gptqmodel 7": gptq(3, meta={"quantizer": ["gptqmodel:7.0.0"]}),
     "gptqmodel int16": gptq(dtype=torch.int16, pack_dtype="int16", **_BY_GPTQMODEL),
+    **{
+        f"gptqmodel {bits} in planes": gptq(
+            bits, less=None, words=_planes, desc_act=bits == 6, checkpoint_format="gptq_p"
+        )
+        for bits in (3, 5, 6, 7)
+    },
+    "gptq 5 by auto-round": gptq(5, provider="auto-round"),
     "awq": awq(),
+    "awq gemv_fast": Scheme(
+        awq(version="gemv_fast").settings, functools.partial(_awq_interleaved, ".qzeros")
+    ),
+    "llm-awq": Scheme(
+        awq(backend="llm-awq").settings, functools.partial(_awq_interleaved, ".scaled_zeros")
+    ),
     "awq by rows": awq(-1),
     "awq symmetric": awq(zero_point=False),
     "awq gemv": Scheme(awq(version="GEMV").settings, _awq_gemv),
@@ -310,6 +356,8 @@ SCHEMES = {
     "awq by quark in order": awq(pack_method="order"),
     "auto-round": auto_round("auto_round:auto_gptq", gptq(g_idx=False)),
     "auto-round asymmetric": auto_round("auto_round", gptq(2, less=None, g_idx=False)),
+    "auto-round 7": auto_round("auto_round:auto_gptq", gptq(7, g_idx=False)),
+    "auto-round awq 6": auto_round("auto_round:auto_awq", awq(bits=6)),
     "auto-round awq": auto_round("auto_round:auto_awq", awq()),
     **{
         f"compressed-tensors {bits}": compressed_tensors(
@@ -354,6 +402,11 @@ SCHEMES = {
     "fp8 by rows": Scheme(
         {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, fp8((1, -1))
     ),
+    "fp8 by gptqmodel": _fp8_method(
+        fp8((1, -1), ".weight_scale_inv", lambda scales: 1 / scales.squeeze()),
+        weight_scale_method="row",
+        weight_scale_semantics="inverse",
+    ),
     "modelopt fp8": modelopt("FP8", fp8((-1, -1), stored=torch.squeeze)),
     "modelopt fp8 by rows": modelopt(
         "FP8_PER_CHANNEL_PER_TOKEN", fp8((1, -1), stored=torch.squeeze)
@@ -369,6 +422,9 @@ SCHEMES = {
     "bitsandbytes nf4": bitsandbytes(quant_type="nf4", compress_statistics=True),
     "bitsandbytes fp4": bitsandbytes(quant_type="fp4", blocksize=128),
     **{f"hqq {bits}": hqq(bits, axis=1) for bits in (1, 2, 3, 4, 8)},
+    "bitnet": bitnet("bitlinear"),
+    "bitnet that multiplies": bitnet("autobitlinear"),
+    "bitnet online": bitnet("autobitlinear", "online"),
     "hqq by columns": hqq(3, axis=0),
     "torchao fp8": _by_torchao(lambda it: it.Float8WeightOnlyConfig()),
     "torchao int8": _by_torchao(lambda it: it.Int8WeightOnlyConfig(version=2)),

@@ -141,6 +141,11 @@ def _ternary_codes(weight: Tensor) -> Tensor:
     return torch.cat([weight >> shift & 3 for shift in (0, 2, 4, 6)], -2)
 
 
+def pack_ternary(codes: Tensor) -> Tensor:
+    quarters = split_last(codes.mT, 4).flatten(-2).mT.chunk(4)
+    return quarters[0] | quarters[1] << 2 | quarters[2] << 4 | quarters[3] << 6
+
+
 def _decode_bitnet(weight: Tensor, scale: Tensor) -> Tensor:
     expect("weight", weight, torch.uint8)
     scale = one_for_each_weight("scale", scale, weight.shape[:-2], *FLOATS)
@@ -148,10 +153,7 @@ def _decode_bitnet(weight: Tensor, scale: Tensor) -> Tensor:
 
 
 def _shard_bitnet(parts: Sequence[Tensor], share: Share) -> list[Tensor]:
-    quarters = (
-        split_last(share.of(_ternary_codes(parts[0]), share.dim).mT, 4).flatten(-2).mT.chunk(4)
-    )
-    return [quarters[0] | quarters[1] << 2 | quarters[2] << 4 | quarters[3] << 6, parts[1]]
+    return [pack_ternary(share.of(_ternary_codes(parts[0]), share.dim)), parts[1]]
 
 
 _by_rows, _by_columns = (functools.partial(_shard_groups, each) for each in (False, True))

@@ -233,7 +233,7 @@ UP = "model.layers.1.mlp.up_proj"
         (_with(f"{UP}.rotation", torch.ones(1)), f"{UP}.rotation belongs to a scheme"),
         (_configured(quant_method="aqlm"), "method 'aqlm' is not supported"),
         (_configured(checkpoint_format="marlin"), "format 'marlin' is not supported"),
-        (_configured(bits=5), "bit width 5 is not supported"),
+        (_configured(bits=9), "bit width 9 is not supported"),
     ],
 )
 def test_a_bad_checkpoint_is_named(damage, message, tmp_path):

@@ -18,8 +18,13 @@ from support.packers import SCHEMES, in_a_block
 from support.targets import launches_during
 
 SIZES = {
-    "vocab_size": 96, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1,
+    "vocab_size": 96,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
 }
 DOWN = "model.layers.0.mlp.down_proj"
 FAMILIES = [
@@ -89,7 +94,8 @@ def assert_logits(stored, folder, launches, op="", bound=1e-5):
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_the_weights_are_the_librarys(name, tmp_path):
-    assert_weights(whole(SCHEMES[name], tmp_path), tolerance(name))
+    chosen = (lambda key: DOWN in key) if name != "bitnet online" else in_a_block
+    assert_weights(whole(SCHEMES[name], tmp_path, chosen=chosen), tolerance(name))
 
 
 @pytest.mark.parametrize("name", quick(["fp8 in blocks", "hqq 4", "torchao intx"]))
@@ -217,14 +223,14 @@ _ONLINE = {"config_groups": {"r4": {"apply": [{"location": "input"}]}}}
         ("gptq", {"group_size": "64"}, "group_size to be a whole number"),
         ("gptq", {"dynamic": {"(": {}}}, "dynamic has the pattern"),
         ("gptq with a short group", {"desc_act": True}, "g_idx is missing"),
-        ("awq", {"version": "gemv_fast"}, "version 'gemv_fast'"),
-        ("awq", {"backend": "llm-awq"}, "backend 'llm-awq'"),
+        ("awq", {"version": "marlin"}, "version 'marlin'"),
+        ("bitnet", {"use_rms_norm": True}, "use_rms_norm"),
         ("auto-round", {"packing_format": "auto_round:mlx"}, "packing_format"),
         ("auto-round", {"rotation_config": {"block_size": 32}}, "rotation_config"),
         ("compressed-tensors 4", {"transform_config": _ONLINE}, "transform at 'input'"),
         ("compressed-tensors 4", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bit"),
         ("compressed-tensors 4", {"format": "marlin-24"}, "format 'marlin-24'"),
-        ("fp8", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        ("fp8", {"weight_scale_semantics": "log"}, "weight_scale_semantics"),
         ("fp8 in blocks", {"weight_block_size": [64, 64]}, "block size"),
         ("modelopt fp8", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "quant_algo 'w4a8_awq'"),
         ("quark int4", {"algo_config": {"name": "rotation", "r4": True}}, "rotation.*r4"),

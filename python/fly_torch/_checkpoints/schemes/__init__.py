@@ -7,6 +7,7 @@ from typing import Any
 from fly_torch._checkpoints.schemes import (
     auto_round,
     awq,
+    bitnet,
     bitsandbytes,
     compressed_tensors,
     fp8,
@@ -38,6 +39,7 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     ),
     "quark": quark.scheme,
     "bitsandbytes": bitsandbytes.scheme,
+    "bitnet": bitnet.scheme,
     "hqq": hqq.scheme,
     "torchao": torchao.scheme,
     "mxfp4": _gpt_oss,
@@ -72,7 +74,9 @@ def _fused_experts(stored: Layers) -> list[str]:
     for key, tensor in tensors.items() if turned else ():
         if tensor.ndim == 3 and key.rpartition(".")[0] in turned and tensor.numel():
             is_packed = any(key.startswith(name) for name in names) and not key.endswith("bias")
-            tensors[key] = overwrite(tensor, tensor.mT) if is_packed else tensor
+            # FBGEMM's scales for the rows of `down_proj` lie as a packed weight's do.
+            if is_packed and not (key.endswith("down_proj_scale") and tensor.shape[-1] == 1):
+                tensors[key] = overwrite(tensor, tensor.mT)
     return names
 
 

@@ -30,10 +30,10 @@ def _read(layer: Layer, kind: Kind) -> Found:
         raise unsupported("the setting data_type", kind.type)
     if kind.type.startswith("int"):
         is_awq = "awq" in kind.packing
-        if kind.bits not in (known := [4] if is_awq else [2, 3, 4, 8]):
+        if kind.bits not in (known := awq.WIDTHS if is_awq else gptq.WIDTHS):
             raise unsupported("the setting bits: the bit width", kind.bits, known)
         if is_awq:
-            return awq.read(layer, awq.Awq(size))
+            return awq.read(layer, awq.Awq(size, bits=kind.bits))
         is_less_one = kind.packing == "auto" or re.search(r"gptq\b", kind.packing)
         return gptq.read(layer, gptq.Gptq(kind.bits, size, 1 if is_less_one else 2))
     if kind.bits == 8:

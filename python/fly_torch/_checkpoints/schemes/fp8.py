@@ -1,14 +1,15 @@
-"""FP8, as transformers, vLLM, FBGEMM, DeepSeek and Mistral write it."""
+"""FP8, as transformers, vLLM, FBGEMM, DeepSeek, Mistral and GPTQModel write it."""
 
 import functools
 
 import torch
 
 from fly_torch._checkpoints.schemes import blocks, gptq
-from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme
+from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name
 from fly_torch._checkpoints.schemes.settings import Settings
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.float8 import BLOCK, FLOAT8S
+from fly_torch._formats.format import FLOATS
 
 # Each multiplies, whatever its name.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight")
@@ -40,7 +41,31 @@ def _read(choices: list[blocks.Block], layer: Layer) -> Found:
     return layer.by_first_that_fits(choices, _read_blocks)
 
 
+def _read_divided(layer: Layer, block: blocks.Block) -> Found:
+    layer.replace(_SCALES[0], layer.take(_SCALES[0], *FLOATS).float().reciprocal())
+    return _read_blocks(layer, block)
+
+
+def _gptqmodels_block(settings: Settings, usual: blocks.Block) -> blocks.Block:
+    settings.choice("weight_scale_semantics", "inverse", default="inverse")
+    methods = {"tensor": blocks.TENSOR, "row": blocks.ROW, "block": usual}
+    method = settings.choice("weight_scale_method", *methods, default="block")
+    block = settings.block("weight_block_size") or methods[method]
+    settings.finish(_HARMLESS, gptq.TUNING, "method format checkpoint_format pack_dtype meta")
+    return block
+
+
+def _by_gptqmodel(settings: Settings) -> Scheme:
+    """Its scales have the others' name, but divide."""
+    entries = gptq.dynamic(settings)
+    usual = _gptqmodels_block(settings, blocks.ROW)
+    own = [(regex, _gptqmodels_block(each, usual)) for regex, each in entries]
+    return Scheme(_SCALES, by_name(_read_divided, usual, own))
+
+
 def scheme(settings: Settings) -> Scheme:
+    if settings.raw("weight_scale_semantics"):
+        return _by_gptqmodel(settings)
     choices = [blocks.TENSOR, blocks.ROW]
     if block := settings.block("weight_block_size"):
         choices = [block]

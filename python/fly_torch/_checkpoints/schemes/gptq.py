@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name, overwrite
-from fly_torch._checkpoints.schemes.settings import Settings, pattern
+from fly_torch._checkpoints.schemes.settings import Settings, pattern, unsupported
 from fly_torch._formats.bits import pack, unpack
 from fly_torch._formats.format import FLOATS
-from fly_torch._formats.integer import gptq_zeros
+from fly_torch._formats.integer import gptq_zeros, int_format
 
 MARKS = (".qweight", ".qzeros")
 # How the codes were searched for, and which kernel ran them. The zero points are always stored.
@@ -25,7 +25,12 @@ TUNING = """sym symmetric zero_point damp_percent damp_auto_increment true_seque
     act_bits act_data_type act_group_size act_sym act_dynamic static_kv_dtype static_kv_granularity
     static_attention_dtype static_attention_granularity attention_input_activations data_type v2
     v2_alpha v2_memory_device gptaq foem hessian fallback failsafe moe weight_only offload_to_disk
-    offload_to_disk_path pack_impl mock_quantization calibration"""
+    offload_to_disk_path pack_impl mock_quantization calibration hyb_act smooth smoother
+    enable_full_range enable_torch_compile low_cpu_mem_usage nblocks n_blocks supported_types"""
+WIDTHS = range(2, 9)
+# The others become compressed-tensors' layout.
+_OWN_WIDTHS = (2, 3, 4, 8)
+_VERSIONS = {"gptq": 1, "gptq_v2": 2, "gptq_p": 2}
 _WORDS = {"int32": torch.int32, "int16": torch.int16, "int8": torch.int8, "int64": torch.int64}
 
 
@@ -38,6 +43,8 @@ class Gptq(NamedTuple):
     word: torch.dtype = torch.int32
     # The major version of GPTQModel, if that wrote it.
     writer: int | None = None
+    # The widths whose bits lie in planes.
+    planar: tuple[int, ...] = ()
 
 
 def count_groups(layer: Layer, group_size: int | None, scales: str) -> int:
@@ -68,12 +75,30 @@ def _less_one_each(qzeros: Tensor, kind: Gptq) -> Tensor:
     """GPTQModel subtracts from whole words, so that a zero point of 0 borrows from the next. Before
     its version 7, it took 4 from those of 3 bits."""
     bits, width = kind.bits, 8 * qzeros.element_size()
-    if kind.writer is None or kind.version == 2 or (bits == 3 and kind.writer >= 7):
+    if kind.writer is None or kind.version == 2 or (8 % bits and kind.writer >= 7):
         return qzeros
     count = -(-qzeros.shape[-1] * width // bits)
     taken = pack(torch.full([count], 4 if bits == 3 else 1, dtype=torch.uint8), bits)
     zeros = unpack(qzeros + taken[: qzeros.shape[-1] * width // 8].view(qzeros.dtype), bits)
     return overwrite(qzeros, pack(zeros - 1 & (1 << bits) - 1, bits).view(qzeros.dtype))
+
+
+def _from_planes(words: Tensor, bits: int) -> Tensor:
+    """Each 32 codes have their low 4 bits first, then 2, then 1: those that add up to `bits`."""
+    widths = [each for each in (4, 2, 1) if bits & each]
+    planes = words.unflatten(-1, (-1, bits)).split(widths, -1)
+    codes = torch.zeros((), dtype=torch.uint8)
+    for width, plane in zip(widths[::-1], planes[::-1], strict=True):
+        codes = codes << width | unpack(plane, width)
+    return pack(codes.flatten(-2), bits).contiguous().view(torch.int32)
+
+
+def _whole_words(layer: Layer, kind: Gptq) -> None:
+    sides = layer.rows | layer.depth
+    if kind.word != torch.int32 and (8 % kind.bits or sides * kind.bits % 32):
+        raise ValueError(f"a pack_dtype of {kind.word} needs 2, 4 or 8 bits that fill int32s")
+    if (kind.bits in kind.planar or kind.bits not in _OWN_WIDTHS) and sides % 32:
+        raise ValueError(f"codes of {kind.bits} bits need sides that are multiples of 32")
 
 
 def read(layer: Layer, kind: Gptq) -> Found:
@@ -87,17 +112,26 @@ def read(layer: Layer, kind: Gptq) -> Found:
     scales = layer.take(".scales", *FLOATS, shape=(*experts, groups, layer.rows))
     qzeros = layer.take(".qzeros", kind.word, shape=(*experts, groups, words(layer.rows)))
     g_idx = group_indices(layer, ".g_idx", groups, kind.group_size or 0, kind.act_order)
-    if kind.word != torch.int32 and (kind.bits == 3 or (layer.rows | layer.depth) * kind.bits % 32):
-        raise ValueError(f"a pack_dtype of {kind.word} needs 2, 4 or 8 bits that fill int32s")
-    qzeros = _less_one_each(qzeros, kind)
+    _whole_words(layer, kind)
+    if kind.bits in kind.planar:
+        qweight = overwrite(qweight, _from_planes(qweight.mT, kind.bits).mT)
+        qzeros = overwrite(qzeros, _from_planes(qzeros, kind.bits))
+    else:
+        qzeros = _less_one_each(qzeros, kind)
     if kind.word != torch.int32:
         qweight = overwrite(qweight, qweight.mT.contiguous().view(torch.int32).mT)
         qzeros = qzeros.clone().view(torch.int32)
-    format = f"gptq{'_v2' * (kind.version == 2)}"
-    if is_table:
-        zeros = gptq_zeros(unpack(qzeros, kind.bits), kind.bits, kind.version)
-        format, qzeros = "fly.gptq_table", pack(zeros, kind.bits).view(torch.int32)
-    return f"{format}_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
+    if kind.bits in _OWN_WIDTHS and not is_table:
+        family = "gptq" if kind.version == 1 else "gptq_v2"
+        return f"{family}_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
+    zeros = gptq_zeros(unpack(qzeros, kind.bits), kind.bits, kind.version)
+    qzeros = pack(zeros, kind.bits).view(torch.int32)
+    if not is_table:
+        turned = [overwrite(each, each.mT) for each in (qweight, scales, qzeros)]
+        return int_format(kind.bits), turned + g_idx
+    if kind.bits not in _OWN_WIDTHS:
+        raise unsupported("for an embedding, the bit width", kind.bits, _OWN_WIDTHS)
+    return f"fly.gptq_table_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
 
 
 def _kind(settings: Settings, usual: Gptq) -> Gptq:
@@ -105,7 +139,7 @@ def _kind(settings: Settings, usual: Gptq) -> Gptq:
     names = [prefix + each for prefix in ("", "torch.") for each in _WORDS]
     word = settings.choice("pack_dtype", *names, default=word).removeprefix("torch.")
     kind = usual._replace(
-        bits=settings.bits("bits|w_bit|wbits", 2, 3, 4, 8, default=usual.bits or None),
+        bits=settings.bits("bits|w_bit|wbits", *WIDTHS, default=usual.bits or None),
         group_size=settings.group_size("group_size|q_group_size", usual.group_size),
         act_order=settings.get("desc_act", usual.act_order),
         word=_WORDS[word],
@@ -125,10 +159,13 @@ def dynamic(settings: Settings) -> list[tuple[re.Pattern[str], Settings]]:
 
 def scheme(settings: Settings) -> Scheme:
     settings.choice("method", "gptq", default="gptq")
-    format = settings.choice("checkpoint_format|format", "gptq", "gptq_v2", default="gptq")
+    format = settings.choice("checkpoint_format|format", *_VERSIONS, default="gptq")
     writers = str(settings.section("meta").raw("quantizer")).lower()
     writer = int(found[1] or 0) if (found := re.search(r"gptqmodel:?(\d{0,9})", writers)) else None
     entries = dynamic(settings)
-    usual = _kind(settings, Gptq(0, None, 1 + (format == "gptq_v2"), writer=writer))
+    planar: tuple[int, ...] = (3, 5, 6, 7) if format == "gptq_p" else (5, 6, 7)
+    if settings.raw("provider") == "auto-round":
+        planar, writer = (), None
+    usual = _kind(settings, Gptq(0, None, _VERSIONS[format], writer=writer, planar=planar))
     own = [(regex, _kind(each, usual)) for regex, each in entries]
     return Scheme(MARKS, by_name(read, usual, own))
