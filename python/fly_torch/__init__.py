@@ -54,6 +54,7 @@ if importlib.util.find_spec("torch"):
     import_after(
         {
             "transformers.modeling_utils": "fly_torch._integrations.transformers",
+            "peft": "fly_torch._integrations.peft",
         }
     )
 
