@@ -67,7 +67,8 @@ def _nested_nf4(n: int, k: int) -> list[Tensor]:
 
 def _gguf(format: str, n: int, k: int) -> list[Tensor]:
     """Wherever a scale lies, these bits keep it finite and not subnormal."""
-    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format[5:].upper()]]
+    kind = gguf.GGMLQuantizationType[format.partition("_")[2].upper()]
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
     return [_bytes(n, k // weights * size) & 0x7B | 0x20]
 
 

@@ -19,6 +19,8 @@ from fly_torch._formats.ggml import FORMAT_OF_TYPE
 # Real files stay ten times below these.
 _MOST_HEADER_BYTES = 1 << 28
 _MOST_ITEMS = 1 << 22
+_MOST_KEYS = 1 << 16
+_MOST_TENSORS = 1 << 19
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _LENGTH = struct.Struct("<Q")
 
@@ -38,6 +40,8 @@ class GgufFile(NamedTuple):
     # An array of numbers is NumPy's, and one of strings is `Strings`.
     keys: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    # The paths that the tensors lie in.
+    mapped: list[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Strings:
             yield bytes(self.data[start:end])
 
 
+def _check_count(owner: str, count: int, things: str, most: int) -> None:
+    if count > most:
+        raise ValueError(f"{owner} claims {count} {things}, and the limit is {most}")
+
+
 class _Reader(gguf.GGUFReader):
     """The package's reader believes every count, and keeps an object for each item of an array."""
 
@@ -73,13 +82,18 @@ class _Reader(gguf.GGUFReader):
         if end > _MOST_HEADER_BYTES and not hasattr(self, "data_offset"):
             raise ValueError(f"its header is longer than {_MOST_HEADER_BYTES} bytes")
 
+    def _build_fields(self, offs: int, count: int) -> int:
+        tensors = self.fields["GGUF.tensor_count"].contents()
+        _check_count("its header", tensors, "tensors", _MOST_TENSORS)
+        _check_count("its header", count, "keys", _MOST_KEYS)
+        return super()._build_fields(offs, count)
+
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, start = self._get(orig_offs + 4, np.uint64), orig_offs + 12
-        if count[0] > _MOST_ITEMS:
-            raise ValueError(f"an array claims {count[0]} items, and the limit is {_MOST_ITEMS}")
+        _check_count("an array", count[0], "items", _MOST_ITEMS)
         if kind == gguf.GGUFValueType.ARRAY:
             raise ValueError("a key is an array of arrays")
         if kind == gguf.GGUFValueType.STRING:
@@ -146,7 +160,7 @@ def _map_one(path: Path) -> GgufFile:
         raise ValueError(f"{path} is truncated or damaged, or is no GGUF file: {error}") from None
     fields = [each for each in reader.fields.values() if not each.name.startswith("GGUF.")]
     keys = {each.name: _value(each) for each in fields}
-    return GgufFile(path, keys, {each.name: _tensor(each) for each in reader.tensors})
+    return GgufFile(path, keys, {each.name: _tensor(each) for each in reader.tensors}, [str(path)])
 
 
 def file_names(name: str) -> list[str]:
@@ -188,6 +202,7 @@ def map_file(path: Path) -> GgufFile:
         for name in first.tensors.keys() & file.tensors.keys():
             raise ValueError(f"{file.path} has the tensor {name}, which an earlier file has too")
         first.tensors.update(file.tensors)
+        first.mapped.extend(file.mapped)
     if str(total := first.keys.get("split.tensors.count")) != str(len(first.tensors)):
         raise ValueError(
             f"the split.tensors.count of {first.path} is {total}, "

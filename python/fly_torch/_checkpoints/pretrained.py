@@ -123,7 +123,6 @@ def load(source: str, gguf_file: str | None, repack: bool, options: Options) -> 
         **options,
     )
     refuse_missing(report["missing_keys"])
-    checkpoint.finish(model)
     model.config.name_or_path = model.name_or_path = source
     if model.can_generate() and not is_gguf and options.get("generation_config") is None:
         _read_generation_config(model, Folder(source, hub))

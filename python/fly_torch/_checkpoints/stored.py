@@ -4,7 +4,7 @@ import collections
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -302,4 +302,3 @@ class Checkpoint(Layers):
         transforms = get_model_conversion_mapping(skeleton, key_mapping)
         super().__init__(skeleton, tensors, own_names, transforms)
         self.config = config
-        self.finish: Callable[[Any], None] = lambda _model: None

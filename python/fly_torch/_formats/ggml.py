@@ -249,6 +249,15 @@ def _decode(decode_block: Callable[[Tensor], Tensor], size: int, blocks: Tensor)
     return decode_block(split_last(blocks, size, "bytes")).flatten(-2)
 
 
+def _decode_nvfp4(blocks: Tensor, scale: Tensor | None = None) -> Tensor:
+    """A file may have a further scale for the whole weight, or for each expert."""
+    weight = _decode(_nvfp4, 36, blocks)
+    if scale is None:
+        return weight
+    expect("scale", scale, torch.float32, shape=weight.shape[:-2] or (1,))
+    return weight * scale.view(*weight.shape[:-2], 1, 1)
+
+
 _ENCODES = {_q4_0: _encode_q4_0, _q8_0: _encode_q8_0}
 
 
@@ -266,7 +275,8 @@ FORMATS = (
     | _named("gguf", {_q2_k: 84, _q3_k: 110, _q4_k: 144, _q5_k: 176, _q6_k: 210})
     | _named("gguf", {_iq4_nl: 18, _iq4_xs: 136})
     | _named("fly.gguf", {_iq1_s: 50, _iq1_m: 56, _iq2_xxs: 66, _iq2_xs: 74, _iq2_s: 82})
-    | _named("fly.gguf", {_iq3_xxs: 98, _iq3_s: 110, _tq1_0: 54, _tq2_0: 66, _nvfp4: 36})
+    | _named("fly.gguf", {_iq3_xxs: 98, _iq3_s: 110, _tq1_0: 54, _tq2_0: 66})
+    | {"fly.gguf_nvfp4": Format(_decode_nvfp4)}
 )
 # By the name of the type in a file.
 FORMAT_OF_TYPE = {name.partition("_")[2].upper(): name for name in FORMATS}

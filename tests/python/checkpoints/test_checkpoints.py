@@ -252,8 +252,3 @@ def test_a_bad_gguf_file_is_named(tmp_path):
     del model.model.layers[1].mlp.up_proj
     with pytest.raises(ValueError, match=r"blk\.1\.ffn_up\.weight is missing"):
         fly_torch.from_pretrained(writers.gguf_file(model, tmp_path))
-    model = small_llama(hidden_size=256, intermediate_size=256, num_attention_heads=8)
-    with pytest.raises(ValueError, match="type TQ1_0, which is not supported"):
-        fly_torch.from_pretrained(
-            writers.gguf_file(model, tmp_path, writers.gguf.GGMLQuantizationType.TQ1_0)
-        )

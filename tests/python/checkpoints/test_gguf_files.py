@@ -87,8 +87,8 @@ DAMAGE = {
     "magic": (b"GGUF", 0, "I", 7, "no GGUF file"),
     "version": (b"GGUF", 4, "I", 9, "version 9"),
     "big-endian": (b"GGUF", 4, ">I", 3, "big-endian"),
-    "tensors": (b"GGUF", 8, "Q", 2**60, "damaged"),
-    "keys": (b"GGUF", 16, "Q", 2**60, "damaged"),
+    "tensors": (b"GGUF", 8, "Q", 2**60, r"claims \d+ tensors"),
+    "keys": (b"GGUF", 16, "Q", 2**60, r"claims \d+ keys"),
     "length of a key": (b"words", -8, "Q", 2**63, "header asks for"),
     "type of a key": (b"words", 5, "I", 99, "not a valid GGUFValueType"),
     "arrays in an array": (b"words", 9, "I", 9, "array of arrays"),
@@ -126,7 +126,7 @@ def test_a_damaged_header_is_refused_in_little_memory(case, tmp_path):
     assert peak_of(refuse) < 1 << 20
 
 
-@pytest.mark.parametrize("counts", [(2**60, 0), (0, 2**60)])
+@pytest.mark.parametrize("counts", [(2**19, 0), (0, 2**16)])
 def test_a_large_file_of_zeros_is_not_walked(counts, tmp_path):
     with open(tmp_path / "model.gguf", "wb") as file:
         file.write(struct.pack("<4sIQQ", b"GGUF", 3, *counts))
