@@ -14,6 +14,7 @@ Settings = dict[str, Any]
 _SOFTMAX, _SIGMOID = 1, 2
 _QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias")
 _MLP_BIASES = ("ffn_gate.bias", "ffn_up.bias", "ffn_down.bias")
+_OPTIONAL = {"full_attention_interval": 4, "nextn_predict_layers": 0, "feed_forward_length": None}
 
 
 def _head(keys: Keys) -> int:
@@ -341,9 +342,8 @@ class _Metadata(Mapping[str, Any]):
             if not isinstance(sections := keys.get(name), list) or len(sections) not in (3, 4):
                 raise keys.refusal(name, "four integers")
             return sections
-        defaults = dict(full_attention_interval=4, nextn_predict_layers=0, feed_forward_length=None)
-        if name in defaults:
-            return keys.size(name, 0, least=0) or defaults[name]
+        if name in _OPTIONAL:
+            return keys.size(name, 0, least=0) or _OPTIONAL[name]
         return keys.size(name)
 
     def __iter__(self) -> Iterator[str]:
