@@ -26,6 +26,7 @@ bench: build
 	python benchmarks/experts.py
 	python benchmarks/loading.py
 	python benchmarks/models.py
+	python benchmarks/soak.py
 
 lint: build
 	scripts/install-system-packages lint

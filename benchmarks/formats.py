@@ -65,7 +65,7 @@ def _nested_nf4(n: int, k: int) -> list[Tensor]:
     return [codes, _bytes(len(absmax)), book, *nested]
 
 
-def _gguf(format: str, n: int, k: int) -> list[Tensor]:
+def random_gguf(format: str, n: int, k: int) -> list[Tensor]:
     """Wherever a scale lies, these bits keep it finite and not subnormal."""
     kind = gguf.GGMLQuantizationType[format.partition("_")[2].upper()]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -85,7 +85,9 @@ CASES = {
     "gptq_act_order": Case("gptq_int4", _act_order, torch.float16),
     "awq": Case("awq", _awq, torch.float16),
     "bitnet": Case("bitnet", lambda n, k: [_bytes(n // 4, k), _scales(1, dtype=torch.bfloat16)]),
-    **{name: Case(name, functools.partial(_gguf, name)) for name in FORMATS if "gguf" in name},
+    **{
+        name: Case(name, functools.partial(random_gguf, name)) for name in FORMATS if "gguf" in name
+    },
 }
 CASES |= {
     f"{name}+repack": CASES[name]._replace(repack=True)

@@ -1,7 +1,5 @@
-"""Whole models: tokens a second, peak memory and compile time, packed and not.
-
-A GPU runs Llama-3-8B's shapes with random weights, and a CPU a small pretrained model.
-"""
+"""Whole models, packed and not: tokens a second, peak memory and compile time. `generate` is timed
+as a user calls it; the other phases time one call of the model under Inductor."""
 
 import argparse
 import contextlib
@@ -14,23 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import fly_torch
-import peers
+import generating
 import torch
 import transformers
+from llamas import describe, model_for
 from processes import alone, side_by_side
 from report import Row, Tables, main, print_table
-from torch import Tensor, nn
+from torch import Tensor
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_3_8B: dict[str, Any] = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
 VARIANTS = {"cuda": ["bf16", "tinygemm", "int4", "mxfp4"], "cpu": ["fp32", "bf16", "int4", "mxfp4"]}
 # The batch of each. Prefill takes one long prompt.
 PHASES = {"decode-1": 1, "decode-16": 16, "prefill": 1}
@@ -38,30 +27,6 @@ PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
 # All of a decode fits the cache.
 CACHE_TOKENS, PROMPT_TOKENS, STEPS, ROUNDS = 256, 64, 20, 9
 OVER_BF16_ON_GPU = {"decode-1": 1.8, "decode-16": 1.5, "prefill": 1 / 1.25}
-
-
-def random_llama(variant: str, layers: int) -> Any:
-    """Packed layer by layer, so that the whole is never in memory unpacked."""
-    config = transformers.LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config).bfloat16()
-    with torch.device("cuda"):
-        model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    for name in [name for name, each in model.named_modules() if hasattr(each, "weight")]:
-        layer: Any = model.get_submodule(name)
-        if variant == "tinygemm" and isinstance(layer, nn.Linear):
-            model.set_submodule(name, peers.TinygemmLinear(*layer.weight.shape))
-            continue
-        layer.to_empty(device="cuda").weight.data.normal_(mean=layer.weight.ndim == 1, std=0.02)
-        if variant != "bf16" and isinstance(layer, nn.Linear):
-            model.set_submodule(name, fly_torch.quantize_(nn.Sequential(layer), variant)[0])
-    return model.eval()
-
-
-def small_model(variant: str) -> Any:
-    dtype = torch.float32 if variant == "fp32" else torch.bfloat16
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=dtype)
-    return model if variant in ("fp32", "bf16") else fly_torch.quantize_(model, variant)
 
 
 def seconds(work: Callable[[], Tensor], calls: int) -> float:
@@ -75,9 +40,7 @@ def seconds(work: Callable[[], Tensor], calls: int) -> float:
 @torch.no_grad()
 def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -> Row:
     os.environ.update(FLY_TORCH_CACHE=f"{folder}/fly", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    model = small_model(variant) if device == "cpu" else random_llama(variant, options.layers)
+    model = model_for(device, variant, options.layers)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
 
@@ -126,15 +89,14 @@ def missed(device: str, phase: str, rows: dict[str, Row], variant: str, row: Row
 
 
 def measure(device: str, options: Any) -> Tables:
-    model = (
-        SMALL_MODEL
-        if device == "cpu"
-        else f"Llama-3-8B's shapes, {options.layers} layers, random weights"
-    )
+    model = describe(device, options.layers)
     # A shared CPU's speed drifts by more than the variants differ, so they must take turns.
     take_turns = options.together or device == "cpu"
     tables: Tables = {}
     for phase in options.phases:
+        if phase == "generate":
+            tables |= generating.measure(device, options)
+            continue
         title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
         rows = tables[title] = {}
         for variants in [VARIANTS[device]] if take_turns else zip(VARIANTS[device]):
@@ -149,7 +111,8 @@ def measure(device: str, options: Any) -> Tables:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--phases", nargs="+", choices=PHASES, default=list(PHASES))
+    phases = ["generate", *PHASES]
+    parser.add_argument("--phases", nargs="+", choices=phases, default=phases)
     parser.add_argument("--layers", type=int, default=32, help="of the GPU's model")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
     parser.add_argument(

@@ -110,6 +110,7 @@ def main() -> None:
     print(f"\n{QUESTION}")
     generate("bfloat16", model.to(device, torch.bfloat16))
     generate("Q4_0", fly_torch.quantize_(model, "gguf_q4_0"))
+    generate("Q4_0 after compile_", fly_torch.compile_(model))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fly_torch._checkpoints.quantizer import FlyConfig
     from fly_torch._formats import register_format
     from fly_torch._frontend.packages import compile_and_package
+    from fly_torch._integrations.compiling import compile_
     from fly_torch._nn.layers import PackedLinear
     from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
     from fly_torch._nn.quantizing import quantize_
@@ -27,6 +28,7 @@ __all__ = [
     "Kernel",
     "PackedLinear",
     "RowwiseParallel",
+    "compile_",
     "compile_and_package",
     "explain",
     "from_pretrained",
@@ -41,6 +43,7 @@ _MODULES = {
     "FlyConfig": "_checkpoints.quantizer",
     "PackedLinear": "_nn.layers",
     "RowwiseParallel": "_nn.parallel",
+    "compile_": "_integrations.compiling",
     "compile_and_package": "_frontend.packages",
     "explain": "_tools.explain",
     "from_pretrained": "_checkpoints",

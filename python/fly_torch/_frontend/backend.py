@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
 
 from fly_torch import _C, _formats, _native
+from fly_torch._frontend.attention import group_queries
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
 from fly_torch._frontend.updates import mark_writable
 
@@ -133,6 +134,7 @@ def compile_graph(
     **compile_options: Any,
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
+    group_queries(module)
     patches = with_our_pass(patches, strict, record)
     # AOTAutograd's cache is asked before our pass, and knows a user's format by its name alone.
     # Inductor's is asked after, when the graph holds the format's decode.

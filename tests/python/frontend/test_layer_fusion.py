@@ -1,4 +1,4 @@
-"""What shares a launch with the products of a small batch: norms, rotations, writes and residuals."""
+"""What joins the products of a small batch: norms, rotations, writes and residuals."""
 
 import fly_torch
 import pytest

@@ -76,9 +76,8 @@ def test_accumulators_are_bounded():
 
     x, weights = torch.randn(4, 128).bfloat16(), [make(64, 128, "cpu") for _ in range(5)]
     report = fly_torch.explain(total, x, weights)
-    accumulators = [
-        each.mlir.split("epilogue")[1].split("\n")[1].count("f32") for each in report.kernels
-    ]
+    epilogues = [rest for each in report.kernels for rest in each.mlir.split("epilogue")[1:]]
+    accumulators = [each.split("\n")[1].count("f32") for each in epilogues]
     assert sorted(accumulators) == [1, 4]
 
 

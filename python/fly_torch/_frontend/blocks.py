@@ -1,0 +1,64 @@
+"""Compiles the `forward` of modules so that like ones share the result."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fly_torch._frontend.backend import backend
+
+# Kinds of layer, formats, adapters and batches of one or more all multiply.
+_MAX_VARIANTS = 128
+_serials = itertools.count()
+
+
+class UntraceableError(Exception):
+    """Nothing of the block has run."""
+
+
+def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def let_vary(tensor: torch.Tensor, *dims: int) -> None:
+    """Other sizes of these dimensions will compile nothing, unless they are 1."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def compile_module(module: nn.Module) -> None:
+    module.compile(backend=backend)
+
+
+class BlockCompiler:
+    """For the blocks of one model, each as a whole graph."""
+
+    def __init__(self) -> None:
+        # Dynamo keeps graphs by code object, and the sizes that it has seen vary by name.
+        code = _forward.__code__.replace(co_name=f"block_{next(_serials)}")
+        function = types.FunctionType(code, globals())
+        self._compiled: Callable[..., Any] = torch.compile(
+            function, backend=backend, fullgraph=True
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCompiler, ()
+
+    @staticmethod
+    def settings() -> contextlib.AbstractContextManager[Any]:
+        """To be in force around `run`."""
+        patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
+            recompile_limit=_MAX_VARIANTS, skip_nnmodule_hook_guards=False
+        )
+        return patch
+
+    def run(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        errors = torch._dynamo.exc
+        try:
+            return self._compiled(block, args, kwargs)
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            raise UntraceableError(str(error).strip().splitlines()[0]) from error

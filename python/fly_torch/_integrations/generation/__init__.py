@@ -1,0 +1,59 @@
+"""A fast `generate` that is still transformers' own: its loop, its prefill and its cache. Only the
+calls of `forward` for one new token are ours."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+
+from fly_torch._integrations.generation.steps import Generation, Shared
+
+_generation: ContextVar[Generation | None] = ContextVar("generation", default=None)
+
+
+def _generate(shared: Shared, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _generation.set(Generation(shared))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _generation.reset(token)
+
+
+def _current(shared: Shared) -> Generation | None:
+    generation = None if torch.compiler.is_compiling() else _generation.get()
+    return generation if generation and generation.shared is shared else None
+
+
+def _forward(shared: Shared, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    generation = None if args else _current(shared)
+    return generation.forward(original, kwargs) if generation else original(*args, **kwargs)
+
+
+def _block(shared: Shared, original: Any, *args: Any, **kwargs: Any) -> Any:
+    generation = _current(shared)
+    return generation.block(original, args, kwargs) if generation else original(*args, **kwargs)
+
+
+def _route(module: nn.Module, name: str, through: Callable[..., Any], shared: Shared) -> None:
+    # Unlike a closure, this is copied and pickled with its module.
+    original = getattr(module, name)
+    routed: Any = functools.partial(through, shared, original)
+    # transformers reads the signature.
+    routed.__wrapped__ = original
+    setattr(module, name, routed)
+
+
+def speed_up_generate(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    if "_fly_generation" in vars(model):
+        return
+    shared = vars(model)["_fly_generation"] = Shared(model)
+    _route(model, "generate", _generate, shared)
+    _route(model, "forward", _forward, shared)
+    for block in blocks:
+        if "forward" in vars(block):
+            shared.say(f"another library has replaced the forward of a {type(block).__name__}")
+        else:
+            _route(block, "forward", _block, shared)

@@ -1,0 +1,223 @@
+"""The calls of a model's `forward` in one `generate`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+
+from fly_torch._frontend.blocks import BlockCompiler, UntraceableError, let_vary
+from fly_torch._integrations.generation import caches, replay
+
+Inputs = dict[str, Any]
+
+
+class Shared:
+    """What lasts from one generation of a model to the next."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.compiler = BlockCompiler()
+        self.untraceable: set[type] = set()
+        self.can_record = True
+        self._said: set[str] = set()
+
+    def say(self, reason: str) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            name = type(self.model).__name__
+            warnings.warn(f"{name} does not generate at full speed: {reason}", stacklevel=2)
+
+
+def _obstacle_in(model: Any, inputs: Inputs, cache: Any) -> str | None:
+    if cache is None:
+        return "it is called with no cache"
+    if type(cache) is not DynamicCache:
+        return f"its cache is {type(cache).__name__}, not DynamicCache"
+    if not model._can_compile_fullgraph:
+        return "transformers does not promise that it works with a cache of fixed size"
+    if model.config._attn_implementation not in ("sdpa", "eager"):
+        return f"its attention is {model.config._attn_implementation!r}, not 'sdpa' or 'eager'"
+    if model.training:
+        return "it is in training mode"
+    for name, value in inputs.items():
+        if name.startswith("output_") and value:
+            return f"{name} is on"
+        if value is not cache and not isinstance(value, Tensor | int | float | str | None):
+            return f"its input {name} is a {type(value).__name__}"
+    mask = inputs.get("attention_mask")
+    if mask is not None and mask.shape[1:] != (cache.get_seq_length() + 1,):
+        return "its attention_mask is not one value for each token"
+    return None
+
+
+def _signature(inputs: Inputs) -> Inputs:
+    return {
+        name: (value.shape[: 1 if name == "attention_mask" else None], value.dtype)
+        if isinstance(value, Tensor)
+        else value
+        for name, value in inputs.items()
+    }
+
+
+class _Step:
+    """Copies of a call's inputs that stay where they are, and keep their sizes."""
+
+    def __init__(self, inputs: Inputs, cache: Any) -> None:
+        self.signature = _signature(inputs)
+        self.cache = caches.FixedCache(cache)
+        self.batch = len(inputs["input_ids"])
+        self.calls = 0
+        self.replay: replay.Replay | None = None
+        self.inputs = {
+            name: torch.empty_like(value) if isinstance(value, Tensor) else value
+            for name, value in inputs.items()
+        } | {name: self.cache.static for name, value in inputs.items() if value is cache}
+        if (mask := inputs.get("attention_mask")) is not None:
+            self.inputs["attention_mask"] = mask.new_zeros(len(mask), self.cache.capacity)
+
+    def take(self, inputs: Inputs) -> None:
+        for name, value in inputs.items():
+            if name == "attention_mask" and value is not None:
+                self.inputs[name][:, : value.shape[1]] = value
+            elif isinstance(value, Tensor):
+                self.inputs[name].copy_(value)
+
+
+class Generation:
+    def __init__(self, shared: Shared) -> None:
+        self.shared = shared
+        self._is_prefilled = False
+        # The layers of the cache that each block has been seen to write.
+        self._written: dict[nn.Module, set[int]] = defaultdict(set)
+        self._watched: Any = None
+        self._step: _Step | None = None
+        self._is_stepping = False
+        self._masks: dict[Tensor, Tensor] = {}
+
+    def forward(self, original: Callable[..., Any], inputs: Inputs) -> Any:
+        cache = next((each for each in inputs.values() if isinstance(each, Cache)), None)
+        tokens = inputs.get("input_ids")
+        if not self._is_prefilled:
+            self._is_prefilled, self._watched = True, cache
+            try:
+                return original(**inputs)
+            finally:
+                self._watched = None
+        reason = _obstacle_in(self.shared.model, inputs, cache)
+        if cache is not None and (tokens is None or tokens.shape[1:] != (1,)):
+            return original(**inputs)
+        if reason is None and not self._fits(inputs, cache):
+            self._step = None
+            reason = caches.obstacle_in(cache)
+        if reason:
+            self.shared.say(reason)
+            return original(**inputs)
+        # One kind of tensor, whichever mode the caller is in, or the blocks would compile for each.
+        with torch.inference_mode(False), torch.no_grad():
+            return self._take_step(original, inputs, cache)
+
+    def _fits(self, inputs: Inputs, cache: Any) -> bool:
+        step = self._step
+        return (
+            step is not None
+            and step.signature == _signature(inputs)
+            and cache.get_seq_length() < step.cache.capacity
+        )
+
+    def _take_step(self, original: Callable[..., Any], inputs: Inputs, cache: Any) -> Any:
+        step = self._step = self._step or _Step(inputs, cache)
+        length = cache.get_seq_length()
+        step.take(inputs)
+        step.cache.take_from(cache, length)
+
+        def work() -> Any:
+            self._is_stepping = True
+            try:
+                with BlockCompiler.settings():
+                    return original(**step.inputs)
+            finally:
+                self._is_stepping = False
+                self._masks.clear()
+
+        # The first call compiles and loads the kernels.
+        if step.calls == 1 and inputs["input_ids"].is_cuda:
+            step.replay = self._record(work, inputs["input_ids"].device)
+        step.calls += 1
+        outputs = (step.replay or work)()
+        step.cache.lend_to(cache, length + 1)
+
+        def give_back(value: Any) -> Any:
+            if isinstance(value, Tensor) and step.replay:
+                return value.clone()
+            return cache if value is step.cache.static else value
+
+        return type(outputs)(**{name: give_back(value) for name, value in outputs.items()})
+
+    def _record(self, work: Callable[[], Any], device: torch.device) -> replay.Replay | None:
+        reason = replay.obstacle_in(self.shared.model)
+        if reason is None and self.shared.can_record:
+            try:
+                return replay.Replay(work, device)
+            except RuntimeError as error:
+                self.shared.can_record = False
+                reason = f"its step cannot be recorded as a graph: {str(error).splitlines()[0]}"
+        if reason:
+            self.shared.say(reason)
+        return None
+
+    def block(self, original: Any, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        block = original.__self__
+        if self._watched is not None:
+            return self._watch(block, lambda: original(*args, **kwargs))
+        if self._step and self._is_stepping and type(block) not in self.shared.untraceable:
+            try:
+                return self.shared.compiler.run(block, *self._arguments_for(block, args, kwargs))
+            except UntraceableError as error:
+                self.shared.untraceable.add(type(block))
+                self.shared.say(f"a {type(block).__name__} cannot be compiled: {error}")
+        return original(*args, **kwargs)
+
+    def _watch(self, block: nn.Module, work: Callable[[], Any]) -> Any:
+        def states() -> list[Any]:
+            return [getattr(each, "keys", None) for each in getattr(self._watched, "layers", ())]
+
+        before = dict(enumerate(states()))
+        result = work()
+        self._written[block] |= {
+            at for at, keys in enumerate(states()) if keys is not before.get(at)
+        }
+        return result
+
+    def _arguments_for(self, block: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        step, written = self._step, self._written[block]
+        assert step is not None
+        if len(written) != 1:
+            raise UntraceableError(f"it writes {len(written)} layers of the cache, not one")
+        slot = step.cache.slots[min(written)]
+
+        # A list or a dict stays the same object, as the block may add to it.
+        def prepare(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(prepare, value))
+            if not isinstance(value, Tensor):
+                return slot if value is step.cache.static else value
+            if value.ndim == 4 and value.shape[1:] == (1, 1, step.cache.capacity):
+                value = self._additive(value, slot.dtype)
+                let_vary(value, 3)
+            if value.shape[:1] == (step.batch,):
+                let_vary(value, 0)
+            return value
+
+        return prepare(args), {name: prepare(value) for name, value in kwargs.items()}
+
+    def _additive(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
+        """Attention would convert a mask of truth values again in every layer."""
+        if mask.dtype != torch.bool or self.shared.model.config._attn_implementation != "sdpa":
+            return mask
+        if mask not in self._masks:
+            self._masks[mask] = mask.to(dtype).log()
+        return self._masks[mask]

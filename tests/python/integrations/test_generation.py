@@ -1,0 +1,251 @@
+"""`compile_` on models that generate. The reference is the same model's own `generate`."""
+
+import copy
+import io
+import warnings
+from collections import Counter
+
+import fly_torch
+import peft
+import pytest
+import torch
+import transformers
+from fly_torch import _C
+from fly_torch._frontend.trace import trace
+from fly_torch._integrations.generation import caches
+from support.architectures import CLASSES, small_model
+from support.targets import DEVICES, runner_for
+from torch._dynamo.utils import counters
+
+pytestmark = pytest.mark.filterwarnings("error:.*at full speed")
+LAYERS = 3
+
+
+def tiny(kind="llama", device="cpu", **settings):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=96,
+        hidden_size=128,
+        intermediate_size=256,
+        head_dim=32,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=LAYERS,
+        **{"pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.2, **settings},
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return fly_torch.quantize_(model, "gguf_q4_0", embeddings=True).to(device)
+
+
+def prompt(length, batch=1, device="cpu"):
+    """Each row has more padding than the last."""
+    mask = torch.arange(length) >= torch.arange(batch)[:, None]
+    ids = torch.randint(1, 96, mask.shape) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
+
+
+def generate(model, inputs, **options):
+    torch.manual_seed(1)
+    options = {"max_new_tokens": 6, "output_logits": True, "do_sample": False} | options
+    return model.generate(**inputs, return_dict_in_generate=True, **options)
+
+
+def assert_alike(actual, expected):
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-3, rtol=2e-3)
+
+
+def pair(*args, **settings):
+    plain = tiny(*args, **settings)
+    return fly_torch.compile_(copy.deepcopy(plain)), plain
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def launches_in_a_step(model, inputs):
+    counts = []
+
+    def count(ids, scores):
+        counts.append(_C.launch_count())
+        return scores
+
+    generate(model, inputs, logits_processor=[count])
+    return counts[-1] - counts[-2]
+
+
+class Streamer(list):
+    put = list.append
+
+    def end(self):
+        self.append(None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_graph_serves_every_layer_and_length_and_way_of_generating(device, monkeypatch):
+    monkeypatch.setattr(caches, "GROWTH", 8)
+    (fast, plain), before = pair("llama", device), graphs()
+
+    def check(inputs, **options):
+        assert_alike(generate(fast, inputs, **options), generate(plain, inputs, **options))
+
+    check(prompt(5, 1, device))
+    check(prompt(1, 1, device), do_sample=True, top_k=5)
+    with torch.inference_mode():
+        check(
+            prompt(21, 1, device),
+            stopping_criteria=[lambda ids, _: ids[:, 0] * 0 + ids.shape[1] > 23],
+        )
+
+    streamer, inputs = Streamer(), prompt(4, 1, device)
+    first = generate(fast, inputs, streamer=streamer)
+    assert [int(each) for each in streamer[1:-1]] == first.sequences[0, 4:].tolist()
+    name, cache = next((k, v) for k, v in first.items() if isinstance(v, transformers.Cache))
+    assert type(cache) is transformers.DynamicCache
+    assert cache.get_seq_length() == 9
+    more = {"input_ids": torch.cat([first.sequences, inputs["input_ids"]], dim=1)}
+    assert_alike(generate(fast, more, **{name: cache}), generate(plain, more))
+    assert graphs() == before + 1
+
+    check(prompt(6, 3, device))
+    check(prompt(9, 2, device), num_beams=2)
+    assert graphs() == before + 2
+    if device == "cpu":
+        # Four kernels for a layer's seven products, besides the embedding and the head.
+        assert launches_in_a_step(plain, inputs) >= 7 * LAYERS
+        assert launches_in_a_step(fast, inputs) == 4 * LAYERS + 2
+
+
+@pytest.mark.parametrize(("kind", "ours"), [("llama", 4), ("qwen3", 5), ("gemma3_text", 7)])
+def test_a_layer_is_at_most_eight_launches(kind, ours):
+    model, steps, launches = tiny(kind).bfloat16(), [], Counter()
+
+    def run_block(block, args, kwargs):
+        steps.append(lambda: type(block).forward(block, *args, **kwargs))
+        return steps[-1]()
+
+    def run_kernel(call):
+        for target in ("cpu", "gfx942"):
+            launches[target] += len(_C.sources_of(call.description, target, call.example()).kernels)
+        return runner_for("gfx942")(call)
+
+    fly_torch.compile_(model)._fly_generation.compiler.run = run_block
+    generate(model, prompt(1), max_new_tokens=2)
+    with torch.no_grad():
+        result, fallbacks = trace(steps[0], (), run_kernel)
+        expected = steps[0]().float()
+    assert (result - expected).norm() < 0.03 * expected.norm()
+    assert launches == {"cpu": ours, "gfx942": ours}
+    assert ["attention" in each.op for each in fallbacks] == [True], fallbacks
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_sliding_windows(device):
+    layers = ["sliding_attention", "full_attention", "sliding_attention"]
+    fast, plain = pair("gemma3_text", device, sliding_window=4, layer_types=layers)
+    for inputs, beams in ((prompt(2, 1, device), 1), (prompt(9, 2, device), 2)):
+        assert_alike(*(generate(each, inputs, num_beams=beams) for each in (fast, plain)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_adapter_can_be_switched_off(device):
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    plain, inputs = peft.get_peft_model(tiny("llama", device), config).eval(), prompt(5, 1, device)
+    fast = fly_torch.compile_(copy.deepcopy(plain))
+    adapted = generate(fast, inputs)
+    assert_alike(adapted, generate(plain, inputs))
+    with fast.disable_adapter(), plain.disable_adapter():
+        base = generate(fast, inputs)
+        assert_alike(base, generate(plain, inputs))
+    assert not torch.allclose(base.logits[-1], adapted.logits[-1], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"use_cache": False}, "no cache"),
+        ({"output_hidden_states": True}, "output_hidden_states is on"),
+        ({"cache_implementation": "static"}, "StaticCache"),
+    ],
+)
+def test_what_cannot_be_fast_is_right_and_says_why_once(options, reason):
+    (fast, plain), inputs = pair(), prompt(4)
+    with pytest.warns(UserWarning, match=reason) as said:
+        results = [generate(fast, inputs, **options) for _ in range(2)]
+    assert sum(reason in str(each.message) for each in said) == 1
+    assert_alike(results[1], generate(plain, inputs, **options))
+
+
+def test_a_layer_that_cannot_be_traced_still_runs():
+    (fast, plain), inputs, seen = pair(), prompt(4), []
+
+    def hook(*_):
+        torch._dynamo.graph_break()
+        seen.append(True)
+
+    fast.model.layers[0].mlp.register_forward_hook(hook)
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer cannot be compiled"):
+        assert_alike(generate(fast, inputs), generate(plain, inputs))
+    assert len(seen) == 6
+
+
+def test_the_model_is_otherwise_as_it_was():
+    (fast, plain), inputs, file = pair(), prompt(4), io.BytesIO()
+    assert fly_torch.compile_(fast) is fast
+    assert list(fast.state_dict()) == list(plain.state_dict())
+    torch.save(fast, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(fast), torch.load(file, weights_only=False)):
+        assert torch.equal(twin(**inputs).logits, plain(**inputs).logits)
+        twin.model.norm.weight.data.zero_()
+        assert not generate(twin, inputs, max_new_tokens=1).logits[0].any()
+
+
+def test_any_module_compiles_its_like_blocks_once():
+    class Stack(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = torch.nn.ModuleList(Block() for _ in range(LAYERS))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return x
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = torch.nn.Linear(128, 128), torch.nn.Linear(128, 128)
+
+        def forward(self, x):
+            return x + self.gate(x).relu() * self.up(x)
+
+    model, x, before = fly_torch.quantize_(Stack(), "int4"), torch.randn(2, 128), graphs()
+    with torch.no_grad():
+        expected = model(x)
+        assert fly_torch.compile_(model) is model
+        launches = _C.launch_count()
+        torch.testing.assert_close(model(x), expected, atol=1e-4, rtol=1e-4)
+    assert (graphs() - before, _C.launch_count() - launches) == (1, LAYERS)
+
+
+def test_what_is_no_module_is_refused():
+    with pytest.raises(TypeError, match="Module, not a function"):
+        fly_torch.compile_(lambda x: x)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [each for each in CLASSES if each.endswith("ForCausalLM")])
+def test_every_architecture_generates_as_before(name):
+    plain, _ = small_model(name) or pytest.skip("it cannot be built small")
+    inputs = prompt(7, 2)
+    try:
+        expected = generate(plain, inputs)
+    except Exception:
+        pytest.skip("it does not generate")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert_alike(generate(fly_torch.compile_(plain), inputs), expected)
