@@ -8,7 +8,7 @@ from typing import Any
 
 import fly_torch
 import torch
-from models import small_model
+from llamas import small_model
 from processes import side_by_side
 from report import Row, Tables, main, print_table
 
