@@ -25,6 +25,7 @@ _SIZES = {
     r".*vocab_size.*": _VOCABULARY,
     r"(qk_(nope|rope)_head_dim|rotary_dim)": 16,
     r".*(head_dim|head_size|dim_head|kv_channels)|d_kv|d_head": 32,
+    r"index_topk": 16,
     r".*(_heads?|_head_count)(_\w+)?|n_?heads?": 2,
     r".*(per_tok|top_?k|moe_k)": 2,
     r".*(n_groups?|topk_group|shared_experts?)": 1,
@@ -35,28 +36,48 @@ _SIZES = {
     r".*(state_size|d_state|chunk_size)": 16,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
 }
+# For settings that have no default, though the model needs one.
+_ABSENT = {
+    "head_dim": 32,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "vocab_size": _VOCABULARY,
+    "vocabulary_map": {"<image>": 255},
+    "default_language": "en_XX",
+}
 # Some heads' sizes must add up to a width.
 _RECIPES = [
     {"layers": 2},
     {"layers": 4},
     {"layers": 2, "heads": 4},
-    {"layers": 4, "wide": True},
-    {"layers": 48},
+    {"layers": 8},
+    {"layers": 2, "wide": 2},
+    {"layers": 4, "wide": 4},
+    {"layers": 2, "fill": True},
+    {"layers": 48, "fill": True},
 ]
 
 
-def _shrunk(fields, layers, heads=2, wide=False):
+def _shrunk(fields, layers, heads=2, wide=1, fill=False):
     fields = dict(fields)
     counts = [it for key, it in fields.items() if re.fullmatch(_LAYERS, key) and type(it) is int]
     for key, value in fields.items():
         most = next((it for name, it in _SIZES.items() if re.fullmatch(name, str(key))), None)
-        if isinstance(value, dict) and all(isinstance(each, str) for each in value):
-            fields[key] = _shrunk(value, layers, heads, wide)
+        if fill and value is None:
+            fields[key] = _ABSENT.get(key)
+        elif key == "mamba_d_head":
+            fields[key] = "auto"
+        elif key == "per_layer_config" and value:
+            fields[key] = {at: it for at, it in value.items() if int(at) < layers}
+        elif isinstance(value, dict) and all(isinstance(each, str) for each in value):
+            fields[key] = _shrunk(value, layers, heads, wide, fill)
         elif isinstance(value, list) and len(value) in counts and len(value) > layers:
             # A layer of another kind is kept, if there is one.
             other = next((each for each in value if each != value[0]), value[0])
             fields[key] = [*value[: layers - 1], other]
-        elif key == "mrope_section" and not wide:
+        elif key == "mrope_section" and wide == 1:
             fields[key] = [16 - 5 * (len(value) - 1)] + [5] * (len(value) - 1)
         elif key == "depths" and isinstance(value, list):
             fields[key] = [1 if type(each) is int else each for each in value]
@@ -71,21 +92,27 @@ def _shrunk(fields, layers, heads=2, wide=False):
         elif re.fullmatch(_LAYERS, key):
             fields[key] = min(value, layers)
         elif most and "head" in key:
-            fields[key] = min(value, heads if most == 2 else most * (4 if wide else 1))
+            fields[key] = min(value, heads if most == 2 else most * wide)
         elif most:
-            fields[key] = min(value, most * (4 if wide and most in (64, 128) else 1))
+            fields[key] = min(value, most * (wide if most in (64, 128) else 1))
     return fields
 
 
+def _image(config):
+    config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    size = getattr(config, "image_size", None) or 64
+    size = (size, size) if isinstance(size, int) else size
+    return torch.randn(1, getattr(config, "num_channels", 3), *size)
+
+
 def _inputs(model):
-    config, takes = model.config, inspect.signature(model.forward).parameters
-    if "input_ids" not in takes:
-        size = getattr(getattr(config, "vision_config", config), "image_size", None) or 64
-        size = (size, size) if isinstance(size, int) else size
-        return {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *size)}
-    ids = torch.arange(3, 11)[None]
-    inputs = {"input_ids": ids} | ({"use_cache": False} if "use_cache" in takes else {})
-    return inputs | ({"decoder_input_ids": ids} if "decoder_input_ids" in takes else {})
+    """Text alone, wherever the model takes that."""
+    takes, ids = inspect.signature(model.forward).parameters, torch.arange(3, 11)[None]
+    inputs = {key: ids for key in takes if key.endswith("input_ids")}
+    pixels = takes.get("pixel_values")
+    if "input_ids" not in takes or (pixels and pixels.default is pixels.empty):
+        inputs["pixel_values"] = _image(model.config)
+    return inputs | ({"use_cache": False} if "use_cache" in takes else {})
 
 
 @torch.no_grad()

@@ -220,9 +220,12 @@ class Layers:
             copied: list[Tensor] = []
             for name in names:
                 experts = self._experts.pop(name)
-                copied += [part for each in experts.values() for part in each.parts]
-                self.layers |= stack(name, self._in_order(name, experts))
-                pages.release(copied, self.files)
+                stacked = stack(name, self._in_order(name, experts))
+                self.layers |= stacked
+                # Experts that stay apart keep their pages, which a reader may have written to.
+                if name in stacked:
+                    copied += [part for each in experts.values() for part in each.parts]
+                    pages.release(copied, self.files)
         self.tie_absent()
         if self._decoded:
             warnings.warn(
