@@ -61,6 +61,19 @@ def check_weights_present(stored: Layers) -> None:
     )
 
 
+def find_quantised(stored: Layers) -> str | None:
+    """A tensor that no dense layer has."""
+    for key, tensor in stored.tensors.items():
+        layer, _, ending = key.rpartition(".")
+        if stored.names.route(key):
+            is_narrow = tensor.element_size() < 2 or not tensor.is_floating_point()
+            if is_narrow and (place := stored.places.find(key)) and place.names:
+                return key
+        elif ending != "bias" and (place := stored.places.find(layer)) and place.names:
+            return key
+    return None
+
+
 def refuse_missing(keys: list[str]) -> None:
     if keys:
         raise ValueError(f"the checkpoint lacks the tensors {some(keys)}")

@@ -119,7 +119,7 @@ def read_config(source: Any, hub: dict[str, Any], options: dict[str, Any]) -> An
     """Takes the options that set the config out of `options`."""
     if (stored := read_stored(source, hub)) is None:
         raise FileNotFoundError(f"{source} has no config.json")
-    kept = {"dtype", "torch_dtype", "trust_remote_code"}
+    kept = {"config", "dtype", "quantization_config", "torch_dtype", "trust_remote_code"}
     given = {key: options.pop(key) for key in options.keys() - kept}
     # transformers reads a config only from a file, and only from plain UTF-8.
     with tempfile.TemporaryDirectory() as folder:

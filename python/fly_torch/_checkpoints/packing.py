@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fly_torch._checkpoints import pages
+from fly_torch._checkpoints.accounting import find_quantised
 from fly_torch._checkpoints.loading import Loading
 from fly_torch._checkpoints.safetensors_files import same_bits
 from fly_torch._checkpoints.stored import Layers
@@ -14,24 +15,14 @@ from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.quantizing import choose
 
 
-def _refuse_quantised(stored: Layers) -> None:
-    """transformers skips a method that it does not know, and would drop its scales."""
-    for key, tensor in stored.tensors.items():
-        layer, _, ending = key.rpartition(".")
-        if stored.names.route(key):
-            is_odd = tensor.element_size() < 2 and stored.places.find(key)
-        else:
-            is_odd = ending != "bias" and stored.places.find(layer)
-        if is_odd:
+class Packing(Loading):
+    def __init__(self, model: Any, stored: Layers, settings: Any) -> None:
+        # transformers skips a method that it does not know, and would drop its scales.
+        if key := find_quantised(stored):
             raise ValueError(
                 f"{key} belongs to a layer that is quantised already: load this checkpoint with "
                 "fly_torch.from_pretrained, and with no quantization_config"
             )
-
-
-class Packing(Loading):
-    def __init__(self, model: Any, stored: Layers, settings: Any) -> None:
-        _refuse_quantised(stored)
         stored.tensors.clear()
         choice = choose(model, settings.format, settings.skip, settings.embeddings)
         choice.warn()

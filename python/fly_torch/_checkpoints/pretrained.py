@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
+from transformers.utils import is_peft_available
 from transformers.utils.hub import cached_file
 
 from fly_torch._checkpoints import configs, gguf_files, gguf_models, saved, schemes
-from fly_torch._checkpoints.accounting import check_tensors, refuse_missing
+from fly_torch._checkpoints.accounting import check_tensors, find_quantised, refuse_missing
 from fly_torch._checkpoints.errors import NotPacked
 from fly_torch._checkpoints.quantizer import FlyConfig, is_ours
 from fly_torch._checkpoints.repacking import repack_all
@@ -42,20 +43,25 @@ def _read_gguf(source: str, name: str | None, hub: Options, options: Options) ->
     return checkpoint
 
 
-def _read_safetensors(source: str, hub: Options, options: Options) -> Checkpoint:
-    folder = Folder(source, hub)
+def _read_safetensors(folder: Folder, options: Options) -> Checkpoint:
+    source, hub = folder.source, folder.hub
     given = None if options.get("config") is None else _given_config(hub, options)
     stored = folder.read_json("config.json") or (given.to_dict() if given else None)
     if stored is None:
         raise FileNotFoundError(f"{source} has no config.json")
     # The user's config may correct the file's settings, but need not repeat them.
-    has_own = getattr(given, "quantization_config", None) and not is_ours(given.quantization_config)  # type: ignore[union-attr]
+    own = getattr(given, "quantization_config", None)
+    has_own = own and not is_ours(own)
     settings = configs.find_settings(given.to_dict() if given and has_own else stored, folder)
     files = folder.weights(configs.file_names(stored, settings, options.pop("variant", None)))
     metadata: dict[str, str] = {}
     tensors = map_tensors(files, metadata, folder.homes)
     configs.check_depth(stored, len(tensors))
     config = configs.without_settings(given or configs.read_config(source, hub, options))
+    extra = filter(None, map(folder.find, getattr(type(config), "extra_files", ())))
+    tensors |= map_tensors(each for each in extra if each not in files)
+    if options.get("disable_mmap"):
+        tensors = {key: each.clone() for key, each in tensors.items()}
 
     # What `quantize_` made had no settings at first.
     ours = FlyConfig.from_dict(settings) if not settings or is_ours(settings) else None
@@ -69,9 +75,12 @@ def _read_safetensors(source: str, hub: Options, options: Options) -> Checkpoint
     else:
         saved.read_layers(ours, checkpoint)
     if len(tensors) == count and not checkpoint.layers:
-        checkpoint.complete()
-        if any(key.endswith((".part0", "weight_scale", ".qweight")) for key in tensors):
-            check_tensors(checkpoint)
+        if key := find_quantised(checkpoint):
+            raise ValueError(
+                f"{key} belongs to a quantised layer, but the config of {source} has "
+                + (f"the method {settings.get('quant_method')}" if settings else "no settings")
+                + ": correct its quantization_config"
+            )
         raise NotPacked(
             f"{source} has no packed layer in {settings.get('quant_method', 'any format')}: load "
             "a plain model with transformers, and `quantization_config=fly_torch.FlyConfig(...)`"
@@ -87,43 +96,43 @@ def _read_generation_config(model: Any, folder: Folder) -> None:
         warnings.warn(f"generating with the model's defaults: {error}", stacklevel=4)
 
 
-def load(source: str, gguf_file: str | None, repack: bool, options: Options) -> Any:
-    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    if (packing := options.pop("quantization_config", None)) is not None:
-        if not is_ours(packing):
-            raise ValueError(f"expected quantization_config to be a FlyConfig, but got {packing!r}")
-        config = options.pop("config", None) or configs.read_config(source, hub, options)
-        return model_class(config).from_pretrained(
-            source,
-            config=config,
-            quantization_config=packing,
-            **hub,
-            **options | {"use_safetensors": True},
-        )
+def _pack_dense(source: str, hub: Options, options: Options) -> Any:
+    if not is_ours(settings := options.pop("quantization_config")):
+        raise ValueError(f"expected quantization_config to be a FlyConfig, but got {settings!r}")
+    is_given = options.get("config") is not None
+    config = _given_config(hub, options) if is_given else configs.read_config(source, hub, options)
+    options |= {"config": config, "quantization_config": settings, "use_safetensors": True}
+    return model_class(config).from_pretrained(source, **hub, **options)
 
-    wants_report = options.pop("output_loading_info", False)
-    if is_gguf := gguf_file or source.endswith(".gguf"):
-        checkpoint = _read_gguf(source, gguf_file, hub, options)
-    else:
-        checkpoint = _read_safetensors(source, hub, options)
-    options.pop("config", None)
+
+def _make_model(checkpoint: Checkpoint, repack: bool, options: Options) -> tuple[Any, Options]:
     checkpoint.complete()
     check_tensors(checkpoint, options.get("ignore_mismatched_sizes", False))
     if repack:
         repack_all(checkpoint.layers)
-
     settings = FlyConfig.from_dict({})
     settings._checkpoint = checkpoint
+    options = options | {"config": checkpoint.config, "quantization_config": settings}
     model, report = type(checkpoint.skeleton).from_pretrained(
-        None,
-        config=checkpoint.config,
-        state_dict=checkpoint.tensors,
-        quantization_config=settings,
-        output_loading_info=True,
-        **options,
+        None, state_dict=checkpoint.tensors, **options | {"output_loading_info": True}
     )
     refuse_missing(report["missing_keys"])
+    return model, report
+
+
+def load(source: str, gguf_file: str | None, repack: bool, options: Options) -> Any:
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    if options.get("quantization_config") is not None:
+        return _pack_dense(source, hub, options)
+    if gguf_file or source.endswith(".gguf"):
+        model, report = _make_model(_read_gguf(source, gguf_file, hub, options), repack, options)
+    else:
+        folder = Folder(source, hub)
+        model, report = _make_model(_read_safetensors(folder, options), repack, options)
+        if model.can_generate() and options.get("generation_config") is None:
+            _read_generation_config(model, folder)
+        # As transformers does.
+        if is_peft_available() and folder.find("adapter_config.json"):
+            model.load_adapter(source, options.get("adapter_name"), adapter_kwargs=hub)
     model.config.name_or_path = model.name_or_path = source
-    if model.can_generate() and not is_gguf and options.get("generation_config") is None:
-        _read_generation_config(model, Folder(source, hub))
-    return (model, report) if wants_report else model
+    return (model, report) if options.get("output_loading_info") else model

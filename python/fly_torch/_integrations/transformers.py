@@ -13,7 +13,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
-from fly_torch._checkpoints.quantizer import NEEDS_IMPORT, FlyConfig, is_ours
+from fly_torch._checkpoints.quantizer import NEEDS_IMPORT, FlyConfig, FlyQuantizer, is_ours
 from fly_torch._checkpoints.scaled import is_divided
 from fly_torch._nn.packed import RECORD, Packed
 
@@ -69,6 +69,11 @@ def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(self, "_hf_peft_config_loaded", False) or not (packed or is_ours(settings)):
         return _save_pretrained(self, *args, **kwargs)
 
+    if packed and not isinstance(getattr(self, "hf_quantizer", None), FlyQuantizer | None):
+        raise ValueError(
+            f"this model has packed layers and those of {type(self.hf_quantizer).__name__}, and no "
+            "checkpoint can have both: load it with fly_torch.from_pretrained before you pack it"
+        )
     call = inspect.signature(_save_pretrained).bind(self, *args, **kwargs)
     # A model whose adapters were merged may be dense again.
     if packed or divided:
