@@ -122,6 +122,19 @@ def logits_of(model, inputs):
     return model(**inputs)[0]
 
 
+@torch.no_grad()
+def image_features(model):
+    """Text alone does not run a vision tower."""
+    torch.manual_seed(0)
+    size = getattr(model.config.vision_config, "patch_size", None)
+    if "image_grid_thw" in inspect.signature(model.get_image_features).parameters:
+        frames = getattr(model.config.vision_config, "temporal_patch_size", 1)
+        inputs = torch.randn(16, 3 * frames * size**2), torch.tensor([[1, 4, 4]])
+    else:
+        inputs = (_image(model.config),)
+    return model.get_image_features(*inputs).pooler_output[0]
+
+
 def _candidates(kind):
     default = transformers.AutoConfig.for_model(CLASSES[kind.__name__])
     if not isinstance(default, kind.config_class):

@@ -12,6 +12,8 @@ ops = torch.ops.fly
 _BITS = {"awq": 4, "int4": 4, "int8": 8} | {
     f"{name}_int{bits}": bits for name in ("gptq", "gptq_v2") for bits in (2, 3, 4, 8)
 }
+# Experts are rearranged in batches of about this many words, which bounds the memory that it takes.
+_BATCH = 1 << 18
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -31,18 +33,22 @@ def _sorting(g_idx: Tensor, groups: int) -> Tensor | None:
     return order.int() if torch.equal(found, torch.arange(groups).repeat_interleave(size)) else None
 
 
+def _along_rows(words: Tensor, format: str, order: Tensor | None) -> Tensor:
+    rows, bits = words.mT if format.startswith("gptq_") else words, _BITS[format]
+    if format == "awq":
+        rows = _words(awq_columns(ops.unpack(words, bits)).mT, bits)
+    return rows if order is None else _words(ops.unpack(rows, bits).index_select(1, order), bits)
+
+
 def _repacked(layer: PackedLinear) -> PackedLinear:
     """The layer with its codes along its rows, and each group's columns together. It takes over the
     old one's memory."""
     format, (words, *others), shape = layer.format, layer.parts, layer._shape
     is_gptq, bits = format.startswith("gptq_"), _BITS[format]
-    if words.dtype != torch.int32 or len(shape) != 2 or any(size * bits % 32 for size in shape):
+    if words.dtype != torch.int32 or any(size * bits % 32 for size in shape[-2:]):
         return layer
 
-    rows = words.mT if is_gptq else words
-    if format == "awq":
-        rows = _words(awq_columns(ops.unpack(words, bits)).mT, bits)
-    g_idx = [others.pop()] if len(others) > 1 and others[-1].ndim == 1 else []
+    g_idx = [others.pop()] if len(others) > 1 and others[-1].ndim < len(shape) else []
     # There is no format of 2 or 3 bits with codes along the rows.
     if (is_gptq or format == "awq") and bits in (4, 8):
         zeros = ops.unpack(others[0], bits)
@@ -53,12 +59,16 @@ def _repacked(layer: PackedLinear) -> PackedLinear:
         format, is_gptq = f"int{bits}", False
 
     groups = len(others[1]) if is_gptq else others[0].numel() // shape[0]
-    order = _sorting(g_idx[0], groups) if g_idx and groups else None
+    # Experts would each need an order of their own.
+    order = _sorting(g_idx[0], groups) if g_idx and groups and len(shape) == 2 else None
     if order is not None:
-        rows, g_idx = _words(ops.unpack(rows, bits).index_select(1, order), bits), []
+        g_idx = []
     elif format == layer.format:
         return layer
-    words = _in_place_of(words, rows.mT if is_gptq else rows)
+    for batch in [words] if len(shape) == 2 else words.split(-(-_BATCH // words[0].numel())):
+        rows = _along_rows(batch, layer.format, order)
+        new = _in_place_of(batch, rows.mT if is_gptq else rows)
+    words = words.view(*shape[:-2], *new.shape[-2:])
     return PackedLinear([words, *others, *g_idx], format, layer.bias, shape, order)
 
 

@@ -22,6 +22,7 @@ from fly_torch._formats import find_format
 from fly_torch._formats.format import Share, describe
 from fly_torch._nn.experts import stack
 from fly_torch._nn.layers import PackedLinear
+from fly_torch._nn.obstacles import rewritten_layers
 from fly_torch._nn.slots import Slot, find_slot, place, tie, tied_slots
 
 # What a model computes for itself, and the parts of a model that only training or drafting runs.
@@ -38,6 +39,12 @@ _UNUSED = (
 def _decoded(layer: PackedLinear) -> Tensor:
     weight: Tensor = layer.float().weight
     return weight
+
+
+def _warn_of_decoded(names: list[str]) -> None:
+    if names:
+        message = f"no packed layer can stand for {some(names)}: decoded to dense weights"
+        warnings.warn(message, stacklevel=3)
 
 
 def _chunks(layer: PackedLinear, count: int) -> list[PackedLinear]:
@@ -227,11 +234,7 @@ class Layers:
                     copied += [part for each in experts.values() for part in each.parts]
                     pages.release(copied, self.files)
         self.tie_absent()
-        if self._decoded:
-            warnings.warn(
-                f"no packed layer can stand for {some(self._decoded)}: decoded to dense weights",
-                stacklevel=2,
-            )
+        _warn_of_decoded(self._decoded)
         if self._foreign:
             warnings.warn(
                 f"{type(self.skeleton).__name__} has no part for {some(self._foreign)}: left out",
@@ -289,6 +292,11 @@ class Layers:
             tie(model, name, source)
         for name, scales in self.divisors.items():
             divide_output(model.get_submodule(name), scales)
+        rewritten = rewritten_layers(model)
+        _warn_of_decoded([name for name in self.layers if model.get_submodule(name) in rewritten])
+        for layer in rewritten:
+            if isinstance(layer, PackedLinear):
+                layer.unpack_()
 
 
 class Checkpoint(Layers):

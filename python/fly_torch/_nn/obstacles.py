@@ -65,6 +65,18 @@ def _names_weight(hook: Any) -> bool:
     return code is not None and "weight" in code.co_names
 
 
+def rewritten_layers(model: nn.Module) -> set[nn.Module]:
+    """RWKV divides these weights in place whenever it stops training."""
+    owners: Any = (each for each in model.modules() if hasattr(type(each), "_rescale_layers"))
+    return {
+        layer
+        for owner in owners
+        if owner.config.rescale_every > 0
+        for block in owner.blocks[owner.config.rescale_every :]
+        for layer in (*block.attention.output.modules(), *block.feed_forward.value.modules())
+    }
+
+
 def obstacle(module: nn.Module, slot: Slot, weight: Tensor, format: str) -> str | None:
     """`weight` lies as the slot's shape says."""
     if is_traceable_wrapper_subclass(weight):

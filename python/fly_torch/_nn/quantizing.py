@@ -14,7 +14,7 @@ from fly_torch import _formats
 from fly_torch._nn.experts import pieces_of
 from fly_torch._nn.heirs import settled
 from fly_torch._nn.layers import PackedLinear
-from fly_torch._nn.obstacles import obstacle
+from fly_torch._nn.obstacles import obstacle, rewritten_layers
 from fly_torch._nn.older_states import accept_missing_extras, accept_packed_keys, was_packed
 from fly_torch._nn.packed import Packed
 from fly_torch._nn.slots import Slot, find_slot, joined, place, slots, tie, tied_slots
@@ -109,7 +109,7 @@ def choose(
         _formats.encode(format, torch.empty(0))
     all_slots, modules = slots(model), dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped([*modules, *all_slots], [skip] if isinstance(skip, str) else list(skip))
-    adapters = _adapters(modules)
+    adapters, rewritten = _adapters(modules), rewritten_layers(model)
     # By each parameter, its keys. A slot's are taken out.
     others = collections.defaultdict(list)
     for key, parameter in model.named_parameters(remove_duplicate=False):
@@ -128,6 +128,7 @@ def choose(
             continue
         if not names[0].startswith(adapters):
             reason = f"it is also {min(sharers)}" if sharers else None
+            reason = "its model writes to it" if module in rewritten else reason
             if not (reason := reason or _reason(model, group, format, embeddings)):
                 choice.groups.append(names)
                 continue

@@ -1,6 +1,8 @@
 """Each architecture that transformers builds small is packed, saved and loaded, and read under its
 published names."""
 
+import contextlib
+import inspect
 import json
 import re
 
@@ -8,9 +10,12 @@ import fly_torch
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from fly_torch import _C
 from fly_torch._nn.packed import Packed
-from support.architectures import CLASSES, logits_of, small_model
+from support.architectures import CLASSES, image_features, logits_of, small_model
+from support.folders import IDS, read_tensors
+from support.twins import packed_and_twin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(stay dense|decoded to dense)")
 
@@ -36,14 +41,14 @@ def assert_close(actual, expected):
     assert (actual - expected).norm() <= 1e-3 * expected.norm()
 
 
-def quantise_files(folder, model):
+def quantise_files(folder, model, names=LINEAR):
     """Leaves compressed-tensors' int8 in `folder`, and the decoded weights in a folder in it."""
     dense, packed = safetensors.torch.load((folder / "model.safetensors").read_bytes()), {}
     inputs_first = {
         name.rpartition(".")[2] for name, it in model.named_modules() if hasattr(it, "nf")
     }
     for key, weight in dense.items():
-        if weight.ndim != 2 or not LINEAR.search(key):
+        if weight.ndim != 2 or not names.search(key):
             packed[key] = weight
             continue
         rows = weight.T if key.split(".")[-2] in inputs_first else weight
@@ -70,7 +75,7 @@ def quantise_files(folder, model):
     "name",
     [each if each in SLICE else pytest.param(each, marks=pytest.mark.long) for each in CLASSES],
 )
-def test_architecture(name, tmp_path):
+def test_architecture(name, tmp_path, record_property):
     dense, saved = tmp_path / "dense", tmp_path / "saved"
     try:
         model, inputs = small_model(name)
@@ -81,7 +86,10 @@ def test_architecture(name, tmp_path):
         assert name not in SLICE
         pytest.skip("transformers does not build, run and reload it small")
 
-    before = logits_of(model, inputs)
+    before, features = logits_of(model, inputs), None
+    with contextlib.suppress(Exception):
+        features = image_features(model)
+    record_property("sees an image", features is not None)
     fly_torch.quantize_(model, FORMAT, embeddings=True)
     if not any(isinstance(each, Packed) for each in model.modules()):
         pytest.skip("it has no layer to pack")
@@ -89,6 +97,8 @@ def test_architecture(name, tmp_path):
     expected = logits_of(model, inputs)
     assert _C.launch_count() > launches
     assert (expected - before).norm() < 0.3 * before.norm()
+    if features is not None:
+        assert (image_features(model) - features).norm() <= 0.3 * features.norm()
     model.save_pretrained(saved)
     settings = fly_torch.FlyConfig(FORMAT, embeddings=True)
     for again in (
@@ -102,3 +112,32 @@ def test_architecture(name, tmp_path):
     if quantise_files(dense, model):
         twin = kind.from_pretrained(dense / "decoded")
         assert_close(logits_of(fly_torch.from_pretrained(dense), inputs), logits_of(twin, inputs))
+
+
+@pytest.mark.parametrize(
+    "name", ["Gemma3ForConditionalGeneration", "GPTNeoXForCausalLM", "ViTForImageClassification"]
+)
+def test_the_first_release_saved_layers_under_their_published_names(name, tmp_path):
+    model, inputs = small_model(name)
+    fly_torch.quantize_(model, FORMAT)
+    inspect.unwrap(type(model).save_pretrained)(model, tmp_path)
+    assert read_tensors(tmp_path / "model.safetensors").keys() - model.state_dict().keys()
+    again = fly_torch.from_pretrained(tmp_path)
+    assert_same_state(again, model)
+    assert torch.equal(logits_of(again, inputs), logits_of(model, inputs))
+
+
+def test_weights_that_the_model_writes_to_are_dense(tmp_path):
+    sizes = {"attention_hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3}
+    config = transformers.RwkvConfig(vocab_size=64, hidden_size=64, rescale_every=1, **sizes)
+    dense, inputs = transformers.RwkvForCausalLM(config).eval(), {"input_ids": IDS}
+    dense.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="blocks.2.attention.output.*its model writes to it"):
+        model, twin = packed_and_twin(dense, FORMAT)
+    assert_close(logits_of(model, inputs), logits_of(twin, inputs))
+    quantise_files(tmp_path, dense, re.compile(r"(output|value)\.weight$"))
+    with pytest.warns(UserWarning, match="blocks.2.attention.output.*decoded to dense"):
+        model = fly_torch.from_pretrained(tmp_path)
+    assert isinstance(model.rwkv.blocks[0].attention.output, Packed)
+    twin = type(dense).from_pretrained(tmp_path / "decoded")
+    assert_close(logits_of(model, inputs), logits_of(twin, inputs))

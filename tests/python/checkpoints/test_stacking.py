@@ -6,12 +6,14 @@ import fly_torch
 import pytest
 import safetensors.torch
 import torch
-from fly_torch._checkpoints import pages
+from fly_torch._checkpoints import pages, repacking
 from fly_torch._checkpoints.safetensors_files import map_tensors
+from fly_torch._nn.experts import stack
 from fly_torch._nn.packed import Packed
 from fly_torch._nn.slots import slots
 from support import packers
 from support.folders import assert_logits, dense_model
+from support.formats import random_parts
 from support.packers import SCHEMES
 
 ROUTING = {"num_experts_per_tok": 2, "num_hidden_layers": 1}
@@ -74,6 +76,22 @@ def test_gpt_oss_with_its_experts_one_by_one(name, scheme, tmp_path):
             layer = f"{parent}.{name.format(expert=expert, projection=projection)}"
             stored.tensors |= {layer + end: it for end, it in (parts | {".bias": bias}).items()}
     assert_loads_packed(stored, tmp_path, r"\.experts")
+
+
+@pytest.mark.parametrize(
+    ("stored", "format"),
+    [("awq", "int4"), ("gptq_int4", "int4"), ("gptq_v2_int8", "int8"), ("gptq_int3", "gptq_int3")],
+)
+def test_stacked_experts_are_repacked(stored, format, monkeypatch):
+    experts = [random_parts(stored, 32, 256, tame=True) for _ in range(5)]
+    for parts in experts if "int4" in stored else ():
+        parts.append(torch.randperm(256).int() // 64)
+    layers = stack("proj", [fly_torch.PackedLinear(parts, stored) for parts in experts])
+    weight = layers["proj"].weight
+    monkeypatch.setattr(repacking, "_BATCH", 2 * experts[0][0].numel())
+    repacking.repack_all(layers)
+    assert layers["proj"].format == format
+    assert torch.equal(layers["proj"].weight, weight)
 
 
 def test_an_expert_that_was_left_dense(tmp_path):
