@@ -23,6 +23,7 @@ from fly_torch._formats.format import Share, describe
 from fly_torch._nn.experts import stack
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.obstacles import rewritten_layers
+from fly_torch._nn.packed import DENSE
 from fly_torch._nn.slots import Slot, find_slot, place, tie, tied_slots
 
 # What a model computes for itself, and the parts of a model that only training or drafting runs.
@@ -110,6 +111,11 @@ class Layers:
         if is_foreign:
             self._foreign.add(stored)
         return is_foreign
+
+    def _adds_zero(self, stored: str) -> bool:
+        layer, _, ending = stored.rpartition(".")
+        is_extra = ending == "bias" and not self.names.route(stored) and self.places.find(layer)
+        return bool(is_extra and not self.tensors[stored].float().any())
 
     def _is_outside(self, name: str) -> bool:
         module = self.skeleton
@@ -218,7 +224,7 @@ class Layers:
 
     def complete(self) -> None:
         """Once all layers have been added."""
-        for key in [key for key in self.tensors if self.is_unused(key)]:
+        for key in [key for key in self.tensors if self.is_unused(key) or self._adds_zero(key)]:
             del self.tensors[key]
         if self._experts:
             self._add_dense_experts()
@@ -272,7 +278,7 @@ class Layers:
             found = self.places.find(stored)
             is_expert = found is not None and found.expert is not None
             if found and is_expert and (found.key in packed or not self.names.route(key)):
-                self.add(stored, "fly.dense", [self.tensors.pop(key)])
+                self.add(stored, DENSE, [self.tensors.pop(key)])
 
     def _in_order(self, name: str, experts: dict[int, PackedLinear]) -> list[PackedLinear]:
         count = self.slot(name).shape[0]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share
 from fly_torch._nn.layers import PackedLinear
-from fly_torch._nn.packed import layout_of
+from fly_torch._nn.packed import DENSE, layout_of
 
 # The rows that share one reading of an expert. Every product is still fused at the largest.
 _TILE_ROWS = (64, 16, 4)
@@ -28,13 +28,24 @@ class Experts(nn.Module):
 
     def _project(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
         projection = getattr(self, name)
-        if isinstance(projection, PackedLinear):
+        if not isinstance(projection, PackedLinear) or "_hf_hook" not in projection.__dict__:
+            return self._product(name, projection, x, ids)
+        # accelerate fetches an offloaded layer's tensors when it is called, and this one is not.
+        hook: Any = projection._hf_hook
+        hook.pre_forward(projection)
+        return hook.post_forward(projection, self._product(name, projection, x, ids))  # type: ignore[no-any-return]
+
+    def _product(self, name: str, projection: Any, x: Tensor, ids: Tensor) -> Tensor:
+        if isinstance(projection, PackedLinear) and projection.format != DENSE:
             return _gathered(projection, x, ids)
         rows = x if x.ndim > ids.ndim else x[:, None].expand(*ids.shape, -1)
         if isinstance(projection, nn.ModuleList):
             return _one_by_one(projection, rows, ids)
-        weights = (projection if self.is_transposed else projection.mT)[ids]
-        bias = getattr(self, f"{name}_bias", None)
+        if isinstance(projection, PackedLinear):
+            weights, bias = projection.parts[0].mT[ids].to(x.dtype), projection.bias
+        else:
+            weights = (projection if self.is_transposed else projection.mT)[ids]
+            bias = getattr(self, f"{name}_bias", None)
         tiles = rows[..., None, :] if rows.ndim < weights.ndim else rows
         result: Tensor = (
             tiles @ weights if bias is None else tiles @ weights + bias[ids][..., None, :]

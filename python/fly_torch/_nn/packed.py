@@ -18,6 +18,8 @@ from fly_torch._ops.checks import weight_shape
 # Stored layers must open in every later release: raise this with any change, and migrate.
 _VERSION = 1
 RECORD = "packing"
+# With nothing to decode, its products are torch's own.
+DENSE = "fly.dense"
 _LINEAR, _FORWARD_LINEAR = torch.ops.fly.linear.default, torch.ops.fly._forward_linear.default._op
 _OPTIONAL = ("_transposed", "_takes_dense")
 
@@ -154,6 +156,8 @@ class Packed(nn.Module):
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         x, bias = self._operands(x, bias)
+        if self.format == DENSE:
+            return nn.functional.linear(x, self.parts[0].to(x.dtype), bias)
         op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
         result: Tensor = op(x, self.parts, self.format, bias, self._shape)
         return result

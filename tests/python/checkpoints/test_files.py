@@ -230,7 +230,7 @@ def test_settings_may_lie_in_the_text_config(tmp_path):
 
 def _changed_tensor(tensors, choice):
     key = choice.choice(sorted(tensors))
-    tensor = tensors.pop(key)
+    tensor = tensors.pop(key).contiguous()
     changes = [
         {},
         {key: tensor[:-1]},

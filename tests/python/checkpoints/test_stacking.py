@@ -94,12 +94,13 @@ def test_stacked_experts_are_repacked(stored, format, monkeypatch):
     assert torch.equal(layers["proj"].weight, weight)
 
 
-def test_an_expert_that_was_left_dense(tmp_path):
+@pytest.mark.parametrize("left", [LAST, "up_proj", "down_proj"])
+def test_experts_that_were_left_dense(left, tmp_path):
     dense, scheme = dense_model("qwen3_moe", **MODELS["qwen3_moe"]), SCHEMES["awq"]
     stored = packers.stored(
-        dense, tmp_path, lambda key: is_expert(key) and LAST not in key and scheme
+        dense, tmp_path, lambda key: is_expert(key) and left not in key and scheme
     )
-    assert_loads_packed(stored, tmp_path, r"\.experts")
+    assert_loads_packed(stored, tmp_path, r"\.experts.gate_up")
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,8 @@ def test_a_new_head_stays_dense(tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
 def test_layers_may_be_offloaded(model_type, tmp_path):
     dense = dense_model(model_type, attention_bias=True, num_local_experts=4, num_experts_per_tok=2)
-    places = {"": "cpu", "model.layers.1": "disk"}
+    names = [f"model.{each}" for each in ("embed_tokens", "layers.0", "norm", "rotary_emb")]
+    places = dict.fromkeys([*names, "lm_head"], "cpu") | {"model.layers.1": "disk"}
     options = {"device_map": places, "offload_folder": tmp_path / "offloaded"}
     assert_logits(
         packed_on_loading(dense, tmp_path / "dense", "int4", **options),
@@ -111,6 +112,9 @@ def test_layers_may_be_offloaded(model_type, tmp_path):
     dense.save_pretrained(tmp_path / "saved")
     for load in fly_torch.from_pretrained, AutoModelForCausalLM.from_pretrained:
         assert_logits(load(tmp_path / "saved", **options), dense, 0)
+    model = fly_torch.from_pretrained(tmp_path / "saved", offload_buffers=True, **options)
+    assert_logits(model, dense, 0)
+    assert all(each.is_meta for each in model.model.layers[1].buffers())
 
 
 def test_a_device_map_counts_packed_bytes(saved, tmp_path):
