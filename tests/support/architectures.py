@@ -145,23 +145,28 @@ def _candidates(kind):
     yield default
 
 
+def _built(kind, config):
+    with torch.device("meta"):
+        skeleton = kind(copy.deepcopy(config))
+    if sum(it.numel() for it in (*skeleton.parameters(), *skeleton.buffers())) > _MOST_PARAMETERS:
+        raise ValueError("it is large")
+    model = kind(config).eval()
+    # Biases and gates that start as zeros would hide a tensor that went astray.
+    for each in model.parameters():
+        if each.is_floating_point():
+            each.data += 0.02 * torch.randn_like(each)
+    inputs = _inputs(model)
+    if not logits_of(model, inputs).isfinite().all():
+        raise ValueError("its logits are not finite")
+    return model, inputs
+
+
 def small_model(name):
-    """A model that runs and its inputs, or None if no recipe gives one."""
-    with contextlib.suppress(Exception):
-        kind = getattr(transformers, name)
-        for config in _candidates(kind):
-            with contextlib.suppress(Exception):
-                with torch.device("meta"):
-                    skeleton = kind(copy.deepcopy(config))
-                tensors = (*skeleton.parameters(), *skeleton.buffers())
-                if sum(each.numel() for each in tensors) > _MOST_PARAMETERS:
-                    continue
-                model = kind(config).eval()
-                # Biases and gates that start as zeros would hide a tensor that went astray.
-                for each in model.parameters():
-                    if each.is_floating_point():
-                        each.data += 0.02 * torch.randn_like(each)
-                inputs = _inputs(model)
-                if logits_of(model, inputs).isfinite().all():
-                    return model, inputs
-    return None
+    """A model that runs, and its inputs."""
+    kind, errors = getattr(transformers, name), []
+    for config in _candidates(kind):
+        try:
+            return _built(kind, config)
+        except Exception as error:
+            errors.append(f"{error!r:.150}")
+    raise ValueError("; ".join(dict.fromkeys(errors)))

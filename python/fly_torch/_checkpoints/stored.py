@@ -188,7 +188,7 @@ class Layers:
         if route and not (slot and slot.kind == "experts"):
             return None
         bias = self.tensors.pop(key, None)
-        if bias is None and slot:
+        if bias is None and slot and slot.kind == "experts":
             bias = self.tensors.pop(f"{stored}_bias", None)
         if bias is None:
             return None

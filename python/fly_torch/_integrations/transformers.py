@@ -7,11 +7,11 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
-from transformers.modeling_utils import PreTrainedModel
+from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
 from fly_torch._checkpoints.quantizer import NEEDS_IMPORT, FlyConfig, FlyQuantizer, is_ours
 from fly_torch._checkpoints.scaled import is_divided
@@ -110,5 +110,20 @@ def to_diff_dict(self: Any) -> dict[str, Any]:
     return fields
 
 
+def _or_of_a_layer(name: str, of_layer: Callable[[Packed], object]) -> None:
+    """transformers asks the first parameter. Where norms have no weights, none may be left."""
+    of_parameters = getattr(ModuleUtilsMixin, name).fget
+
+    def get(model: Any) -> object:
+        try:
+            return of_parameters(model)
+        except StopIteration:
+            return next(of_layer(each) for each in model.modules() if isinstance(each, Packed))
+
+    setattr(ModuleUtilsMixin, name, property(get, doc=of_parameters.__doc__))
+
+
+_or_of_a_layer("device", lambda layer: layer.parts[0].device)
+_or_of_a_layer("dtype", lambda layer: layer._dtype)
 PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
 PreTrainedConfig.to_diff_dict = to_diff_dict  # type: ignore[method-assign]

@@ -13,6 +13,7 @@ import torch
 import transformers
 from fly_torch import _C
 from fly_torch._nn.packed import Packed
+from fly_torch._nn.slots import slots
 from support.architectures import CLASSES, image_features, logits_of, small_model
 from support.folders import IDS, read_tensors
 from support.twins import packed_and_twin
@@ -24,6 +25,8 @@ SLICE = [
     *("BertForMaskedLM", "DeepseekV3ForCausalLM", "Gemma3ForConditionalGeneration"),
     *("GPT2LMHeadModel", "GPTNeoXForCausalLM", "MixtralForCausalLM", "NomicBertForMaskedLM"),
     *("Qwen2_5_VLForConditionalGeneration", "T5EncoderModel", "ViTForImageClassification"),
+    # The first has no parameter left, and the second has a `dense_bias` beside its `dense`.
+    *("OlmoForCausalLM", "GPTNeoXJapaneseForCausalLM"),
 ]
 LINEAR = re.compile(
     r"(_proj\w*|dense\w*|fc\d|\.w[123io]|qkv|query|key|value|\.[qkvo]|c_attn|c_fc|_linear)\.weight$"
@@ -39,6 +42,16 @@ def assert_same_state(model, other):
 
 def assert_close(actual, expected):
     assert (actual - expected).norm() <= 1e-3 * expected.norm()
+
+
+def round_weights(model):
+    """To values that the format holds, so that packing changes no result."""
+    for slot in slots(model).values():
+        if slot.shape[-1] % 32 == 0 and slot.weight in dict(model.named_parameters()):
+            weight = model.get_parameter(slot.weight).data
+            blocks = (weight.mT if slot.transposed else weight).unflatten(-1, (-1, 32))
+            scales = (blocks.abs().amax(-1, keepdim=True) / 127).half().float()
+            blocks.copy_((blocks / scales).round().clamp(-127, 127) * scales)
 
 
 def quantise_files(folder, model, names=LINEAR):
@@ -79,12 +92,13 @@ def test_architecture(name, tmp_path, record_property):
     dense, saved = tmp_path / "dense", tmp_path / "saved"
     try:
         model, inputs = small_model(name)
+        round_weights(model)
         model.save_pretrained(dense)
         kind = type(model)
         assert_close(logits_of(kind.from_pretrained(dense), inputs), logits_of(model, inputs))
-    except Exception:
+    except Exception as error:
         assert name not in SLICE
-        pytest.skip("transformers does not build, run and reload it small")
+        pytest.skip(f"transformers does not build, run and reload it small: {error!r:.400}")
 
     before, features = logits_of(model, inputs), None
     with contextlib.suppress(Exception):
@@ -96,9 +110,9 @@ def test_architecture(name, tmp_path, record_property):
     launches = _C.launch_count()
     expected = logits_of(model, inputs)
     assert _C.launch_count() > launches
-    assert (expected - before).norm() < 0.3 * before.norm()
+    assert_close(expected, before)
     if features is not None:
-        assert (image_features(model) - features).norm() <= 0.3 * features.norm()
+        assert_close(image_features(model), features)
     model.save_pretrained(saved)
     settings = fly_torch.FlyConfig(FORMAT, embeddings=True)
     for again in (
