@@ -349,6 +349,7 @@ SCHEMES = {
     "llm-awq": Scheme(
         awq(backend="llm-awq").settings, functools.partial(_awq_interleaved, ".scaled_zeros")
     ),
+    "awq by gptqmodel": awq(quant_method="gptq", method="gptq", version=None, format="gemm"),
     "awq by rows": awq(-1),
     "awq symmetric": awq(zero_point=False),
     "awq gemv": Scheme(awq(version="GEMV").settings, _awq_gemv),

@@ -28,8 +28,14 @@ def _gpt_oss(settings: Settings) -> Scheme:
     return Scheme(marks, lambda layer: ("mxfp4", [layer.take(each) for each in marks]))
 
 
+def _gptq(settings: Settings) -> Scheme:
+    """GPTQModel names the search as the method, whichever layout it then stores."""
+    is_awq = settings.raw("checkpoint_format|format") in awq.LAYOUTS
+    return awq.scheme(settings) if is_awq else gptq.scheme(settings)
+
+
 _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
-    "gptq": gptq.scheme,
+    "gptq": _gptq,
     "awq": awq.scheme,
     **dict.fromkeys(("auto-round", "intel/auto-round"), auto_round.scheme),
     "compressed-tensors": compressed_tensors.scheme,
@@ -38,7 +44,7 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
         ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), modelopt.scheme
     ),
     "quark": quark.scheme,
-    "bitsandbytes": bitsandbytes.scheme,
+    **dict.fromkeys(("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"), bitsandbytes.scheme),
     "bitnet": bitnet.scheme,
     "hqq": hqq.scheme,
     "torchao": torchao.scheme,

@@ -15,7 +15,7 @@ from fly_torch._formats.integer import awq_columns, int_format
 
 _FUSING = "do_fuse fuse_max_seq_len modules_to_fuse meta desc_act export"
 _STORED = (".qweight", ".qzeros", ".scales")
-_LAYOUTS = ("gemm", "gemv", "gemv_fast", "llm-awq")
+LAYOUTS = ("gemm", "gemv", "gemv_fast", "llm-awq")
 WIDTHS = range(4, 8)
 
 
@@ -119,8 +119,8 @@ def _kind(settings: Settings, usual: Awq) -> Awq:
 
 
 def scheme(settings: Settings) -> Scheme:
-    settings.choice("method", "awq", default="awq")
-    layout = settings.choice("version|format|checkpoint_format", *_LAYOUTS, default="gemm")
+    settings.choice("method", "awq", "gptq", default="awq")
+    layout = settings.choice("version|format|checkpoint_format", *LAYOUTS, default="gemm")
     if settings.get("backend", "").lower() == "llm-awq":
         layout = "llm-awq"
     # Quark's symmetric codes are signed. Other libraries' lie around a zero point of 8.

@@ -1,0 +1,107 @@
+"""Files from each library's own writer, against that library's weights and perplexity."""
+
+import importlib.util
+import math
+
+import fly_torch
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import libraries
+from support.formats import MODEL
+from support.kernels import run_python
+from support.targets import launches_during
+
+INSTALLED = ("bitsandbytes", "compressed_tensors", "torchao", "transformers")
+QUICK = ("bitsandbytes int8", "torchao int8", "transformers fp8")
+SIZES = {
+    "vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.05,
+    "moe_intermediate_size": 128, "num_experts": 3, "num_experts_per_tok": 2,
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def source(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    torch.manual_seed(0)
+    if request.param == "pretrained":
+        model = libraries.load(MODEL)
+    else:
+        config = transformers.AutoConfig.for_model(request.param, **SIZES)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
+def by_the_library(name, source, folder):
+    package = name.split()[0]
+    if package in INSTALLED:
+        libraries.record(name, source, folder)
+    elif importlib.util.find_spec(package):
+        # Importing these changes transformers. Some collect garbage after each layer.
+        script = f"""
+            import gc, {package}
+            from support.libraries import record
+            gc.freeze()
+            record{name, str(source), str(folder)}
+        """
+        # GPTQModel does not start with the one worker that it takes on two cores.
+        run_python(script, GPTQMODEL_CPU_WORKERS="2")
+    else:
+        pytest.skip(f"it needs {package}: pip install --group large-oracles")
+    return safetensors.torch.load_file(folder / "library.safetensors")
+
+
+def error_of(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def perplexity(logits, ids):
+    return math.exp(torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]))
+
+
+def cases():
+    for kind in ("llama", "pretrained"):
+        for name in libraries.WRITERS:
+            # Nothing is left of a model that was not trained for three values.
+            if kind == "llama" or "bitnet" not in name:
+                marks = [] if kind == "llama" and name in QUICK else [pytest.mark.long]
+                yield pytest.param(kind, name, marks=marks)
+
+
+@pytest.mark.parametrize(("source", "name"), [*cases()], indirect=["source"])
+@torch.no_grad()
+def test_logits_and_perplexity(source, name, tmp_path):
+    weights, ids = by_the_library(name, source, tmp_path), libraries.tokens(source)
+    own_logits, twin = weights.pop("logits"), libraries.load(source)
+    assert not twin.load_state_dict(weights, strict=False).unexpected_keys
+    model = fly_torch.from_pretrained(tmp_path / "packed", dtype=torch.float32)
+    logits, launches = launches_during(lambda: model(ids).logits, "")
+    error, ours, own = (
+        error_of(logits, twin(ids).logits),
+        *(perplexity(each, ids) for each in (logits, own_logits)),
+    )
+    print(f"\n{name}: logits off by {error:.0e}, perplexity {ours:.3f} and its own {own:.3f}")
+    assert launches >= len(weights) == 7 * twin.config.num_hidden_layers
+    # Some libraries round their weights to 16 bits.
+    assert error < 1e-2
+    assert ours == pytest.approx(own, rel=0.02)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["gptqmodel gptq", "auto_round 4", "modelopt nvfp4", "modelopt fp8", "transformers fp8"]
+)
+@pytest.mark.parametrize("source", ["qwen3_moe"], indirect=True)
+@torch.no_grad()
+def test_experts(source, name, tmp_path):
+    expected, ids = by_the_library(name, source, tmp_path)["logits"], libraries.tokens(source)
+    model = fly_torch.from_pretrained(tmp_path / "packed", dtype=torch.float32)
+    logits, launches = launches_during(lambda: model(ids).logits, "moe_linear")
+    assert launches >= 2
+    # Rounding may send a token to another expert.
+    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.quantile(0.95) < 1e-2

@@ -1,0 +1,200 @@
+"""Each library packs a dense checkpoint, saves it, and runs it, all by its own code.
+
+A writer takes the dense folder and a new one, and gives the model as its library loads it.
+"""
+
+import copy
+import functools
+import types
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import safetensors.torch
+import torch
+import transformers
+
+from support import writers
+
+
+def load(folder, **options):
+    usual = {"dtype": torch.float32, "device_map": "cpu"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **usual | options)
+
+
+def _through_transformers(settings, source, folder):
+    load(source, quantization_config=settings).save_pretrained(folder)
+    return load(folder)
+
+
+def _bitsandbytes(source, folder, **options):
+    return _through_transformers(transformers.BitsAndBytesConfig(**options), source, folder)
+
+
+def _torchao(name, source, folder):
+    from torchao import quantization
+
+    settings = transformers.TorchAoConfig(getattr(quantization, name)(version=2))
+    return _through_transformers(settings, source, folder)
+
+
+def _compressed_tensors(preset, source, folder):
+    writers.compressed_tensors(load(source), folder, preset)
+    return load(folder, quantization_config=transformers.CompressedTensorsConfig(dequantize=True))
+
+
+def _fp8(source, folder):
+    """Its quantiser asks for a GPU, but the step that packs a weight needs none."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    model = load(source)
+    size = 64 if model.config.hidden_size % 128 else 128
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(size, size))
+    step = Fp8Quantize(types.SimpleNamespace(quantization_config=settings))
+    state = {key: each for key, each in model.state_dict().items() if "_proj" in key}
+    parts = {key: step.convert({key: each}) for key, each in state.items()}
+    writers.save(model, folder, settings.to_dict(), parts)
+    return load(folder)
+
+
+def _bitnet(source, folder):
+    from transformers.integrations.bitnet import pack_weights
+
+    model, parts = load(source), {}
+    for name, layer in writers.linears(model).items():
+        factor = 1 / layer.weight.detach().abs().mean()
+        codes = pack_weights((layer.weight.detach() * factor).round().clamp(-1, 1))
+        parts[f"{name}.weight"] = {f"{name}.weight": codes, f"{name}.weight_scale": factor[None]}
+    writers.save(model, folder, transformers.BitNetQuantConfig().to_dict(), parts)
+    return load(folder)
+
+
+def _hqq(bits, axis, source, folder):
+    """transformers does not load what it saves, so this is the model that was saved."""
+    from hqq.core.quantize import BaseQuantizeConfig
+    from hqq.models.hf.base import AutoHQQHFModel
+
+    model, settings = load(source), BaseQuantizeConfig(bits, 64, axis=axis)
+    settings["weight_quant_params"]["optimize"] = False
+    AutoHQQHFModel.quantize_model(model, settings, torch.float32, "cpu")
+    model.config.quantization_config = transformers.HqqConfig(bits, 64, axis=axis).to_dict()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    AutoHQQHFModel.save_to_safetensors(model, str(folder))
+    return model
+
+
+def _gptqmodel(source, folder, **options):
+    from gptqmodel import GPTQModel
+    from gptqmodel.quantization.config import RTNConfig
+
+    settings = RTNConfig(group_size=64, sym=False, offload_to_disk=False, device="cpu", **options)
+    model = GPTQModel.load(str(source), settings, dtype=torch.float16)
+    model.quantize(None)
+    model.save(str(folder))
+    backend = "torch_awq" if options.get("format") == "gemm" else "torch"
+    model = GPTQModel.load(str(folder), backend=backend, device="cpu", dtype=torch.float16)
+    return model.model.float()
+
+
+def _auto_round(format, source, folder, **options):
+    from auto_round import AutoRound
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    rounder = AutoRound(load(source), tokenizer, iters=0, disable_opt_rtn=True, **options)
+    _, saved = rounder.quantize_and_save(str(folder / "saved"), format=format)
+    for path in Path(saved if isinstance(saved, str) else saved[0]).iterdir():
+        path.rename(folder / path.name)
+    return load(folder, quantization_config=transformers.AutoRoundConfig(backend="torch"))
+
+
+def _modelopt(name, source, folder):
+    """Only GPU servers load its files, so this is the dense model with what it decodes."""
+    # It marks one function for TorchScript, which newer releases of torch lack.
+    vars(torch.jit).setdefault("script", lambda function: function)
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    model, ids = load(source), tokens(source)[:, :16]
+    quantization.quantize(model, getattr(quantization, name), lambda it: it(ids))
+    export_hf_checkpoint(model, export_dir=folder)
+    state, stored = (
+        safetensors.torch.load_file(each / "model.safetensors") for each in (source, folder)
+    )
+    for key in [key for key in state if f"{key}_scale" in stored]:
+        codes, scale = stored[key], stored[f"{key}_scale"]
+        if "NVFP4" in name:
+            state[key] = NVFP4QTensor(state[key].shape, torch.float32, codes).dequantize(
+                scale=scale, double_scale=stored[f"{key}_scale_2"], block_sizes={-1: 16}
+            )
+        else:
+            state[key] = from_quantized_weight(codes, scale, "fp8", torch.float32)
+    config = transformers.AutoConfig.from_pretrained(source)
+    kind = getattr(transformers, config.architectures[0])
+    return kind.from_pretrained(None, config=config, state_dict=state)
+
+
+def _quark(scheme, mode, source, folder):
+    import quark.torch as library
+    from quark.torch.quantization.config.config import AWQConfig
+
+    model = load(source)
+    config = copy.deepcopy(library.LLMTemplate.get(model.config.model_type).get_config(scheme))
+    config.global_quant_config.input_tensors = None
+    quantizer = library.ModelQuantizer(config)
+    model = quantizer.freeze(quantizer.quantize_model(model))
+    if mode == "awq":
+        # Its exporter asks for the search, which only changes the dense weights beforehand.
+        model.quant_config.algo_config = [AWQConfig()]
+    library.export_safetensors(model, folder, custom_mode=mode)
+    return library.import_model_from_safetensors(load(source), str(folder))
+
+
+_by = functools.partial
+# By the name of the package that is needed.
+WRITERS = {
+    "bitsandbytes nf4": _by(
+        _bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    ),
+    "bitsandbytes int8": _by(_bitsandbytes, load_in_8bit=True),
+    "torchao int8": _by(_torchao, "Int8WeightOnlyConfig"),
+    "torchao fp8": _by(_torchao, "Float8WeightOnlyConfig"),
+    "compressed_tensors int4": _by(_compressed_tensors, "W4A16_ASYM"),
+    "compressed_tensors nvfp4": _by(_compressed_tensors, "NVFP4A16"),
+    "transformers fp8": _fp8,
+    "transformers bitnet": _bitnet,
+    "hqq 4": _by(_hqq, 4, 1),
+    "hqq 3 by columns": _by(_hqq, 3, 0),
+    "gptqmodel gptq": _by(_gptqmodel, bits=4),
+    "gptqmodel 5": _by(_gptqmodel, bits=5),
+    "gptqmodel awq": _by(_gptqmodel, bits=4, format="gemm"),
+    "auto_round 4": _by(_auto_round, "auto_round", bits=4, group_size=64),
+    "auto_round 6": _by(_auto_round, "auto_round", bits=6, group_size=64, sym=False),
+    "auto_round awq": _by(_auto_round, "auto_round:auto_awq", bits=4, group_size=64, sym=False),
+    "modelopt nvfp4": _by(_modelopt, "NVFP4_DEFAULT_CFG"),
+    "modelopt fp8": _by(_modelopt, "FP8_DEFAULT_CFG"),
+    "quark awq": _by(_quark, "int4_wo_64", "awq"),
+    "quark mxfp4": _by(_quark, "mxfp4", "quark"),
+}
+
+
+def tokens(source):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    size = transformers.AutoConfig.from_pretrained(source).vocab_size
+    return tokenizer(topics["execmodel"][:2000], return_tensors="pt").input_ids[:, :256] % size
+
+
+@torch.no_grad()
+def record(name, source, folder):
+    """Writes the checkpoint, and beside it the library's logits and the weights of its linear
+    layers: each is what the layer makes of the identity."""
+    source, folder = Path(source), Path(folder)
+    (folder / "packed").mkdir()
+    model = WRITERS[name](source, folder / "packed").eval()
+    found = {"logits": model(tokens(source)).logits}
+    modules = dict(model.named_modules())
+    for key, weight in safetensors.torch.load_file(source / "model.safetensors").items():
+        if key.endswith("proj.weight") and (layer := modules.get(key.removesuffix(".weight"))):
+            found[key] = layer(torch.eye(weight.shape[1], dtype=model.dtype)).T
+    found = {key: each.float().contiguous() for key, each in found.items()}
+    safetensors.torch.save_file(found, folder / "library.safetensors")
