@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 import safetensors.torch
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import writers
 
@@ -184,6 +185,19 @@ def tokens(source):
     return tokenizer(topics["execmodel"][:2000], return_tensors="pt").input_ids[:, :256] % size
 
 
+class _WithoutProducts(TorchDispatchMode):
+    """Multiplying by the identity would take most of the time."""
+
+    def __init__(self, identity):
+        super().__init__()
+        self.place = identity.data_ptr()
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        if op is torch.ops.aten.mm.default and args[0].data_ptr() == self.place:
+            return args[1].clone()
+        return op(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def record(name, source, folder):
     """Writes the checkpoint, and beside it the library's logits and the weights of its linear
@@ -195,6 +209,7 @@ def record(name, source, folder):
     modules = dict(model.named_modules())
     for key, weight in safetensors.torch.load_file(source / "model.safetensors").items():
         if key.endswith("proj.weight") and (layer := modules.get(key.removesuffix(".weight"))):
-            found[key] = layer(torch.eye(weight.shape[1], dtype=model.dtype)).T
+            with _WithoutProducts(identity := torch.eye(weight.shape[1], dtype=model.dtype)):
+                found[key] = layer(identity).T
     found = {key: each.float().contiguous() for key, each in found.items()}
     safetensors.torch.save_file(found, folder / "library.safetensors")

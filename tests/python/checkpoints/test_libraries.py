@@ -15,6 +15,8 @@ from support.targets import launches_during
 
 INSTALLED = ("bitsandbytes", "compressed_tensors", "torchao", "transformers")
 QUICK = ("bitsandbytes int8", "torchao int8", "transformers fp8")
+# Three values leave nothing of a model not trained for them. On a CPU, the other takes minutes.
+ONLY_TINY = ("transformers bitnet", "bitsandbytes int8")
 SIZES = {
     "vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1,
     "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.05,
@@ -66,8 +68,7 @@ def perplexity(logits, ids):
 def cases():
     for kind in ("llama", "pretrained"):
         for name in libraries.WRITERS:
-            # Nothing is left of a model that was not trained for three values.
-            if kind == "llama" or "bitnet" not in name:
+            if kind == "llama" or name not in ONLY_TINY:
                 marks = [] if kind == "llama" and name in QUICK else [pytest.mark.long]
                 yield pytest.param(kind, name, marks=marks)
 

@@ -33,8 +33,8 @@ FAMILIES = [
 ]
 
 
-def quick(names):
-    return [pytest.param(each, marks=[pytest.mark.long] * (each not in names)) for each in SCHEMES]
+def quick(names, among=SCHEMES):
+    return [pytest.param(each, marks=[pytest.mark.long] * (each not in names)) for each in among]
 
 
 def tolerance(name):
@@ -102,6 +102,9 @@ def test_the_weights_are_the_librarys(name, tmp_path):
 def test_the_logits_are_the_librarys(name, tmp_path):
     model = assert_logits(whole(SCHEMES[name], tmp_path), tmp_path, 7, bound=tolerance(name))
     assert sum(isinstance(each, fly_torch.PackedLinear) for each in model.modules()) == 7
+    model.save_pretrained(tmp_path / "again")
+    again = fly_torch.from_pretrained(tmp_path / "again")
+    assert torch.equal(again.get_submodule(DOWN).weight, model.get_submodule(DOWN).weight)
 
 
 @pytest.mark.parametrize("name", quick(["gptq", "modelopt nvfp4"]))
@@ -133,6 +136,82 @@ def test_fp8_experts_in_one_tensor(inputs_first, tmp_path):
             stored.tensors[f"model.layers.0.mlp.experts.{name}{new}"] = (
                 fused.mT if inputs_first else fused
             )
+    assert_logits(stored, tmp_path, 2, "moe_linear")
+
+
+_SPARSE = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
+_EXPERT_MODELS = {
+    "qwen3_moe": _SPARSE | {"num_experts": 3},
+    "deepseek_v3": _SPARSE
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+    | {"q_lora_rank": 64, "kv_lora_rank": 64},
+}
+# gpt-oss's `down_proj` is square, as it is published.
+_GPT_OSS = {"intermediate_size": 128, "num_local_experts": 3, "num_experts_per_tok": 2}
+_EXPERTS = "model.layers.0.mlp.experts"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("kind", _EXPERT_MODELS)
+def test_other_models_experts(kind, name, tmp_path):
+    model = dense(kind, **_EXPERT_MODELS[kind])
+    stored = whole(SCHEMES[name], tmp_path, model, lambda key: "experts." in key)
+    assert_logits(stored, tmp_path, 2, "moe_linear")
+
+
+def _gpt_oss(scheme, folder):
+    """With no experts' weights yet, and those weights as [experts, N, K]."""
+    stored = packers.stored(dense("gpt_oss", **_GPT_OSS), folder, lambda _key: None)
+    stored.settings, weights = scheme.settings, {}
+    for name in ("gate_up_proj", "down_proj"):
+        stored.tensors[f"{_EXPERTS}.{name}_bias"].normal_(std=0.1)
+        del stored.tensors[f"{_EXPERTS}.{name}"]
+        weights[name] = stored.decoded[f"{_EXPERTS}.{name}"].mT
+    return stored, weights
+
+
+@pytest.mark.parametrize("name", quick(["bitsandbytes int8"], FAMILIES))
+def test_gpt_oss_with_a_layer_for_each_half_of_each_expert(name, tmp_path):
+    stored, weights = _gpt_oss(SCHEMES[name], tmp_path)
+    biases = {each: stored.tensors.pop(f"{_EXPERTS}.{each}_bias") for each in weights}
+    for own, fused, rows in [
+        ("gate_proj", "gate_up_proj", slice(0, None, 2)),
+        ("up_proj", "gate_up_proj", slice(1, None, 2)),
+        ("down_proj", "down_proj", slice(None)),
+    ]:
+        for expert, weight in enumerate(weights[fused]):
+            parts, weight[rows] = SCHEMES[name].pack(weight[rows].contiguous())
+            parts[".bias"] = biases[fused][expert, rows]
+            stored.tensors |= {f"{_EXPERTS}.{expert}.{own}{end}": it for end, it in parts.items()}
+    assert_logits(stored, tmp_path, 2, "moe_linear")
+
+
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "modelopt fp8", "fp8 by rows"])
+def test_gpt_oss_with_its_inputs_first(name, tmp_path):
+    stored, weights = _gpt_oss(SCHEMES[name], tmp_path)
+    for projection, weight in weights.items():
+        parts, decoded = zip(*map(SCHEMES[name].pack, weight), strict=True)
+        weight.copy_(torch.stack(decoded))
+        for end in parts[0]:
+            fused = torch.stack([each[end] for each in parts])
+            key = projection + ("" if end == ".weight" else end.replace(".", "_"))
+            key = key.replace("_weight", "") if "rows" in name else key
+            is_turned = fused.ndim == 3 and key != "down_proj_scale"
+            stored.tensors[f"{_EXPERTS}.{key}"] = fused.mT if is_turned else fused
+    assert_logits(stored, tmp_path, 2, "moe_linear")
+
+
+def test_gpt_oss_by_torchao(tmp_path):
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+    from torchao.quantization import Float8Tensor, PerRow
+
+    stored, weights = _gpt_oss(SCHEMES["torchao fp8"], tmp_path)
+    for projection, weight in weights.items():
+        packed = Float8Tensor.from_hp(weight.mT.contiguous(), granularity=PerRow(1))
+        weight.copy_(packed.dequantize().mT)
+        parts, metadata = flatten_tensor_state_dict({f"{_EXPERTS}.{projection}": packed})
+        stored.tensors |= parts | metadata
     assert_logits(stored, tmp_path, 2, "moe_linear")
 
 
@@ -201,6 +280,13 @@ def test_modelopt_in_mixed_precision(tmp_path):
     for ending in ("k_proj.k_scale", "v_proj.v_scale", "k_proj.k_bias", "q_scale"):
         stored.tensors[f"model.layers.0.self_attn.{ending}"] = torch.tensor(0.1)
     assert_weights(stored)
+
+
+def test_bitnet_scales_its_bias_where_its_library_does(tmp_path):
+    stored = whole(SCHEMES["bitnet that multiplies"], tmp_path, dense(mlp_bias=True))
+    bias = stored.tensors[f"{DOWN}.bias"] = torch.randn(128)
+    stored.decoded[f"{DOWN}.bias"] = bias * stored.tensors[f"{DOWN}.weight_scale"]
+    assert_logits(stored, tmp_path, 7)
 
 
 def test_awq_divides_an_activation(tmp_path):
@@ -299,7 +385,10 @@ def _changed_tensors(tensor):
 
 
 # With these, it is a good checkpoint of other weights, which other tests have.
-_ANOTHER_MEANING = ("meta", "checkpoint_format", "packing_format", "pack_method", "zero_point")
+_ANOTHER_MEANING = (
+    *("meta", "checkpoint_format", "packing_format", "pack_method", "zero_point", "provider"),
+    *("linear_class", "quantization_mode", "weight_scale_semantics"),
+)
 
 
 def _changes(stored):

@@ -44,7 +44,9 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
         ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), modelopt.scheme
     ),
     "quark": quark.scheme,
-    **dict.fromkeys(("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"), bitsandbytes.scheme),
+    **dict.fromkeys(
+        ("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"), bitsandbytes.scheme
+    ),
     "bitnet": bitnet.scheme,
     "hqq": hqq.scheme,
     "torchao": torchao.scheme,
@@ -64,7 +66,8 @@ _ACTIVATION_SCALES = re.compile(
 
 def _fused_experts(stored: Layers) -> list[str]:
     """The projections whose codes are in one tensor, which lies as the dense one did. This turns
-    those that have their inputs first. A square one lies as its neighbour does."""
+    those that have their inputs first. A square one lies as its neighbour does, or else as
+    the model's own."""
     tensors = stored.tensors
     names = [
         key
@@ -72,14 +75,18 @@ def _fused_experts(stored: Layers) -> list[str]:
         if key.endswith("_proj") and each.ndim == 3 and each.element_size() == 1
     ]
     names = [name for name in names if not stored.is_unused(name)]
-    turned = {
-        name.rpartition(".")[0]
-        for name in names
-        if tensors[name].shape[-2] != stored.shape_of(name)[-2] == tensors[name].shape[-1]
-    }
+    has_inputs_first: dict[str, bool] = {}
+    for name in names:
+        (rows, columns), (own_name, shape) = tensors[name].shape[-2:], stored.find(name)
+        if rows != columns:
+            has_inputs_first[name.rpartition(".")[0]] = columns == shape[-2]
+        elif slot := stored.places.slots.get(own_name):
+            has_inputs_first.setdefault(name.rpartition(".")[0], slot.transposed)
+    turned = {module for module, is_first in has_inputs_first.items() if is_first}
+    prefixes = tuple(names)
     for key, tensor in tensors.items() if turned else ():
         if tensor.ndim == 3 and key.rpartition(".")[0] in turned and tensor.numel():
-            is_packed = any(key.startswith(name) for name in names) and not key.endswith("bias")
+            is_packed = key.startswith(prefixes) and not key.endswith("bias")
             # FBGEMM's scales for the rows of `down_proj` lie as a packed weight's do.
             if is_packed and not (key.endswith("down_proj_scale") and tensor.shape[-1] == 1):
                 tensors[key] = overwrite(tensor, tensor.mT)

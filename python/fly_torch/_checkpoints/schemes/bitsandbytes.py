@@ -7,6 +7,7 @@ import torch
 
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme
 from fly_torch._checkpoints.schemes.settings import Settings, parse
+from fly_torch._formats.format import FLOATS
 
 # The layers' own settings come first, as they do in the library.
 _HARMLESS = """_load_in_4bit _load_in_8bit load_in_4bit load_in_8bit bnb_4bit_compute_dtype
@@ -36,7 +37,7 @@ def _read(usual: str, layer: Layer) -> Found:
         raise ValueError(f"the config gives {list(layer.shape)}, but its quant_state {shape}")
     size = state.choice("blocksize", *(32 << power for power in range(8)))
     absmax = layer.take(".weight.absmax", shape=[-(-math.prod(layer.shape) // size)])
-    weight = layer.take(".weight")
+    weight = layer.take(".weight", torch.uint8, torch.int8, *FLOATS)
     parts = [weight.view(torch.uint8) if weight.ndim else weight, absmax]
     parts.append(layer.take(".weight.quant_map"))
     if layer.has(".weight.nested_absmax") or "nested_offset" in state.values:

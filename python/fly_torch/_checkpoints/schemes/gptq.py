@@ -111,7 +111,9 @@ def read(layer: Layer, kind: Gptq) -> Found:
     qweight = layer.take(".qweight", kind.word, shape=(*experts, words(layer.depth), layer.rows))
     scales = layer.take(".scales", *FLOATS, shape=(*experts, groups, layer.rows))
     qzeros = layer.take(".qzeros", kind.word, shape=(*experts, groups, words(layer.rows)))
-    g_idx = group_indices(layer, ".g_idx", groups, kind.group_size or 0, kind.act_order)
+    # The libraries' default matters only where the last group is short.
+    size = kind.group_size or 128 * (groups == -(-layer.depth // 128))
+    g_idx = group_indices(layer, ".g_idx", groups, size, kind.act_order)
     _whole_words(layer, kind)
     if kind.bits in kind.planar:
         qweight = overwrite(qweight, _from_planes(qweight.mT, kind.bits).mT)

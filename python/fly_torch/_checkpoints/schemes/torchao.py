@@ -19,6 +19,7 @@ from fly_torch._formats.format import FLOATS, describe
 _HARMLESS = """act_quant_kwargs activation_quantization activation_dtype mm_config kernel_preference
     use_triton_kernel reduce_range dtype orig_dtype target_dtype hp_value_lb hp_value_ub"""
 _ACTIVATIONS = (".act_quant_scale", ".act_quant_zero_point", ".act_per_tensor_scale")
+_ZEROS = (torch.int8, torch.int32, *FLOATS)
 _PART = re.compile(r"(.+)\._(weight|\w+?_proj)_(\w+)")
 
 
@@ -44,7 +45,7 @@ def _float8(layer: Layer, settings: Settings) -> Found:
 
 def _int8(layer: Layer, settings: Settings) -> Found:
     block = _block(layer, settings)
-    zeros = blocks.grid(layer, ".zero_point", block) if layer.has(".zero_point") else None
+    zeros = blocks.grid(layer, ".zero_point", block, *_ZEROS) if layer.has(".zero_point") else None
     return blocks.int8(layer, layer.codes(".qdata", torch.int8), ".scale", block, zeros)
 
 
@@ -124,9 +125,9 @@ def _unswizzle(layer: Layer, settings: Settings, size: int) -> None:
         (math.prod(layer.shape[:-1]), layer.depth // size),
     )
     down, across = -(-rows // 128), -(-columns // 4)
-    if scales.numel() != down * across * 512:
+    if scales.numel() != down * across * 512 or scales.shape[1:][-1:] not in ((), (across * 16,)):
         raise ValueError(
-            f"expected {down * across * 512} swizzled scales, but got {describe(scales)}"
+            f"expected swizzled scales of {[down * 32, across * 16]}, but got {describe(scales)}"
         )
     plain = scales.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * 128, -1)
     layer.replace(
@@ -166,6 +167,17 @@ _CLASSES: dict[str, Callable[[Layer, Settings], Found]] = {
 }
 
 
+def _turn(layer: Layer, kind: str, settings: Settings) -> None:
+    """The parts lie as the dense experts did, with their inputs first."""
+    if _CLASSES[kind] not in (_float8, _int8):
+        raise unsupported("for experts that have their inputs first, torchao's class", kind)
+    for suffix in filter(layer.has, (".qdata", ".scale", ".zero_point")):
+        if (each := layer.take(suffix)).ndim == 3:
+            layer.replace(suffix, overwrite(each, each.mT))
+    sizes = settings.get("block_size", list[int]())
+    sizes[1:] = sizes[:0:-1]
+
+
 def _read(layer: Layer) -> Found:
     metadata = layer.stored.metadata
     if not (text := metadata.get(f"{layer.name}.weight") or metadata.get(layer.name)):
@@ -178,6 +190,8 @@ def _read(layer: Layer) -> Found:
         if not layer.has(f".{name}"):
             layer.take(f".{name}")
     settings = record.section("_data")
+    if layer.experts and layer.stored.slot(layer.names[1]).transposed:
+        _turn(layer, kind, settings)
     found = _CLASSES[kind](layer, settings)
     for each in filter(layer.has, _ACTIVATIONS):
         layer.take(each)
