@@ -23,7 +23,7 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 def _in_place_of(old: Tensor, new: Tensor) -> Tensor:
     """A mapped page that is written to becomes the process's own, so memory does not double."""
-    return old.view(new.shape).copy_(new.contiguous())
+    return old.view(new.shape).copy_(new.clone())
 
 
 def _sorting(g_idx: Tensor, groups: int) -> Tensor | None:

@@ -98,7 +98,7 @@ def test_the_weights_are_the_librarys(name, tmp_path):
     assert_weights(whole(SCHEMES[name], tmp_path, chosen=chosen), tolerance(name))
 
 
-@pytest.mark.parametrize("name", quick(["fp8 in blocks", "hqq 4", "torchao intx"]))
+@pytest.mark.parametrize("name", quick(["gptq by rows", "fp8 in blocks", "hqq 4"]))
 def test_the_logits_are_the_librarys(name, tmp_path):
     model = assert_logits(whole(SCHEMES[name], tmp_path), tmp_path, 7, bound=tolerance(name))
     assert sum(isinstance(each, fly_torch.PackedLinear) for each in model.modules()) == 7

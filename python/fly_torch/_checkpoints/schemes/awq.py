@@ -56,7 +56,7 @@ def read(layer: Layer, kind: Awq, suffixes: tuple[str, str, str] = _STORED) -> F
         for suffix, count in zip(suffixes, (layer.depth, groups), strict=False)
     ]
     if kind.bits != 4:
-        return _read_wide(layer, kind.bits, *codes, scales)
+        return _read_wide(layer, kind.bits, codes[0], codes[1], scales)
     if kind.signed or (kind.signed is None and not codes[1].any()):
         codes = [*map(unsigned, codes)]
     return "awq", [*(map(_in_awq_order, codes) if kind.in_order else codes), scales]
