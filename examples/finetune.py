@@ -21,7 +21,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def packed_base() -> Any:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, device_map=DEVICE)
-    return fly_torch.quantize_(model, FORMAT)
+    return fly_torch.quantize_(model, FORMAT, skip="lm_head")
 
 
 @torch.no_grad()
@@ -40,6 +40,8 @@ def main() -> None:
 
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     model: Any = peft.get_peft_model(packed_base(), lora)
+    packed = sum(isinstance(each, fly_torch.PackedLinear) for each in model.modules())
+    print(f"layers packed as {FORMAT}: {packed}")
     print(f"loss before: {loss_of(model, batch):.3f}")
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3)
     for _ in range(steps):

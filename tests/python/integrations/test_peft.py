@@ -123,10 +123,7 @@ def test_an_adapter_trains_saves_and_merges_as_on_dense(kind, embeddings, config
 
 @pytest.mark.parametrize(
     "format",
-    [
-        pytest.param(each, marks=() if each in ("awq", "nf4", "gguf_q4_k") else pytest.mark.long)
-        for each in BUILT_IN
-    ],
+    [pytest.param(each, marks=() if each == "nf4" else pytest.mark.long) for each in BUILT_IN],
 )
 def test_every_format_merges_to_a_dense_layer(format):
     parts, order = random_parts(format, 128, 256, tame=True), torch.randperm(256)
