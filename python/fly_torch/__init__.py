@@ -58,6 +58,8 @@ if importlib.util.find_spec("torch"):
         {
             "transformers.modeling_utils": "fly_torch._integrations.transformers",
             "peft": "fly_torch._integrations.peft",
+            "diffusers.models.modeling_utils": "fly_torch._integrations.diffusers.models",
+            "diffusers.loaders.lora_pipeline": "fly_torch._integrations.diffusers.loras",
         }
     )
 

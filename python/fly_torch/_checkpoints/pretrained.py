@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from transformers.utils import is_peft_available
 from transformers.utils.hub import cached_file
 
-from fly_torch._checkpoints import configs, gguf_files, gguf_models, saved, schemes
+from fly_torch._checkpoints import configs, diffusion, gguf_files, gguf_models, saved, schemes
 from fly_torch._checkpoints.accounting import check_tensors, find_quantised, refuse_missing
 from fly_torch._checkpoints.errors import NotPacked
 from fly_torch._checkpoints.quantizer import FlyConfig, is_ours
@@ -31,11 +31,8 @@ def _given_config(hub: Options, options: Options) -> Any:
     return configs.read_config(given, hub, options) if is_path else given
 
 
-def _read_gguf(source: str, name: str | None, hub: Options, options: Options) -> Checkpoint:
-    files = (
-        [cached_file(source, each, **hub) for each in gguf_files.file_names(name)] if name else []
-    )
-    checkpoint: Checkpoint = gguf_models.read(Path(str(files[0]) if files else source))
+def _read_gguf(file: gguf_files.GgufFile, hub: Options, options: Options) -> Checkpoint:
+    checkpoint = gguf_models.read(file)
     if options.get("config") is not None:
         checkpoint.config = configs.without_settings(_given_config(hub, options))
     for key in [key for key in options if "dtype" not in key and hasattr(checkpoint.config, key)]:
@@ -120,14 +117,27 @@ def _make_model(checkpoint: Checkpoint, repack: bool, options: Options) -> tuple
     return model, report
 
 
+def take_hub_options(options: Options) -> Options:
+    return {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+
+
+def _map_gguf(source: str, name: str | None, hub: Options) -> gguf_files.GgufFile | None:
+    if not name:
+        return gguf_files.map_file(Path(source)) if source.endswith(".gguf") else None
+    files = [cached_file(source, each, **hub) for each in gguf_files.file_names(name)]
+    return gguf_files.map_file(Path(str(files[0])))
+
+
 def load(source: str, gguf_file: str | None, repack: bool, options: Options) -> Any:
-    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    hub = take_hub_options(options)
+    folder, file = Folder(source, hub), _map_gguf(source, gguf_file, hub)
+    if diffusion.is_diffusion(folder, file):
+        return diffusion.load(folder, file, repack, options)
     if options.get("quantization_config") is not None:
         return _pack_dense(source, hub, options)
-    if gguf_file or source.endswith(".gguf"):
-        model, report = _make_model(_read_gguf(source, gguf_file, hub, options), repack, options)
+    if file is not None:
+        model, report = _make_model(_read_gguf(file, hub, options), repack, options)
     else:
-        folder = Folder(source, hub)
         model, report = _make_model(_read_safetensors(folder, options), repack, options)
         if model.can_generate() and options.get("generation_config") is None:
             _read_generation_config(model, folder)

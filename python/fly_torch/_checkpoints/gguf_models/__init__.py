@@ -1,8 +1,6 @@
 """A language model in a GGUF file, as a transformers model's config and tensors."""
 
-from pathlib import Path
-
-from fly_torch._checkpoints.gguf_files import map_file
+from fly_torch._checkpoints.gguf_files import GgufFile
 from fly_torch._checkpoints.gguf_models.architectures import ARCHITECTURES
 from fly_torch._checkpoints.gguf_models.configs import read_config
 from fly_torch._checkpoints.gguf_models.keys import Keys
@@ -10,10 +8,9 @@ from fly_torch._checkpoints.gguf_models.weights import Filler
 from fly_torch._checkpoints.stored import Checkpoint
 
 
-def read(path: Path) -> Checkpoint:
-    file = map_file(path)
+def read(file: GgufFile) -> Checkpoint:
     if (kind := str(file.keys.get("general.type"))) in ("adapter", "imatrix", "mmproj"):
-        raise ValueError(f"{path} has the general.type {kind}: give the model's own file")
+        raise ValueError(f"{file.path} has the general.type {kind}: give the model's own file")
     if (name := str(file.keys.get("general.architecture"))) not in ARCHITECTURES:
         raise ValueError(
             f"the GGUF architecture {name[:80]!r} is not supported: expected general.architecture "
