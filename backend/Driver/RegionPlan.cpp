@@ -232,8 +232,15 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
     return choice;
   SmallVector<TensorView> views = viewsOf(call.inputs);
   choice.whole = specialize(known.whole, views);
-  Division *division =
-      whole.product ? chooseDivision(known, *choice.whole, createTarget(chip)->machine) : nullptr;
+  if (!whole.product)
+    return choice;
+  Machine machine = createTarget(chip)->machine;
+  Division *division = chooseDivision(known, *choice.whole, machine);
+  choice.batch = choice.whole->batch;
+  // A CPU has registers for no more columns, so all larger batches share a kernel.
+  constexpr int64_t kMostCpuColumns = 8;
+  if (!machine.isGpu())
+    choice.whole->batch = std::min(choice.batch, kMostCpuColumns);
   if (!division)
     return choice;
 
@@ -262,7 +269,7 @@ runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::I
     return planner.plan;
   }
   if (region.product) {
-    int64_t batch = choice.whole->batch;
+    int64_t batch = choice.batch;
     Guard served = {region.product->batch, batch / 2 + 1};
     if (!choice.leavesProducts(known) && batch < kLargestBatch)
       served.most = batch;

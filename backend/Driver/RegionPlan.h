@@ -40,6 +40,8 @@ struct KnownRegion {
 struct Choice {
   /// None if the outputs are empty.
   std::optional<Specialization> whole;
+  /// A product's, rounded up to a power of two.
+  int64_t batch = 0;
   /// Null if the kernel runs whole.
   const Division *division = nullptr;
   std::vector<Specialization> parts;

@@ -16,7 +16,12 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
   llvm::SetVector<ArrayRef<AffineExpr>> distinct;
   for (Value tensor : kernel.getTensors()) {
     inputs.push_back({&dtypeOf(tensor), formulasOf(shapeOf(tensor)), kernel.isHostScalar(tensor)});
-    distinct.insert(shapeOf(tensor));
+    // The length of a cache is no reason for another kernel.
+    if (llvm::none_of(tensor.getUsers(), [&](Operation *user) {
+          auto put = dyn_cast<graph::PutOp>(user);
+          return put && put.getSource() == tensor;
+        }))
+      distinct.insert(shapeOf(tensor));
   }
   for (auto [position, result] : llvm::enumerate(kernel.getYielded())) {
     outputs.push_back({&dtypeOf(result), kernel.getOrder(position).vec(),
@@ -25,7 +30,7 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
       outputs.back().overwrites = cast<BlockArgument>(put.getSource()).getArgNumber();
   }
   for (Operation &op : kernel.getBody()->without_terminator()) {
-    if (graph::isTensor(op.getResult(0)))
+    if (graph::isTensor(op.getResult(0)) && !isa<graph::PutOp>(op))
       distinct.insert(shapeOf(op.getResult(0)));
     if (isa<graph::IndexOp, graph::GatherOp>(op))
       tables.push_back(formulasOf(shapeOf(op.getOperand(0))));

@@ -117,6 +117,18 @@ def test_one_graph_serves_every_layer_and_length_and_way_of_generating(device, m
         assert launches_in_a_step(fast, inputs) == 4 * LAYERS + 2
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_new_length_compiles_a_kernel(device, count_compiled, monkeypatch):
+    monkeypatch.setattr(caches, "GROWTH", 8)
+    model = fly_torch.compile_(tiny("llama", device).bfloat16())
+    generate(model, prompt(5, 1, device))
+    before = count_compiled()
+    for length in (*range(1, 200, 9), 2, 3, 300, 700):
+        generate(model, prompt(length, 1, device), max_new_tokens=3)
+    assert count_compiled() == before > 0
+
+
 @pytest.mark.parametrize(("kind", "ours"), [("llama", 4), ("qwen3", 5), ("gemma3_text", 7)])
 def test_a_layer_is_at_most_eight_launches(kind, ours):
     model, steps, launches = tiny(kind).bfloat16(), [], Counter()

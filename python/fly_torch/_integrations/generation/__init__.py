@@ -15,6 +15,7 @@ _generation: ContextVar[Generation | None] = ContextVar("generation", default=No
 
 
 def _generate(shared: Shared, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    shared.prepare()
     token = _generation.set(Generation(shared))
     try:
         return original(*args, **kwargs)
@@ -49,7 +50,7 @@ def _route(module: nn.Module, name: str, through: Callable[..., Any], shared: Sh
 def speed_up_generate(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     if "_fly_generation" in vars(model):
         return
-    shared = vars(model)["_fly_generation"] = Shared(model)
+    shared = vars(model)["_fly_generation"] = Shared(model, blocks)
     _route(model, "generate", _generate, shared)
     _route(model, "forward", _forward, shared)
     for block in blocks:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from fly_torch._frontend.blocks import BlockCompiler, UntraceableError, let_vary
-from fly_torch._integrations.generation import caches, replay
+from fly_torch._integrations.generation import caches, prompts, replay
 
 Inputs = dict[str, Any]
 
@@ -18,12 +18,18 @@ Inputs = dict[str, Any]
 class Shared:
     """What lasts from one generation of a model to the next."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
+        self.model, self._blocks = model, blocks
+        self._prepared_for: Any = None
         self.compiler = BlockCompiler()
         self.untraceable: set[type] = set()
         self.can_record = True
         self._said: set[str] = set()
+
+    def prepare(self) -> None:
+        if self._prepared_for != (place := (self.model.device, self.model.dtype)):
+            prompts.compile_for_prompts(self._blocks, self.model.dtype)
+            self._prepared_for = place
 
     def say(self, reason: str) -> None:
         if reason not in self._said:
