@@ -21,6 +21,7 @@ test-long: build
 
 bench: build
 	python benchmarks/decodes.py
+	python benchmarks/ordinary.py
 	python benchmarks/products.py
 	python benchmarks/formats.py
 	python benchmarks/experts.py

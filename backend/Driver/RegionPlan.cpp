@@ -136,10 +136,10 @@ private:
         requireNarrow(specialization, passed.emplace_back(symbol));
     }
     for (const ShapeFormula &shape : region.shapes) {
-      // A smaller size has had its symbols built in.
-      for (const SizeFormula &size : shape)
-        if (size.evaluate(sizes) > 1)
-          require({size, 2});
+      for (const SizeFormula &size : shape) {
+        int64_t value = size.evaluate(sizes);
+        require(value > 1 ? Guard{size, 2} : Guard{size, value, value});
+      }
       requireNarrow(specialization, countOf(shape));
     }
     return passed;
@@ -219,13 +219,15 @@ KnownRegion::KnownRegion(StringRef description, graph::KernelOp kernel)
 
 Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, bool remembers) {
   const KernelInterface &whole = known.whole.interface;
+  Choice choice;
   auto specialize = [&](Fused &fused, ArrayRef<TensorView> inputs) {
-    if (!remembers)
-      return fused.specializer.specialize(inputs, call.sizes, call.general);
+    // Once a product's sizes have changed too often, so have those of its parts.
+    bool general = call.general || (choice.whole && choice.whole->general);
+    if (!remembers || general)
+      return fused.specializer.specialize(inputs, call.sizes, general);
     auto lock = runtime::lockTables();
     return fused.specializer.specialize(inputs, call.sizes);
   };
-  Choice choice;
   if (llvm::all_of(whole.outputs, [&](const KernelInterface::Output &output) {
         return llvm::is_contained(evaluate(output.shape, call.sizes), 0);
       }))

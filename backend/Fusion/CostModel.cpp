@@ -1,5 +1,8 @@
 #include "Fusion/CostModel.h"
 
+#include "Fusion/Chains.h"
+#include "Import/Exactness.h"
+
 namespace fly::graph {
 namespace {
 
@@ -69,6 +72,11 @@ Cost CostModel::sharedBy(const Group &kernel, const Group &other) const {
 
 double CostModel::packedBitsOf(Value weights, const Group &decode) const {
   double bits = 0, count = elementsOf(weights);
+  // A function of a float for each weight is an activation, such as a softmax under a mask.
+  auto isDense = [&](Value input) { return isPlainFloat(input) && elementsOf(input) >= count; };
+  if (llvm::any_of(decode.inputs, isDense) &&
+      llvm::any_of(decode.nodes, [](const Node *node) { return anyOp(node, isApproximate); }))
+    return 0;
   for (Value input : decode.inputs)
     bits += isPlainFloat(input) ? 0 : bytesOf(input) * 8;
   return count > 0 && bits >= kLeastBitsPerWeight * count ? bits / count : 0;

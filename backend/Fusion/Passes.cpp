@@ -22,6 +22,7 @@ constexpr Step kSteps[] = {
     {"graph-raise-products", "Turn a multiplication and a sum into a product", raiseProducts},
     {"graph-fuse-products", "Make kernels of products, decodes and epilogues", fuseProducts},
     {"graph-fuse-glue", "Make kernels of the little work between products", fuseGlue},
+    {"graph-stand-aside", "Make opaque the chains that we have nothing to win on", standAside},
     {"graph-split-reductions", "Give long reductions two steps", splitReductions},
     {"graph-fuse-maps", "Make kernels of the other nodes", fuseMaps},
 };

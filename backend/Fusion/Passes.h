@@ -26,6 +26,9 @@ LogicalResult fuseProducts(FuncOp function);
 /// Leaves any other indexed write, or op that reduces twice, to the framework.
 LogicalResult fuseGlue(FuncOp function);
 
+/// Makes opaque the chains of nodes that the framework computes as well as we would.
+LogicalResult standAside(FuncOp function);
+
 /// Gives a reduction with few results and many terms two steps.
 LogicalResult splitReductions(FuncOp function);
 

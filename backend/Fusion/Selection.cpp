@@ -5,12 +5,7 @@
 namespace fly::graph {
 namespace {
 
-bool canTake(const Node *node) {
-  return node->spelled && !node->product && !node->has<PutOp>() &&
-         (node->isOpened() ||
-          llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
-                        [](ElementwiseOp op) { return op.isTranscendental(); }));
-}
+bool canTake(const Node *node) { return node->spelled && !node->product && !node->has<PutOp>(); }
 
 /// A set of nodes.
 class Marks {
@@ -92,7 +87,7 @@ std::vector<bool> selectNodes(Dataflow &dataflow, bool takesAll) {
   takeFeedingOps(dataflow, taken);
   if (takesAll)
     for (const Node *node : dataflow.all())
-      taken.set(node, node->spelled && !node->product);
+      taken.set(node, canTake(node));
   return std::move(taken.marks);
 }
 

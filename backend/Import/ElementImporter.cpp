@@ -21,6 +21,15 @@ ReduceKind reduceKind(Reduction reduction, const DType &dtype) {
 
 } // namespace
 
+Indices Bindings::shapeOf(Value tensor) const {
+  return llvm::map_to_vector<4>(graph::shapeOf(tensor), [&](AffineExpr size) {
+    for (const auto &[formula, value] : knownSizes)
+      if (formula == formulaOfAffine(size))
+        return IndexExpr(value);
+    return indexOf(size, symbols);
+  });
+}
+
 ElementImporter::ElementImporter(Builder &builder, IndexEmitter &indices, EagerSetting setting,
                                  const Bindings &bindings)
     : b(builder), indices(indices), setting(setting), bindings(bindings),

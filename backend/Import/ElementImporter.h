@@ -4,12 +4,15 @@
 #include "Dialect/Graph.h"
 #include "Import/Pointwise.h"
 #include "Import/Sizes.h"
+#include "Support/SizeFormula.h"
 
 namespace fly {
 
 /// What the arguments and the size symbols of a `graph.kernel` have become.
 struct Bindings {
   Indices symbols;
+  /// Sizes that are known, though their symbols are not.
+  std::vector<std::pair<SizeFormula, int64_t>> knownSizes;
   /// A tensor, an integer, or the bits of a host scalar.
   DenseMap<Value, Value> arguments;
   /// Of the tensors that are no host scalars.
@@ -17,7 +20,7 @@ struct Bindings {
   /// The first variable id that no size symbol has.
   int64_t firstFreeId = 0;
 
-  Indices shapeOf(Value tensor) const { return indicesOf(graph::shapeOf(tensor), symbols); }
+  Indices shapeOf(Value tensor) const;
 };
 
 /// Builds the code for one element of a tensor, by asking its op's operands for the elements that

@@ -25,6 +25,8 @@ public:
   RowUse run() {
     for (std::optional<int64_t> fixed : specialization.symbols)
       bindings.symbols.push_back(fixed ? IndexExpr(*fixed) : newSymbol());
+    for (auto [shape, dim, value] : specialization.tinySizes)
+      bindings.knownSizes.emplace_back(KernelInterface(source).shapes[shape][dim], value);
     for (BlockArgument tensor : source.getTensors())
       if (!source.isHostScalar(tensor))
         addInput(tensor);

@@ -18,6 +18,12 @@ void forEachSymbol(const SizeFormula &formula, function_ref<void(int64_t)> visit
   });
 }
 
+/// Whether a size is built in that is more like a length than like one of a layer's.
+bool hasOddSize(const Specialization &layout) {
+  return llvm::any_of(layout.symbols,
+                      [](std::optional<int64_t> size) { return size > 1 && *size % 8 != 0; });
+}
+
 Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
   int64_t stride = tensor.strides[dim];
   if (tensor.sizes[dim] == 1 || tensor.isEmpty())
@@ -79,24 +85,22 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
                                      bool general) const {
   Specialization result;
   result.general = general;
-  // Kernels take every symbolic size to be positive.
-  bool someEmpty = false;
   std::vector<bool> needed(sizes.size());
-  for (const ShapeFormula &shape : kernel.shapes) {
+  for (auto [position, shape] : llvm::enumerate(kernel.shapes)) {
     uint64_t count = 1;
-    for (const SizeFormula &formula : shape) {
+    for (auto [dim, formula] : llvm::enumerate(shape)) {
       int64_t size = formula.evaluate(sizes);
-      someEmpty |= size <= 0 && !formula.isConstant();
-      // A size of 1 may be broadcast, which the importer must see.
-      if (size == 1)
-        forEachSymbol(formula, [&](int64_t symbol) { needed.at(symbol) = true; });
+      if (size <= 1 && formula.kind == SizeFormula::Kind::Symbol)
+        needed.at(formula.value) = true;
+      else if (size <= 1 && !formula.isConstant())
+        result.tinySizes.push_back({position, dim, size});
       count = llvm::SaturatingMultiply<uint64_t>(count, size);
     }
     result.wide |= count >= kNarrowLimit;
   }
   for (auto [symbol, size] : llvm::enumerate(sizes)) {
-    bool fixed =
-        someEmpty || size <= 0 || needed[symbol] || (!general && size <= worthFixingUpTo[symbol]);
+    // Kernels take every symbol to be positive.
+    bool fixed = size <= 0 || needed[symbol] || (!general && size <= worthFixingUpTo[symbol]);
     result.symbols.push_back(fixed ? std::optional(size) : std::nullopt);
     result.wide |= size >= kNarrowLimit;
   }
@@ -112,7 +116,9 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
 Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) {
   checkInputs(inputs, sizes);
   Specialization layout = describe(inputs, sizes, /*general=*/false);
-  if (layoutsSeen.size() < (kernel.product ? kMaxProductLayouts : kMaxLayouts))
+  bool meetsLayers =
+      kernel.product && std::cmp_less(llvm::count_if(layoutsSeen, hasOddSize), kMaxLayouts);
+  if (layoutsSeen.size() < (meetsLayers ? kMaxProductLayouts : kMaxLayouts))
     layoutsSeen.insert(layout);
   return specialize(inputs, sizes, !layoutsSeen.contains(layout));
 }

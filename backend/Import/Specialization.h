@@ -22,8 +22,17 @@ struct Specialization {
     auto operator<=>(const Stride &) const = default;
   };
 
+  /// A size in `KernelInterface::shapes` that is 0 or 1, which the importer must see: the tensor is
+  /// empty, or may be broadcast. Many values of its symbols may make it so, as in `n / 128`.
+  struct TinySize {
+    size_t shape, dim;
+    int64_t value;
+    auto operator<=>(const TinySize &) const = default;
+  };
+
   /// The value of each size symbol, or none if it is passed at launch.
   std::vector<std::optional<int64_t>> symbols;
+  std::vector<TinySize> tinySizes;
   /// By input.
   std::vector<std::vector<Stride>> strides;
   std::vector<unsigned> alignments;

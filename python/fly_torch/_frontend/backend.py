@@ -37,12 +37,14 @@ class _RegionPass(CustomGraphPass):
     def __init__(
         self,
         strict: bool,
+        stands_aside: bool,
         tunes: bool,
         updates: bool,
         earlier: Any,
         record: Callable[[list[Fallback]], None],
     ) -> None:
         self._strict = strict
+        self._stands_aside = stands_aside and not strict
         self._tunes = tunes
         self._updates = updates
         self._earlier = earlier if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
@@ -54,14 +56,17 @@ class _RegionPass(CustomGraphPass):
             users_pass(graph)
         if self._updates:
             mark_writable(graph)
-        self._record(rewrite_graph(graph, self._strict, self._tunes))
+        self._record(
+            rewrite_graph(graph, self._strict, self._tunes, stands_aside=self._stands_aside)
+        )
 
     def uuid(self) -> Any:
         earlier = [each.uuid() if hasattr(each, "uuid") else None for each in self._earlier]
         # A cached graph would not be logged.
         if None in earlier or _native.logging_enabled():
             return None
-        return repr((_build_identity(), self._strict, self._tunes, self._updates, earlier))
+        settings = self._strict, self._stands_aside, self._tunes, self._updates
+        return repr((_build_identity(), settings, earlier))
 
 
 def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:
@@ -115,13 +120,15 @@ def with_our_pass(
     patches: dict[str, Any],
     strict: bool = False,
     record: Callable[[list[Fallback]], None] = lambda _: None,
+    stands_aside: bool = True,
 ) -> dict[str, Any]:
     """Adds to some changes of Inductor's configuration."""
     earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
     # Code in C++, a package's too, calls only kernels that make new tensors.
     updates = not patches.get("cpp_wrapper", inductor_config.cpp_wrapper)
-    return patches | {"joint_custom_pre_pass": _RegionPass(strict, tunes, updates, earlier, record)}
+    ours = _RegionPass(strict, stands_aside, tunes, updates, earlier, record)
+    return patches | {"joint_custom_pre_pass": ours}
 
 
 def compile_graph(
@@ -130,12 +137,13 @@ def compile_graph(
     patches: dict[str, Any],
     *,
     strict: bool = False,
+    stands_aside: bool = True,
     record: Callable[[list[Fallback]], None] = lambda _: None,
     **compile_options: Any,
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
     group_queries(module)
-    patches = with_our_pass(patches, strict, record)
+    patches = with_our_pass(patches, strict, record, stands_aside)
     # AOTAutograd's cache is asked before our pass, and knows a user's format by its name alone.
     # Inductor's is asked after, when the graph holds the format's decode.
     uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}

@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fly_torch._frontend.direct_ops import Body
 from fly_torch._frontend.fakes import Spec
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 
 _EXAMPLE_ROWS = 2
 # Inductor would take some of these apart.
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,19 +47,20 @@ def _build_in_tables(module: GraphModule) -> None:
             user.replace_input_with(table, call_before(user, lift, table))
 
 
-def _trace(body: Body, specs: Sequence[Spec], mode: FakeTensorMode) -> GraphModule:
+def trace_with(body: Body, specs: Sequence[Spec], mode: FakeTensorMode) -> GraphModule:
     """The graph takes the tensors, and then the settings that are symbolic."""
-    symbolic = [at for at, each in enumerate(body.settings) if isinstance(each, torch.SymInt)]
+    leaves, structure = tree_flatten(body.settings)
+    symbolic = [at for at, each in enumerate(leaves) if isinstance(each, torch.SymInt)]
 
     def function(*args: Any) -> list[Tensor]:
         given = dict(zip(symbolic, args[len(specs) :], strict=True))
-        settings = [given.get(at, each) for at, each in enumerate(body.settings)]
-        results = body.function(*settings, *args[: len(specs)])
+        settings = [given.get(at, each) for at, each in enumerate(leaves)]
+        results = body.function(*tree_unflatten(settings, structure), *args[: len(specs)])
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
 
-    table = {op: rule for op, rule in select_decomp_table().items() if op not in _PRODUCTS}
+    table = {op: rule for op, rule in select_decomp_table().items() if op not in PRODUCTS}
     with mode, enable_python_dispatcher():
-        examples = [*(spec.empty("cpu") for spec in specs), *(body.settings[at] for at in symbolic)]
+        examples = [*(spec.empty("cpu") for spec in specs), *(leaves[at] for at in symbolic)]
         functional = dispatch_functionalize(function, FunctionalTensorMode())
         module: GraphModule = make_fx(functional, table)(*examples)
         _build_in_tables(module)
@@ -66,14 +68,23 @@ def _trace(body: Body, specs: Sequence[Spec], mode: FakeTensorMode) -> GraphModu
     return module
 
 
+def symbolic_mode(environment: ShapeEnv) -> FakeTensorMode:
+    mode: FakeTensorMode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    return mode
+
+
+def new_size(mode: FakeTensorMode, example: int = _EXAMPLE_ROWS) -> Any:
+    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
+    return mode.from_tensor(torch.empty(example, device="meta"), symbolic_context=dynamic).shape[0]
+
+
 @functools.lru_cache(1024)
 def _trace_for_any_rows(body: Body, specs: tuple[Spec, ...]) -> Traced:
     environment = ShapeEnv()
-    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    dynamic: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC])
-    (rows,) = mode.from_tensor(torch.empty(_EXAMPLE_ROWS), symbolic_context=dynamic).shape
+    mode = symbolic_mode(environment)
+    rows = new_size(mode)
     batched = [Spec(dtype, (rows, *shape)) for dtype, shape in specs[: body.batched]]
-    module = _trace(body, [*batched, *specs[body.batched :]], mode)
+    module = trace_with(body, [*batched, *specs[body.batched :]], mode)
     assert not environment.replacements, "the graph must serve any number of rows"
     return Traced(module, expr_of(rows))
 
@@ -91,5 +102,5 @@ def trace_body(body: Body, tensors: Sequence[Tensor]) -> Traced:
     values = [*body.settings, *(size for spec in specs for size in spec.shape)]
     with isolated():
         if any(isinstance(each, torch.SymInt) for each in values):
-            return Traced(_trace(body, whole, tensors[0].fake_mode))  # type: ignore[attr-defined]
+            return Traced(trace_with(body, whole, tensors[0].fake_mode))  # type: ignore[attr-defined]
         return _trace_for_any_rows(body, tuple(specs))

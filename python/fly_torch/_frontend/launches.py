@@ -11,8 +11,7 @@ import torch
 
 from fly_torch import _C
 
-# Every one of a size's first values is tried, since it may leave some other size at 1. These are
-# more than a call may have kernels, so a size that needs one for each value does not slip through.
+# Every one of a size's first values is tried, since it may leave some other size at 0 or 1.
 _FIRST_VALUES = 130
 # Past them, two values of each class of batch show whether a kernel serves both.
 _LATER_VALUES = [(1 << power) - less for power in range(1, 32) for less in (0, 1)]

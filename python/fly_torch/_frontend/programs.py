@@ -10,10 +10,11 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Interpreter
 from torch.utils._pytree import tree_leaves
 
-from fly_torch._frontend.bodies import Traced, trace_body
+from fly_torch._frontend.bodies import Traced
 from fly_torch._frontend.calls import Call, RunKernel, is_kernel_call, returns_list
 from fly_torch._frontend.direct_ops import Body, DirectOp, direct_op_of
 from fly_torch._frontend.isolation import isolated
+from fly_torch._frontend.lengths import graph_for
 from fly_torch._frontend.rewrite import rewrite_graph
 
 
@@ -51,8 +52,9 @@ def run_definition(op: DirectOp, run_kernel: RunKernel, *args: Any, **kwargs: An
     device = tree_leaves(expected)[0].device
 
     def run(body: Body, tensors: Sequence[Tensor]) -> Any:
-        module = _as_kernels(trace_body(body, tensors))
-        return _Kernels(module, lambda call: run_kernel(call.on_device(device))).run(*tensors)
+        module, settings = graph_for(body, tensors, _as_kernels)
+        kernels = _Kernels(module, lambda call: run_kernel(call.on_device(device)))
+        return kernels.run(*tensors, *settings)
 
     results = op.compute(run, tree_leaves(expected), *args, **kwargs)
     return results if isinstance(expected, list) else results[0]

@@ -1,5 +1,6 @@
 """Replaces the parts of an ATen graph that are ours with calls of our kernels."""
 
+import functools
 from dataclasses import dataclass
 
 from torch.fx import Graph
@@ -9,8 +10,12 @@ from fly_torch._frontend import nodes, tuning
 from fly_torch._frontend.calls import is_kernel_call
 from fly_torch._frontend.direct_ops import direct_op_of
 from fly_torch._frontend.fusion import fuse
+from fly_torch._frontend.indices import check_indices
 from fly_torch._frontend.mutations import keep_overwritten_inputs
 from fly_torch._frontend.preparation import prepare_graph
+
+# As backend/Fusion/StandAside.cpp says it.
+_STOOD_ASIDE = "Inductor computes its chain as well"
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,19 @@ class Fallback:
 
 
 def rewrite_graph(
-    graph: Graph, strict: bool, tunes: bool = False, takes_all: bool = False
+    graph: Graph,
+    strict: bool,
+    tunes: bool = False,
+    takes_all: bool = False,
+    stands_aside: bool = False,
 ) -> list[Fallback]:
     """Gives the computing ops that are left. If `strict`, an integer op among them is an error.
-    `takes_all` adds the float ops that Inductor would do as well."""
+    `takes_all` adds the float ops that Inductor would do as well, and `stands_aside` leaves it the
+    integer work that it does as well."""
     prepare_graph(graph)
-    reasons = fuse(graph, takes_all, lambda call: tuning.scheduled(call, searches=tunes))
+    tune = functools.partial(tuning.scheduled, searches=tunes)
+    reasons = fuse(graph, takes_all, tune, stands_aside=stands_aside)
+    check_indices(graph, [node for node, reason in reasons.items() if reason == _STOOD_ASIDE])
     keep_overwritten_inputs(graph)
 
     fallbacks = []

@@ -76,8 +76,10 @@ def trace(
     args: Sequence[Any],
     run_kernel: RunKernel,
     dynamic: bool = False,
+    stands_aside: bool = False,
 ) -> tuple[Any, list[Fallback]]:
-    """Gives the function's result, and what Inductor would have compiled, which runs eagerly."""
+    """Gives the function's result, and what Inductor would have compiled, which runs eagerly.
+    Unless it `stands_aside`, as the backend does, it takes all the integer work that it can."""
     fallbacks: list[Fallback] = []
 
     def interpret(module: GraphModule, *_: object, **__: object) -> Any:
@@ -87,7 +89,12 @@ def trace(
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_graph(
-                module, inputs, {}, record=fallbacks.extend, inner_compile=interpret
+                module,
+                inputs,
+                {},
+                stands_aside=stands_aside,
+                record=fallbacks.extend,
+                inner_compile=interpret,
             )
 
     with _own_code(function) as traced:

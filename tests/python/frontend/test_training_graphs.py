@@ -41,7 +41,7 @@ USES = {
     "a slice": lambda x, state: x[3:9, :8] * state[3:9, ::2].float(),
     "indices": lambda x, state: x.flatten()[state.long()].square(),
     "a mask": lambda x, state: torch.where(state > 99, x[:, :16], 0).square(),
-    "through Inductor": lambda x, state: x[:, :16] * (state >> 4).float().sin(),
+    "through Inductor": lambda x, state: x[:, :16] * (state >> 4).float().atan(),
     "a running total": lambda x, state: x[:, :16] * (state.cumsum(0) & 3),
     "the gradient alone": lambda x, state: ScaleGradient.apply(x[:, :16], state & 3),
     "the parts of a direct op": direct,

@@ -35,9 +35,9 @@ def test_cpu_code_looks_codes_up_in_vectors(level, permute):
 
 
 def test_the_report_prints_kernels_and_fallbacks():
-    report = fly_torch.explain(lambda a: (a >> 4).float().sin(), random_bits(32))
+    report = fly_torch.explain(lambda a: (a >> 4).float().lgamma(), random_bits(32))
     assert "!fly.memref<ui8" in report.kernels[0].mlir
-    for part in (report.kernels[0].name, "arith.shrui", "aten.sin.default", "test_explain.py"):
+    for part in (report.kernels[0].name, "arith.shrui", "aten.lgamma.default", "test_explain.py"):
         assert part in str(report)
 
 
