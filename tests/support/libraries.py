@@ -22,6 +22,10 @@ def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **usual | options)
 
 
+def _tensors(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
 def _through_transformers(settings, source, folder):
     load(source, quantization_config=settings).save_pretrained(folder)
     return load(folder)
@@ -47,13 +51,14 @@ def _fp8(source, folder):
     """Its quantiser asks for a GPU, but the step that packs a weight needs none."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    model = load(source)
-    size = 64 if model.config.hidden_size % 128 else 128
+    config, state = transformers.AutoConfig.from_pretrained(source), _tensors(source)
+    size = 64 if config.hidden_size % 128 else 128
     settings = transformers.FineGrainedFP8Config(weight_block_size=(size, size))
     step = Fp8Quantize(types.SimpleNamespace(quantization_config=settings))
-    state = {key: each for key, each in model.state_dict().items() if "_proj" in key}
-    parts = {key: step.convert({key: each}) for key, each in state.items()}
-    writers.save(model, folder, settings.to_dict(), parts)
+    state |= step.convert({key: each for key, each in state.items() if "_proj" in key})
+    safetensors.torch.save_file(state, folder / "model.safetensors")
+    config.quantization_config = settings
+    config.save_pretrained(folder)
     return load(folder)
 
 
@@ -119,9 +124,7 @@ def _modelopt(name, source, folder):
     model, ids = load(source), tokens(source)[:, :16]
     quantization.quantize(model, getattr(quantization, name), lambda it: it(ids))
     export_hf_checkpoint(model, export_dir=folder)
-    state, stored = (
-        safetensors.torch.load_file(each / "model.safetensors") for each in (source, folder)
-    )
+    state, stored = _tensors(source), _tensors(folder)
     for key in [key for key in state if f"{key}_scale" in stored]:
         codes, scale = stored[key], stored[f"{key}_scale"]
         if "NVFP4" in name:
@@ -207,7 +210,7 @@ def record(name, source, folder):
     model = WRITERS[name](source, folder / "packed").eval()
     found = {"logits": model(tokens(source)).logits}
     modules = dict(model.named_modules())
-    for key, weight in safetensors.torch.load_file(source / "model.safetensors").items():
+    for key, weight in _tensors(source).items():
         if key.endswith("proj.weight") and (layer := modules.get(key.removesuffix(".weight"))):
             with _WithoutProducts(identity := torch.eye(weight.shape[1], dtype=model.dtype)):
                 found[key] = layer(identity).T

@@ -289,6 +289,12 @@ def test_bitnet_scales_its_bias_where_its_library_does(tmp_path):
     assert_logits(stored, tmp_path, 7)
 
 
+def test_quark_calls_dense_weights_qweight_too(tmp_path):
+    stored = one_layer(SCHEMES["awq by quark"], tmp_path)
+    stored.tensors = {key.replace(".weight", ".qweight"): it for key, it in stored.tensors.items()}
+    assert_weights(stored)
+
+
 def test_awq_divides_an_activation(tmp_path):
     stored = whole(SCHEMES["awq"], tmp_path, dense("starcoder2"))
     scales = stored.tensors["model.layers.0.mlp.act.scales"] = (torch.rand(192) + 0.5).half()

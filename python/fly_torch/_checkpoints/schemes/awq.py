@@ -101,9 +101,13 @@ def _read_gemv(layer: Layer, kind: Awq) -> Found:
     return "int4", [qweight, scales, pack(zeros.mT, 4).contiguous().view(torch.int32).mT]
 
 
-def _divide_activations(stored: Layers) -> None:
-    """Scales with no codes beside them belong to an activation."""
+def _take_unpacked(stored: Layers) -> None:
+    """Quark calls its dense weights `qweight` too. Scales with no codes belong to an activation."""
     tensors = stored.tensors
+    for name in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
+        is_alone = not any(name + each in tensors for each in (".weight", *_STORED[1:]))
+        if is_alone and tensors[f"{name}.qweight"].dtype in FLOATS:
+            tensors[f"{name}.weight"] = tensors.pop(f"{name}.qweight")
     for name in [key.removesuffix(".scales") for key in tensors if key.endswith(".scales")]:
         if not any(name + mark in tensors for mark in gptq.MARKS) and not stored.is_unused(name):
             stored.divide_output(name, tensors.pop(f"{name}.scales"))
@@ -129,4 +133,4 @@ def scheme(settings: Settings) -> Scheme:
     entries = gptq.dynamic(settings)
     usual = _kind(settings, Awq(None, signed, in_order, layout))
     own = [(regex, _kind(each, usual)) for regex, each in entries]
-    return Scheme(gptq.MARKS, by_name(read, usual, own), _divide_activations)
+    return Scheme(gptq.MARKS, by_name(read, usual, own), _take_unpacked)
