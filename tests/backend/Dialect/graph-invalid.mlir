@@ -265,11 +265,11 @@ graph.kernel @k on "cpu" attributes {orders = [array<i64: 0>]} {
 // -----
 
 !t = !graph.tensor<uint8[2]>
-!i = !graph.tensor<int64[3]>
+!i = !graph.tensor<int64[2]>
 graph.kernel @k on "cpu" attributes {orders = [array<i64: 0>]} {
-^bb0(%i: !i, %piece: !t, %a: !t):
+^bb0(%i: !i, %a: !t):
   // expected-error @+1 {{needs a piece of}}
-  %0 = put %a, %piece, %i dims [0] at 0 : (!t, !t, !i) -> !t
+  %0 = put %a, %i, %i dims [0] at 0 : (!t, !i, !i) -> !t
   yield %0 : !t
 }
 
