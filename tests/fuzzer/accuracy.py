@@ -67,15 +67,20 @@ def compare_accuracy(program, target, dynamic=False, trains=False):
             return function(*args), 0
 
     ours, theirs, wide = (program.arguments(target) for _ in range(3))
+    caches = [at for at, each in enumerate(program.inputs) if each.values == "cache"]
+    for at in (0, 1, *caches):
+        wide[at] = wide[at].double()
     try:
-        exact, _ = evaluate(function, [wide[0].double(), wide[1].double(), *wide[2:]])
+        exact, _ = evaluate(function, wide)
         eager, _ = evaluate(function, theirs)
     except (RuntimeError, NameError, IndexError, TypeError):
         return outcome
     try:
         actual, saved = evaluate(compiled, ours)
         _assert_accurate(actual, eager, exact, BOUNDS[ours[0].dtype])
-        assert_same_bits(ours, theirs)
+        for at, (after, expected) in enumerate(zip(ours, theirs, strict=True)):
+            if at not in caches:
+                assert_same_bits(after, expected)
         assert not saved, f"a checkpoint saved {saved} bytes"
     except Exception as error:
         outcome.failure = f"{type(error).__name__}: {error}"

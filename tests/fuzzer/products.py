@@ -18,7 +18,7 @@ FLOATS = ["bfloat16", "float16", "float32"]
 EXPERTS = 3
 
 
-class _Generator:
+class ProductGenerator:
     def __init__(self, seed, trains):
         self.random = random.Random(seed)
         self.pick, self.trains = self.random.choice, trains
@@ -165,8 +165,8 @@ class _Generator:
 
 
 def generate_product(seed):
-    return _Generator(seed, trains=False).generate()
+    return ProductGenerator(seed, trains=False).generate()
 
 
 def generate_gradient(seed):
-    return _Generator(seed, trains=True).generate()
+    return ProductGenerator(seed, trains=True).generate()

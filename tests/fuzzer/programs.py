@@ -29,7 +29,8 @@ class Input:
     steps: tuple
     offset: int
     seed: int
-    # Any bits; or floats that are "normal", near 1 ("scale"), or in "rows" of far different sizes.
+    # Any bits; or floats that are "normal", near 1 ("scale"), in "rows" of far different sizes, or
+    # in a "cache" that the program writes.
     values: str = "any"
 
     def make(self):

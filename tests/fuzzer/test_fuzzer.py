@@ -24,6 +24,13 @@ def test_random_products_keep_their_bounds(target):
     assert ran >= 6
 
 
+@pytest.mark.parametrize(("target", "first"), [("cpu", 0), ("gfx942", 3), ("sm_90", 6)])
+def test_random_layers_keep_their_bounds(target, first):
+    ran, reports = fuzz(range(first, first + 3), target, "layers")
+    assert not reports
+    assert ran >= 2
+
+
 @pytest.mark.parametrize("target", ["cpu", GPU])
 def test_random_gradients_equal_eager(target):
     ran, reports = fuzz(range(10), target, "gradients")
