@@ -2,6 +2,8 @@
 time for expert models of up to 50,000 tensors."""
 
 import argparse
+import ctypes
+import gc
 import json
 import re
 import tempfile
@@ -20,7 +22,7 @@ from torch import Tensor
 
 EXPERTS, WIDTH, INNER, GROUP = 128, 512, 256, 128
 # A GPTQ layer has 1,549 tensors.
-EXPERT_MODELS = [("gptq", 4), ("gptq", 8), ("gptq", 16), ("gptq", 33), ("awq", 8), ("fp8", 8)]
+EXPERT_MODELS = [("gptq", 4), ("gptq", 16), ("gptq", 33), ("awq", 8), ("fp8", 8)]
 
 
 def stored_parts(method: str, n: int, k: int) -> dict[str, Tensor]:
@@ -68,12 +70,15 @@ def resident_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def load(path: Path, warm_up: Path) -> Row:
+def load(path: Path, warm_up: Path, format: str | None = None) -> Row:
+    options: dict[str, Any] = {"quantization_config": format and fly_torch.FlyConfig(format)}
     # The first load imports the model's code, and compiles what repacking needs.
-    fly_torch.from_pretrained(warm_up)
+    fly_torch.from_pretrained(warm_up, **options)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before, start = resident_bytes("VmRSS"), time.process_time()
-    model = fly_torch.from_pretrained(path)
+    model = fly_torch.from_pretrained(path, **options)
     seconds = time.process_time() - start
     for tensor in model.state_dict().values():
         tensor.flatten().view(torch.uint8).max()
@@ -101,9 +106,13 @@ def measure(device: str, options: Any) -> Tables:
         return {}
     with tempfile.TemporaryDirectory() as folder:
         paths = options.checkpoints or [Path(folder, "int4")]
+        rows = {}
         if not options.checkpoints:
-            small_model("int4").save_pretrained(paths[0])
-        rows = {path.name: side_by_side(load, [[path, path]])[0] for path in paths}
+            model, dense = small_model("bf16"), Path(folder, "dense")
+            model.save_pretrained(dense)
+            fly_torch.quantize_(model, "int4").save_pretrained(paths[0])
+            rows["bf16, packed as it loads"] = side_by_side(load, [[dense, dense, "int4"]])[0]
+        rows |= {path.name: side_by_side(load, [[path, path]])[0] for path in paths}
     rows |= {} if options.checkpoints else measure_expert_models()
 
     def missed(name: str, row: Row) -> list[str]:

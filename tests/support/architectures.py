@@ -22,12 +22,12 @@ _VOCABULARY = 256
 _LAYERS = r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks"
 # The first that matches a name gives the most that it may be.
 _SIZES = {
-    r".*vocab_size.*": _VOCABULARY,
+    r".*vocab(_size.*)?": _VOCABULARY,
     r"(qk_(nope|rope)_head_dim|rotary_dim)": 16,
     r".*(head_dim|head_size|dim_head|kv_channels)|d_kv|d_head": 32,
-    r"index_topk": 16,
+    r"index_(topk|pool_size|num_local_tokens)": 16,
     r".*(_heads?|_head_count)(_\w+)?|n_?heads?": 2,
-    r".*(per_tok|top_?k|moe_k)": 2,
+    r".*(per_tok(en)?|top_?k|moe_k)": 2,
     r".*(n_groups?|topk_group|shared_experts?)": 1,
     r".*_experts": 4,
     r".*(intermediate|ffn|inner|d_ff|mlp_dim|_ff$|dff).*": 128,
@@ -65,8 +65,12 @@ def _shrunk(fields, layers, heads=2, wide=1, fill=False):
     counts = [it for key, it in fields.items() if re.fullmatch(_LAYERS, key) and type(it) is int]
     for key, value in fields.items():
         most = next((it for name, it in _SIZES.items() if re.fullmatch(name, str(key))), None)
-        if fill and value is None:
+        if fill and value is None and key != "layer_types":
             fields[key] = _ABSENT.get(key)
+        elif key == "attn_config":
+            fields[key] = {"rope_theta": 1e4} | value | {"clip_qkv": 8.0}
+        elif key == "layer_types" and "full_attention" not in (value or ()) and fill:
+            fields[key] = [*(value or ["conv"] * layers)[: layers - 1], "full_attention"]
         elif key == "mamba_d_head":
             fields[key] = "auto"
         elif key == "per_layer_config" and value:
