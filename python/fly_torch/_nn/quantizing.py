@@ -154,7 +154,8 @@ def _sources(module: nn.Module, attribute: str) -> list[Tensor]:
 
 
 def _is_matrix(weight: Tensor) -> bool:
-    return not nn.parameter.is_lazy(weight) and sum(size > 1 for size in weight.shape) > 1
+    is_dense = not nn.parameter.is_lazy(weight) and weight.layout == torch.strided
+    return is_dense and sum(size > 1 for size in weight.shape) > 1
 
 
 def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None = None) -> None:

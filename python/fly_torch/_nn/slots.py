@@ -35,7 +35,9 @@ def joined(*names: str | None) -> str:
 def _module_at(model: nn.Module, name: str | None) -> Any:
     module: Any = model
     for each in name.split(".") if name else ():
-        module = None if module is None else module._modules.get(each)
+        # A scripted module's table has no `get`.
+        if each not in module._modules or (module := module._modules[each]) is None:
+            return None
     return module
 
 

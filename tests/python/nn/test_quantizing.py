@@ -291,3 +291,28 @@ def test_a_layer_that_accelerate_has_placed():
     gc.collect()
     assert weight() is None and hasattr(model[0], "_hf_hook")
     assert_near(model(X), expected, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.ParameterList([nn.Parameter(torch.eye(64).to_sparse())]),
+        lambda: torch.jit.script(one()),
+        lambda: nn.LazyConv1d(4, 3),
+        lambda: nn.Embedding(8, 64, max_norm=1),
+        lambda: nn.LSTM(64, 32),
+        lambda: one(ByMatmul).to("meta"),
+        lambda: one(ByMatmul).double(),
+        lambda: nn.Sequential(ByMatmul(41, 8)),
+        lambda: quantize_(one(), "int8"),
+        lambda: torch.compile(one(), backend="eager"),
+    ],
+    ids="sparse scripted lazy max_norm lstm meta double odd packed compiled".split(),  # noqa: SIM905
+)
+def test_no_neighbour_keeps_a_layer_from_being_packed(make):
+    model = nn.ModuleDict({"layer": nn.Linear(64, 32), "neighbour": make()})
+    expected = model.layer(X)
+    quantize_(model, "int8", embeddings=True)
+    assert type(model.layer) is PackedLinear
+    assert_near(model.layer(X), expected, 0.01)
