@@ -89,6 +89,9 @@ class Layers:
         self.ties: dict[str, str] = {}
         self.divisors: dict[str, Tensor] = {}
         self._experts: dict[str, dict[int, PackedLinear]] = collections.defaultdict(dict)
+        # By each stored layer, and then by each projection of experts, its tensors as they lie in
+        # the files. One that a reader only checked would keep its neighbours' pages in memory.
+        self._mapped: dict[str, list[Tensor]] = collections.defaultdict(list)
         self._decoded: list[str] = []
         self._foreign: set[str] = set()
 
@@ -160,7 +163,9 @@ class Layers:
             layer = PackedLinear(parts, format, self._bias(stored, found), found.shape, order)
         except ValueError as error:
             raise ValueError(f"{stored}: {error}") from None
+        mapped = self._mapped.pop(stored, [])
         if found.expert is not None:
+            self._mapped[found.names[0]] += mapped
             self._keep(self._experts[found.names[0]], found.expert, layer, stored)
         elif len(found.names) == 1:
             self._keep(self.layers, found.names[0], layer, stored)
@@ -238,7 +243,9 @@ class Layers:
                 # Experts that stay apart keep their pages, which a reader may have written to.
                 if name in stacked:
                     copied += [part for each in experts.values() for part in each.parts]
+                    copied += self._mapped.pop(name)
                     pages.release(copied, self.files)
+        self._mapped.clear()
         self.tie_absent()
         _warn_of_decoded(self._decoded)
         if self._foreign:
@@ -319,3 +326,5 @@ class Checkpoint(Layers):
         transforms = get_model_conversion_mapping(skeleton, key_mapping)
         super().__init__(skeleton, tensors, own_names, transforms)
         self.config = config
+        for key, tensor in tensors.items():
+            self._mapped[key.rpartition(".")[0]].append(tensor)
