@@ -45,7 +45,7 @@ def write_expert_model(folder: Path, method: str, layers: int) -> Path:
     sizes |= {"num_experts": EXPERTS, "num_hidden_layers": layers, "vocab_size": 1024}
     config = transformers.Qwen3MoeConfig(**sizes, dtype="float16")
     with torch.device("meta"):
-        state = transformers.Qwen3MoeForCausalLM(config).state_dict()  # type: ignore[no-untyped-call]
+        state = transformers.Qwen3MoeForCausalLM(config).state_dict()
     tensors = {key: torch.ones(it.shape).half() for key, it in state.items() if it.ndim < 3}
     shapes = {"gate": (INNER, WIDTH), "up": (INNER, WIDTH), "down": (WIDTH, INNER)}
     for name, shape in shapes.items():

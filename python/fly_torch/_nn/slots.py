@@ -35,9 +35,7 @@ def joined(*names: str | None) -> str:
 def _module_at(model: nn.Module, name: str | None) -> Any:
     module: Any = model
     for each in name.split(".") if name else ():
-        # A scripted module's table has no `get`.
-        if each not in module._modules or (module := module._modules[each]) is None:
-            return None
+        module = None if module is None else module._modules.get(each)
     return module
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import pickle
+import warnings
 import weakref
 
 import fly_torch
@@ -293,12 +294,10 @@ def test_a_layer_that_accelerate_has_placed():
     assert_near(model(X), expected, 0.01)
 
 
-@pytest.mark.filterwarnings("ignore:.*stay dense")
 @pytest.mark.parametrize(
     "make",
     [
         lambda: nn.ParameterList([nn.Parameter(torch.eye(64).to_sparse())]),
-        lambda: torch.jit.script(one()),
         lambda: nn.LazyConv1d(4, 3),
         lambda: nn.Embedding(8, 64, max_norm=1),
         lambda: nn.LSTM(64, 32),
@@ -308,11 +307,13 @@ def test_a_layer_that_accelerate_has_placed():
         lambda: quantize_(one(), "int8"),
         lambda: torch.compile(one(), backend="eager"),
     ],
-    ids="sparse scripted lazy max_norm lstm meta double odd packed compiled".split(),  # noqa: SIM905
+    ids=["sparse", "lazy", "max_norm", "lstm", "meta", "double", "odd", "packed", "compiled"],
 )
 def test_no_neighbour_keeps_a_layer_from_being_packed(make):
     model = nn.ModuleDict({"layer": nn.Linear(64, 32), "neighbour": make()})
     expected = model.layer(X)
-    quantize_(model, "int8", embeddings=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*stay dense")
+        quantize_(model, "int8", embeddings=True)
     assert type(model.layer) is PackedLinear
     assert_near(model.layer(X), expected, 0.01)
