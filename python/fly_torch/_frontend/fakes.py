@@ -23,12 +23,19 @@ class Spec(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
+def forgetful_mode(allow_non_fake_inputs: bool = False) -> FakeTensorMode:
+    """PyTorch's cache of fake results is shared by all modes, and grows with each new length."""
+    mode: FakeTensorMode = FakeTensorMode(allow_non_fake_inputs=allow_non_fake_inputs)
+    mode.cache_enabled = False
+    return mode
+
+
 @contextlib.contextmanager
 def without_data() -> Iterator[None]:
     """New tensors are fake and on the CPU, and no mode of the caller's sees them."""
     with (
         with_data(),
-        FakeTensorMode(allow_non_fake_inputs=True),
+        forgetful_mode(allow_non_fake_inputs=True),
         torch.device("cpu"),
     ):
         yield

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C
 from fly_torch._frontend.calls import Call
 from fly_torch._frontend.direct_ops import DIRECT_OPS
+from fly_torch._frontend.fakes import forgetful_mode
 from fly_torch._frontend.programs import run_definition
 
 
@@ -45,7 +45,7 @@ class _Recorder:
 
 def plan(op: str, arguments: list[Any]) -> _C.Program:
     recorder = _Recorder()
-    with FakeTensorMode():
+    with forgetful_mode():
         results = run_definition(DIRECT_OPS[op], recorder.run_kernel, *recorder.argument(arguments))
     outputs = [recorder.operand(result) for result in tree_leaves(results)]
     return _C.Program(recorder.steps, outputs, DIRECT_OPS[op].fault)

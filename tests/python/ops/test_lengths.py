@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fly_torch import _C, _formats
 from support.targets import assert_same_bits, random_bits
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 ops = torch.ops.fly
 WEIGHT = torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
@@ -17,11 +18,12 @@ def assert_settles(count_compiled, call, expect, make, check=assert_same_bits):
     """The later lengths include round ones, and share a power of two with earlier ones."""
     for length in (*range(33, 43), 43, 48, 63, 51, 56):
         if length == 43:
-            compiled = count_compiled()
+            compiled, remembered = count_compiled(), len(FakeTensorMode.cache)
         args, launches = make(length), _C.launch_count()
         check(call(*args), expect(*args))
         assert _C.launch_count() > launches
     assert count_compiled() == compiled, call
+    assert len(FakeTensorMode.cache) == remembered, call
 
 
 def cache(rows):
