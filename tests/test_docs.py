@@ -13,8 +13,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OP_ROWS = re.findall(
     r"^\| (\w+) \| (`.*?) \|.*\| `(.*)` \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE
 )
+# Their examples spend long on imports, and other tests make the same calls.
+SLOW = ("diffusers.md", "finetuning.md")
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{position}")
+    pytest.param(
+        code, id=f"{page.name}-{position}", marks=pytest.mark.long if page.name in SLOW else ()
+    )
     for page in PAGES
     for position, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]

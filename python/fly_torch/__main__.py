@@ -45,7 +45,8 @@ def _say(kind: str, message: object) -> None:
 
 
 def _show_warning(message: object, *_: Any, **_more: Any) -> None:
-    _say("warning", message)
+    text = str(message).replace("`embeddings=True`", "--embeddings")
+    _say("warning", text.replace("`skip`", "--skip"))
 
 
 def _describe(error: Exception) -> str:

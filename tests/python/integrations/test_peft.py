@@ -121,10 +121,8 @@ def test_an_adapter_trains_saves_and_merges_as_on_dense(kind, embeddings, config
     assert not any(map(packed_layers, adapted))
 
 
-@pytest.mark.parametrize(
-    "format",
-    [pytest.param(each, marks=() if each == "nf4" else pytest.mark.long) for each in BUILT_IN],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("format", BUILT_IN)
 def test_every_format_merges_to_a_dense_layer(format):
     parts, order = random_parts(format, 128, 256, tame=True), torch.randperm(256)
     layer = fly_torch.PackedLinear(parts, format, torch.randn(128), (128, 256), order)
@@ -188,7 +186,7 @@ def test_a_users_own_adapter_class_merges():
     assert_close(logits(model.merge_and_unload()), expected)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.long), "gemma"])
 def test_a_loaded_base_trains_and_its_merge_is_saved(kind, tmp_path):
     load = transformers.AutoModelForCausalLM.from_pretrained
     packed_model(kind, embeddings=True).save_pretrained(tmp_path / "base")
@@ -286,6 +284,7 @@ def test_preparing_for_training_turns_on_checkpointing():
     assert not dense.is_gradient_checkpointing
 
 
+@pytest.mark.long
 def test_all_linear_leaves_packed_experts_out(tmp_path):
     with pytest.warns(UserWarning, match="leaves out the experts"):
         model = trained(packed_model("mixtral"), lora())
