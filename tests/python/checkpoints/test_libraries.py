@@ -43,10 +43,11 @@ def by_the_library(name, source, folder):
     if package in INSTALLED:
         libraries.record(name, source, folder)
     elif importlib.util.find_spec(package):
-        # Importing these changes transformers. Some collect garbage after each layer.
+        # Importing these changes transformers. Some leave logs, or collect garbage at each layer.
         script = f"""
-            import gc, {package}
+            import gc, os, {package}
             from support.libraries import record
+            os.chdir({str(folder)!r})
             gc.freeze()
             record{name, str(source), str(folder)}
         """
