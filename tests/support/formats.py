@@ -93,6 +93,11 @@ def _mx(element, bits, packed, scales):
 
 
 def _gguf(format, blocks):
+    if format == "fly.gguf_q1_0":
+        # The package does not decode it: a scale, and a sign for each of 128 weights.
+        scales, signs = blocks.unflatten(-1, (-1, 18)).split([2, 16], -1)
+        signs = torch.from_numpy(numpy_codes(signs, 1) * 2 - 1)
+        return (scales.view(torch.float16).float() * signs).flatten(-2)
     values = torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf_type(format)))
     if format == "gguf_mxfp4":
         # In E8M0's definition 255 is NaN, and in the package 2^128.

@@ -16,11 +16,11 @@ from torch import Tensor
 from fly_torch._formats import FORMATS
 from fly_torch._formats.ggml import FORMAT_OF_TYPE
 
-# Real files stay ten times below these.
+# Real files stay far below these.
 _MOST_HEADER_BYTES = 1 << 28
 _MOST_ITEMS = 1 << 22
 _MOST_KEYS = 1 << 16
-_MOST_TENSORS = 1 << 19
+_MOST_TENSORS = 1 << 17
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _LENGTH = struct.Struct("<Q")
 
@@ -70,6 +70,8 @@ def _check_count(owner: str, count: int, things: str, most: int) -> None:
 class _Reader(gguf.GGUFReader):
     """The package's reader believes every count, and keeps an object for each item of an array."""
 
+    _items = 0
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if self.byte_order != "I":
             raise ValueError("it is big-endian: convert it with gguf-convert-endian")
@@ -93,13 +95,16 @@ class _Reader(gguf.GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, start = self._get(orig_offs + 4, np.uint64), orig_offs + 12
-        _check_count("an array", count[0], "items", _MOST_ITEMS)
+        self._items += int(count[0])
+        _check_count("its header", self._items, "items in arrays", _MOST_ITEMS)
         if kind == gguf.GGUFValueType.ARRAY:
             raise ValueError("a key is an array of arrays")
         if kind == gguf.GGUFValueType.STRING:
             end, data = start, self.data.data
+            self._check_end(start + int(count[0]) * _LENGTH.size)
             for _ in range(count[0]):
-                self._check_end(end + _LENGTH.size)
+                if end + _LENGTH.size > len(data):
+                    self._check_end(end + _LENGTH.size)
                 end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
             items = self._get(start, np.uint8, end - start)
         else:

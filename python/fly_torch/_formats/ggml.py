@@ -30,6 +30,10 @@ def _scale(codes: Tensor, scales: Tensor, minima: Tensor | None = None) -> Tenso
     return (groups if minima is None else groups - minima[..., None]).flatten(-2)
 
 
+def _q1_0(block: Tensor) -> Tensor:
+    return _half(block[..., :2]) * (2 * _planes(block[..., 2:], 1, 1).int() - 1)
+
+
 def _q4_0(block: Tensor) -> Tensor:
     return _half(block[..., :2]) * (_planes(block[..., 2:], 4, 16).int() - 8)
 
@@ -258,7 +262,10 @@ def _decode_nvfp4(blocks: Tensor, scale: Tensor | None = None) -> Tensor:
     return weight * scale.view(*weight.shape[:-2], 1, 1)
 
 
-_ENCODES = {_q4_0: _encode_q4_0, _q8_0: _encode_q8_0}
+_ENCODES: dict[object, Callable[[Tensor], list[Tensor]]] = {
+    _q4_0: _encode_q4_0,
+    _q8_0: _encode_q8_0,
+}
 
 
 def _named(prefix: str, block_bytes: dict[Callable[[Tensor], Tensor], int]) -> dict[str, Format]:
@@ -275,7 +282,7 @@ FORMATS = (
     | _named("gguf", {_q2_k: 84, _q3_k: 110, _q4_k: 144, _q5_k: 176, _q6_k: 210})
     | _named("gguf", {_iq4_nl: 18, _iq4_xs: 136})
     | _named("fly.gguf", {_iq1_s: 50, _iq1_m: 56, _iq2_xxs: 66, _iq2_xs: 74, _iq2_s: 82})
-    | _named("fly.gguf", {_iq3_xxs: 98, _iq3_s: 110, _tq1_0: 54, _tq2_0: 66})
+    | _named("fly.gguf", {_iq3_xxs: 98, _iq3_s: 110, _tq1_0: 54, _tq2_0: 66, _q1_0: 18})
     | {"fly.gguf_nvfp4": Format(_decode_nvfp4)}
 )
 # By the name of the type in a file.

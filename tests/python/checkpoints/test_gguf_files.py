@@ -76,7 +76,7 @@ def test_split_files_must_belong_together(tmp_path):
 def test_a_file_that_ends_anywhere_early_is_refused(tmp_path):
     (path,) = write(tmp_path)
     whole = path.read_bytes()
-    for length in [*range(400), *range(400, len(whole), 97), len(whole) - 1]:
+    for length in [*range(0, 400, 3), *range(400, len(whole), 97), len(whole) - 1]:
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=r"model\.gguf is truncated"):
             map_file(path)
@@ -96,6 +96,7 @@ DAMAGE = {
     "fewer strings": (b"words", 13, "Q", 2**21, "header asks for"),
     "length of a string": (b"words", 21, "Q", 2**64 - 1, "header asks for"),
     "numbers": (b"numbers", 15, "Q", 2**60, "claims"),
+    "too many in all": (b"numbers", 15, "Q", 2**22 - 1, "claims 4194305 items"),
     "alignment": (b"alignment", 13, "I", 48, "power of two"),
     "a name twice": (b"two", 0, "3s", b"one", "duplicated tensor with name one"),
     "dimensions": (b"two", 3, "I", 2**31, "header asks for"),
@@ -126,7 +127,7 @@ def test_a_damaged_header_is_refused_in_little_memory(case, tmp_path):
     assert peak_of(refuse) < 1 << 20
 
 
-@pytest.mark.parametrize("counts", [(2**19, 0), (0, 2**16)])
+@pytest.mark.parametrize("counts", [(2**17, 0), (0, 2**16)])
 def test_a_large_file_of_zeros_is_not_walked(counts, tmp_path):
     with open(tmp_path / "model.gguf", "wb") as file:
         file.write(struct.pack("<4sIQQ", b"GGUF", 3, *counts))

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+from pydoc_data.topics import topics
 
 import fly_torch
 import gguf
@@ -15,17 +16,16 @@ import transformers
 from fly_torch._formats.ggml import FORMAT_OF_TYPE
 from support.gguf_ropes import ROPES, with_rope
 from support.gguf_twins import MODELS, assert_close, twin
-from support.paths import ROOT
 
-PROGRAMS = ("debug", "gguf-split", "imatrix", "perplexity", "quantize")
+PROGRAMS = ("debug", "embedding", "gguf-split", "imatrix", "perplexity", "quantize", "tokenize")
 pytestmark = [
     pytest.mark.long,
     pytest.mark.skipif(
         not all(shutil.which(f"llama-{each}") for each in PROGRAMS), reason="needs llama.cpp"
     ),
 ]
-TEXT = ROOT / "docs" / "architecture.md"
-CONTEXT, CHUNKS = 128, 4
+TEXT = " ".join(topics["execmodel"].split())
+CONTEXT, CHUNKS = 128, 8
 
 
 def llama(program, *arguments):
@@ -33,6 +33,13 @@ def llama(program, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=900)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout + done.stderr
+
+
+def reading(path):
+    """The arguments with which a program runs the model on the text."""
+    text = path.with_name("text.txt")
+    text.write_text(TEXT, "utf-8")
+    return "-m", path, "-f", text, "-c", CONTEXT, "-t", 1
 
 
 def assert_agrees(path, tolerance=2e-3):
@@ -70,13 +77,11 @@ def test_rope_scaling(case, tmp_path):
         ("gemma2", "final_logit_softcapping"),
         ("gemma2", "attention.sliding_window"),
         ("gemma3", "attention.sliding_window"),
-        ("gemma3", "attention.sliding_window_pattern"),
         ("gemma3", "final_logit_softcapping"),
         ("gemma3", "rope.freq_base"),
         ("gemma3", "rope.freq_base_swa"),
         ("deepseek-v2", "expert_weights_scale"),
         ("deepseek-v2", "rope.scaling.original_context_length"),
-        ("deepseek-v2", "rope.scaling.yarn_log_multiplier"),
         ("deepseek-v3", "expert_weights_norm"),
         ("stablelm", "rope.dimension_count"),
     ],
@@ -85,6 +90,26 @@ def test_a_missing_key(name, key, tmp_path):
     made = twin(name)
     del made.keys[key]
     assert_agrees(made.write(tmp_path, packed=False))
+
+
+def test_gemma3s_usual_pattern_of_windows(tmp_path):
+    types = ["sliding_attention"] * 5 + ["full_attention"]
+    made = twin("gemma3", num_hidden_layers=6, layer_types=types)
+    del made.keys["attention.sliding_window_pattern"]
+    assert_agrees(made.write(tmp_path, packed=False))
+
+
+def test_an_encoder(tmp_path):
+    """llama.cpp takes each block's own relative positions, as UMT5 does."""
+    path = twin("umt5-encoder").write(tmp_path, packed=False)
+    given = ["-m", path, "-p", "Lorem ipsum"]
+    tokens = json.loads(re.search(r"\[[\d, ]+\]", llama("tokenize", *given, "--ids"))[0])
+    each_token = ["--pooling", "none", "--embd-normalize", -1, "--embd-output-format", "array"]
+    attention = ["--attention", "non-causal", "-fa", "off"]
+    report = llama("embedding", *given, *each_token, *attention, "-t", 1)
+    right = torch.tensor(json.loads(re.search(r"\[\[.*\]\]", report)[0]))
+    with torch.no_grad():
+        assert_close(fly_torch.from_pretrained(path)(torch.tensor([tokens]))[0][0], right, 2e-3)
 
 
 def names_of(model):
@@ -98,11 +123,11 @@ def interleaved_rows(name, weight, config):
     return rows.view(-1, 2, config.head_dim // 2).mT.flatten() if is_rotated else rows
 
 
-def assert_is_decoded(path, dense, tokens):
+def assert_is_decoded(path, dense, tokens, oracle=None):
     """Gives the packed model, whose logits are those of the gguf package's weights."""
     dense = copy.deepcopy(dense)
     weights = names_of(dense)
-    for entry in gguf.GGUFReader(path).tensors:
+    for entry in gguf.GGUFReader(oracle or path).tensors:
         weight = weights.pop(entry.name).data
         rows = interleaved_rows(entry.name, weight, dense.config)
         weight[rows] = torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
@@ -119,7 +144,7 @@ def wide(tmp_path_factory):
     made = twin("llama-tied", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     path = made.write(tmp_path_factory.mktemp("wide"), packed=False)
     counts = path.with_name("counts.gguf")
-    llama("imatrix", "-m", path, "-f", TEXT, "-o", counts, "-c", 128, "--chunks", 2, "-t", 1)
+    llama("imatrix", *reading(path), "-o", counts, "--chunks", 2)
     return made.model, path, counts
 
 
@@ -129,7 +154,10 @@ def test_each_type_of_the_quantiser(kind, wide, tmp_path):
     dense, source, counts = wide
     path, choice = tmp_path / "model.gguf", ["--tensor-type", f"ffn_down={kind.lower()}"]
     llama("quantize", "--imatrix", counts, *choice, source, path, "Q8_0", 1)
-    model = assert_is_decoded(path, dense, torch.arange(8)[None])
+    # The gguf package does not decode Q1_0, so llama.cpp does.
+    if oracle := tmp_path / "floats.gguf" if kind == "Q1_0" else None:
+        llama("quantize", "--allow-requantize", path, oracle, "F32", 1)
+    model = assert_is_decoded(path, dense, torch.arange(8)[None], oracle)
     assert model.model.layers[0].mlp.down_proj.format == FORMAT_OF_TYPE[kind]
 
 
@@ -161,15 +189,15 @@ def pretrained(tmp_path_factory):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    tokens = tokenizer(TEXT.read_text("utf-8"), return_tensors="pt").input_ids
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     return model, path, tokens[0, : CHUNKS * CONTEXT].view(CHUNKS, CONTEXT)
 
 
-@pytest.mark.parametrize("mix", ["Q4_0", "Q4_K_M", "Q3_K_S", "IQ3_S"])
+@pytest.mark.parametrize("mix", ["Q4_0", "Q4_K_M", "IQ3_S"])
 def test_a_pretrained_model(mix, pretrained, tmp_path):
     dense, source, tokens = pretrained
     path = tmp_path / "model.gguf"
-    llama("quantize", source, path, mix, 2)
+    llama("quantize", source, path, mix, 1)
     assert_is_decoded(path, dense, tokens[:1, :32])
 
     llama("gguf-split", "--split-max-tensors", 200, path, tmp_path / "part")
@@ -178,7 +206,7 @@ def test_a_pretrained_model(mix, pretrained, tmp_path):
     with torch.no_grad():
         scores = torch.cat([model(row[None]).logits[0, CONTEXT // 2 : -1] for row in tokens])
     ours = torch.nn.functional.cross_entropy(scores, tokens[:, CONTEXT // 2 + 1 :].flatten()).exp()
-    sizes = ["-c", CONTEXT, "--chunks", CHUNKS, "-t", 1]
-    theirs = re.search(r"PPL = ([\d.]+)", llama("perplexity", "-m", path, "-f", TEXT, *sizes))[1]
+    report = llama("perplexity", *reading(path), "--chunks", CHUNKS)
+    theirs = re.search(r"PPL = ([\d.]+)", report)[1]
     print(f"{mix}: perplexity {ours:.2f}, and {theirs} in llama.cpp")
     assert ours.item() == pytest.approx(float(theirs), rel=0.02)

@@ -10,7 +10,7 @@ from fly_torch._formats.ggml import FORMAT_OF_TYPE
 from fly_torch._nn.packed import Packed
 from support.formats import random_parts
 from support.gguf_ropes import ROPES, with_rope
-from support.gguf_twins import MODELS, TYPE, assert_close, logits, rope, twin
+from support.gguf_twins import MODELS, TOKENS, TYPE, assert_close, logits, rope, twin
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
 
@@ -38,10 +38,17 @@ def test_all_that_the_libraries_know_is_read():
     others = {"mistral", "umt5", "general", "tokenizer"}
     assert {*GGUF_CONFIG_MAPPING, *GGUF_CONFIG_ARCHS} - known == others
     assert {each[0] for each in MODELS.values()} == set(ARCHITECTURES)
-    assert {each.name for each in gguf.quants._type_traits} == {*FORMAT_OF_TYPE, "BF16"}
+    assert {each.name for each in gguf.quants._type_traits} <= {*FORMAT_OF_TYPE, "BF16"}
 
 
-@pytest.mark.parametrize("name", MODELS)
+# Each is much like another.
+VARIANTS = ("deci", "deepseek-v2", "falcon-7b", "falcon-mamba", "gemma", "gemma4-shared", "qwen2")
+VARIANTS += ("qwen3", "qwen35", "stablelm", "t5", "umt5-encoder")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[pytest.mark.long] * (it in VARIANTS)) for it in MODELS]
+)
 def test_an_architecture_loads_packed_and_saves(name, tmp_path):
     made = twin(name)
     model = check(made, tmp_path, saved=True)
@@ -49,6 +56,36 @@ def test_an_architecture_loads_packed_and_saves(name, tmp_path):
     stored = [each for each in made.tensors if made.is_packed(each) and "_b.weight" not in each]
     held = {each.part0.data_ptr() for each in packed_layers(model).values()}
     assert len(held) == len(stored) + 2 * (name == "deepseek-v3")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(it, marks=[pytest.mark.long] * (it != "gemma3"))
+        for it in MODELS
+        if not it.endswith("encoder")
+    ],
+)
+def test_it_generates_and_loads_in_16_bits(name, tmp_path):
+    made = twin(name)
+    path = made.write(tmp_path)
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    found, right = (each.generate(TOKENS, **options) for each in (load(path), made.model))
+    assert_close(torch.stack(found.logits), torch.stack(right.logits))
+
+    # Rounding may choose other experts for a few tokens.
+    found, right = logits(load(path, dtype=torch.bfloat16)).float(), logits(made.model)
+    assert ((found - right).norm(dim=-1) / right.norm(dim=-1)).median() < 0.1
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize("kind", ["up", "down"])
+def test_experts_that_are_partly_floats(name, kind, tmp_path):
+    """The quantiser falls back on 16-bit floats where no block fits a row."""
+    made, key = twin(name), f"blk.1.ffn_{kind}_exps.weight"
+    made.tensors[key] = made.tensors[key].half().contiguous().numpy(), TYPE.F16
+    check(made, tmp_path, saved=True)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt-oss", "qwen35-moe"])
@@ -61,9 +98,8 @@ def test_split_files(tmp_path):
     assert len([*tmp_path.glob("*.gguf")]) == 3
 
 
-@pytest.mark.parametrize("kind", ["IQ2_XS", "TQ1_0"])
-def test_a_tied_embedding_of_a_newer_type(kind, tmp_path):
-    made = twin("llama-tied", hidden_size=256, num_hidden_layers=1)
+def test_a_tied_embedding_with_a_code_book(tmp_path):
+    made, kind = twin("llama-tied", hidden_size=256, num_hidden_layers=1), "IQ2_XS"
     (blocks,) = random_parts(FORMAT_OF_TYPE[kind], 288, 256, tame=True)
     made.tensors["token_embd.weight"] = blocks.numpy(), TYPE[kind]
     made.model.lm_head.weight.data = torch.from_numpy(gguf.dequantize(blocks.numpy(), TYPE[kind]))
