@@ -19,6 +19,11 @@ using Section = SmallVector<Result, 1>;
 
 bool isPut(Value value) { return value.getDefiningOp<graph::PutOp>(); }
 
+bool isTarget(Value value) {
+  auto put = value.hasOneUse() ? dyn_cast<graph::PutOp>(*value.user_begin()) : nullptr;
+  return put && put.getSource() == value;
+}
+
 SmallVector<int64_t> rowMajor(Value tensor) {
   return llvm::to_vector(llvm::seq(typeOf(tensor).getRank()));
 }
@@ -107,9 +112,10 @@ private:
     IRMapping values;
     SmallVector<size_t> inputs;
     SmallVector<int64_t> hostScalars;
-    for (Value value : needed) {
-      if (!stored.contains(value))
-        continue;
+    auto arguments = llvm::filter_to_vector(needed, [&](Value it) { return stored.contains(it); });
+    // As in any kernel, those that are written in place come last.
+    std::ranges::stable_partition(arguments, [](Value each) { return !isTarget(each); });
+    for (Value value : arguments) {
       if (kernel.isHostScalar(value))
         hostScalars.push_back(std::ssize(inputs));
       inputs.push_back(stored[value]);

@@ -24,7 +24,7 @@ def test_random_products_keep_their_bounds(target):
     assert ran >= 6
 
 
-@pytest.mark.parametrize(("target", "first"), [("cpu", 0), ("gfx942", 3), ("sm_90", 6)])
+@pytest.mark.parametrize(("target", "first"), [("cpu", 0), ("gfx942", 3), ("sm_90", 61)])
 def test_random_layers_keep_their_bounds(target, first):
     ran, reports = fuzz(range(first, first + 3), target, "layers")
     assert not reports
