@@ -131,6 +131,8 @@ class Layers:
 
     def _place_of(self, stored: str) -> Place:
         if found := self.places.find(stored):
+            if 0 in found.shape:
+                raise ValueError(f"{stored} is packed, but the config gives it no weights")
             return found
         raise ValueError(
             f"{stored} is packed, but is no linear layer of {type(self.skeleton).__name__}: "

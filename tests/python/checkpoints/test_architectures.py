@@ -61,7 +61,7 @@ def quantise_files(folder, model, names=LINEAR):
         name.rpartition(".")[2] for name, it in model.named_modules() if hasattr(it, "nf")
     }
     for key, weight in dense.items():
-        if weight.ndim != 2 or not names.search(key):
+        if weight.ndim != 2 or not weight.numel() or not names.search(key):
             packed[key] = weight
             continue
         rows = weight.T if key.split(".")[-2] in inputs_first else weight

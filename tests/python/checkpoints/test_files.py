@@ -174,6 +174,7 @@ BAD = {
     "different tensors named": lambda it: with_stale_copy(it, 2),
     "num_hidden_layers of 1000000000": configured(num_hidden_layers=10**9),
     "gives .* the shape": configured(vocab_size=10**12),
+    "gives it no weights": configured(intermediate_size=0),
     "cannot read the config": configured(hidden_size="128"),
     "model type `unheard`": configured(model_type="unheard"),
     "has no settings": configured(quantization_config=None),
