@@ -172,12 +172,33 @@ def written_shape(base: Tensor, indices: list[Any]) -> list[Size]:
     return shape
 
 
-@rule("index_put.default")
+def _masked_write(out: torch.Tensor, base: Tensor, indices: list[Any], value: Tensor) -> Expr:
+    masks = [index for index in indices if index is not None]
+    require(len(masks) == 1, "it scatters to positions that depend on data")
+    before, mask_shape = indices.index(masks[0]), shape_of(masks[0])
+    after = out.ndim - before - len(mask_shape)
+    value_shape = shape_of(value)
+    leading = value_shape[: max(len(value_shape) - after, 0)]
+    require(
+        all(isinstance(size, int) and size == 1 for size in leading),
+        "the values that it writes depend on how many the mask selects",
+    )
+    mask = Expr("reshape", torch.bool, [*mask_shape, *[1] * after], [convert(masks[0], torch.bool)])
+    values = Expr("reshape", dtype_of(value), value_shape[len(leading) :], [value])
+    return apply("where", out, mask, convert(values, out.dtype), base)
+
+
+@rule("index_put", "_unsafe_index_put")
 def _put(
     out: torch.Tensor, base: Node, indices: list[Any], values: Tensor, accumulate: bool = False
 ) -> Expr:
     require(not accumulate, "it accumulates")
-    require(base.meta.get(WRITABLE), "its tensor cannot be written in place")
+    if any(each is not None and dtype_of(each) in (torch.bool, torch.uint8) for each in indices):
+        return _masked_write(out, base, indices, values)
+    require(
+        base.meta.get(WRITABLE),
+        "it scatters to positions that depend on data, and cannot do so in place",
+    )
     require(0 not in map(example_of, out.shape), "it indexes an empty dimension")
     place, dims = _indexed(indices)
     piece = convert(values, out.dtype, written_shape(base, indices))

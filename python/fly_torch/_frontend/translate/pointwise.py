@@ -17,7 +17,6 @@ from fly_torch._frontend.translate.expr import (
     is_tensor,
     require,
     rule,
-    shape_of,
 )
 
 _SAME_NAME = """mul neg abs sign reciprocal floor ceil trunc remainder fmod minimum maximum
@@ -128,25 +127,3 @@ def _convert(out: torch.Tensor, source: Operand, *_: object, **__: object) -> Ex
 @rule("copy")
 def _copy(out: torch.Tensor, _destination: Tensor, source: Tensor, *_: object) -> Expr:
     return _convert(out, source)  # type: ignore[no-any-return]
-
-
-@rule("index_put", "_unsafe_index_put")
-def _masked_write(
-    out: torch.Tensor, base: Tensor, indices: list[Any], value: Tensor, accumulate: bool = False
-) -> Expr:
-    masks = [index for index in indices if index is not None]
-    require(
-        len(masks) == 1 and dtype_of(masks[0]) in (torch.bool, torch.uint8) and not accumulate,
-        "it scatters to positions that depend on data",
-    )
-    before, mask_shape = indices.index(masks[0]), shape_of(masks[0])
-    after = out.ndim - before - len(mask_shape)
-    value_shape = shape_of(value)
-    leading = value_shape[: max(len(value_shape) - after, 0)]
-    require(
-        all(isinstance(size, int) and size == 1 for size in leading),
-        "the values that it writes depend on how many the mask selects",
-    )
-    mask = Expr("reshape", torch.bool, [*mask_shape, *[1] * after], [convert(masks[0], torch.bool)])
-    values = Expr("reshape", dtype_of(value), value_shape[len(leading) :], [value])
-    return apply("where", out, mask, convert(values, out.dtype), base)
