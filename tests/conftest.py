@@ -8,6 +8,8 @@ import torch
 pytest.register_assert_rewrite("support")
 
 _ALONE = "FLY_TORCH_TEST_IS_ALONE"
+# For each new cache, Inductor would compile and load a probe of every instruction set.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
