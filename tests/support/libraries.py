@@ -101,7 +101,7 @@ def _gptqmodel(source, folder, **options):
     return model.model.float()
 
 
-def _auto_round(format, source, folder, **options):
+def _save_auto_round(format, source, folder, **options):
     from auto_round import AutoRound
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
@@ -109,21 +109,31 @@ def _auto_round(format, source, folder, **options):
     _, saved = rounder.quantize_and_save(str(folder / "saved"), format=format)
     for path in Path(saved if isinstance(saved, str) else saved[0]).iterdir():
         path.rename(folder / path.name)
+
+
+def _auto_round(format, source, folder, **options):
+    _save_auto_round(format, source, folder, **options)
     return load(folder, quantization_config=transformers.AutoRoundConfig(backend="torch"))
 
 
-def _modelopt(name, source, folder):
-    """Only GPU servers load its files, so this is the dense model with what it decodes."""
+def _save_modelopt(name, source, folder):
     # It marks one function for TorchScript, which newer releases of torch lack.
     vars(torch.jit).setdefault("script", lambda function: function)
     from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
+
+    model, ids = load(source), tokens(source)[:, :16]
+    # The MX kinds need no calibration, and run only on a GPU.
+    quantization.quantize(model, getattr(quantization, name), lambda it: "MX" in name or it(ids))
+    export_hf_checkpoint(model, export_dir=folder)
+
+
+def _modelopt(name, source, folder):
+    """Only GPU servers load its files, so this is the dense model with what it decodes."""
+    _save_modelopt(name, source, folder)
     from modelopt.torch.export.quant_utils import from_quantized_weight
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    model, ids = load(source), tokens(source)[:, :16]
-    quantization.quantize(model, getattr(quantization, name), lambda it: it(ids))
-    export_hf_checkpoint(model, export_dir=folder)
     state, stored = _tensors(source), _tensors(folder)
     for key in [key for key in state if f"{key}_scale" in stored]:
         codes, scale = stored[key], stored[f"{key}_scale"]
@@ -138,19 +148,29 @@ def _modelopt(name, source, folder):
     return kind.from_pretrained(None, config=config, state_dict=state)
 
 
-def _quark(scheme, mode, source, folder):
+def _save_quark(scheme, mode, source, folder, spec=None, **options):
+    """`spec` names a class of settings for the weights, in place of the scheme's."""
     import quark.torch as library
-    from quark.torch.quantization.config.config import AWQConfig
+    from quark.torch.quantization.config import config as settings
 
     model = load(source)
     config = copy.deepcopy(library.LLMTemplate.get(model.config.model_type).get_config(scheme))
     config.global_quant_config.input_tensors = None
+    if spec:
+        weight = getattr(settings, spec)(is_dynamic=False, **options)
+        config.global_quant_config.weight = weight.to_quantization_spec()
     quantizer = library.ModelQuantizer(config)
     model = quantizer.freeze(quantizer.quantize_model(model))
     if mode == "awq":
         # Its exporter asks for the search, which only changes the dense weights beforehand.
-        model.quant_config.algo_config = [AWQConfig()]
+        model.quant_config.algo_config = [settings.AWQConfig()]
     library.export_safetensors(model, folder, custom_mode=mode)
+
+
+def _quark(scheme, mode, source, folder):
+    import quark.torch as library
+
+    _save_quark(scheme, mode, source, folder)
     return library.import_model_from_safetensors(load(source), str(folder))
 
 
@@ -180,6 +200,58 @@ WRITERS = {
     "quark awq": _by(_quark, "int4_wo_64", "awq"),
     "quark mxfp4": _by(_quark, "mxfp4", "quark"),
 }
+
+_CALIBRATION = {"dataset": [torch.arange(32)[None]] * 2, "nsamples": 2, "seqlen": 32}
+# Files with no loader for a CPU: by package, each writer and the most that its rounding moves a
+# weight, as a share of its norm.
+SAVERS = {
+    "auto_round": {
+        f"{scheme} as {format}": (
+            _by(_save_auto_round, format, scheme=scheme, batch_size=1, **_CALIBRATION),
+            0.13 if "4" in scheme else 0.04,
+        )
+        for scheme in ("MXFP4", "MXFP8", "NVFP4", "FP8_STATIC", "FP8_BLOCK")
+        for format in ("auto_round", "llm_compressor")
+    },
+    "modelopt": {
+        name: (_by(_save_modelopt, f"{name}_CFG"), bound)
+        for name, bound in {
+            "MXFP4_DEFAULT": 0.13,
+            "W4A8_MXFP4_FP8": 0.13,
+            "W4A8_NVFP4_FP8": 0.11,
+            "W4A16_NVFP4": 0.11,
+            "MXFP8_DEFAULT": 0.03,
+            "FP8_2D_BLOCKWISE_WEIGHT_ONLY": 0.03,
+            "FP8_PER_CHANNEL_PER_TOKEN": 0.03,
+            "INT8_WEIGHT_ONLY": 0.01,
+        }.items()
+    },
+    "quark": {
+        name: (_by(_save_quark, name, "quark"), bound)
+        for name, bound in {
+            "int4_wo_per_channel": 0.13,
+            "uint4_wo_per_channel": 0.13,
+            "nvfp4": 0.11,
+            "fp8": 0.03,
+            "ptpc_fp8": 0.03,
+            "int8": 0.015,
+        }.items()
+    }
+    | {
+        spec: (_by(_save_quark, "int8", "quark", spec=spec, **options), bound)
+        for spec, options, bound in [
+            ("Int4PerTensorSpec", {}, 0.2),
+            ("Int8PerChannelSpec", {"ch_axis": 0}, 0.01),
+            ("Uint8PerGroupSpec", {"ch_axis": 1, "group_size": 64}, 0.01),
+        ]
+    },
+}
+
+
+def save_all(package, source, folder):
+    for name, (save, _) in SAVERS[package].items():
+        Path(folder, name).mkdir()
+        save(Path(source), Path(folder, name))
 
 
 def tokens(source):

@@ -37,10 +37,17 @@ def _levels(stored: Settings) -> Iterator[Settings]:
             yield from _levels(value)
 
 
+def _lacks_modelopts_kinds(settings: Settings) -> bool:
+    """Otherwise its side file is not read: that may be stale."""
+    is_mixed = settings.get("quant_algo", "MIXED_PRECISION") == "MIXED_PRECISION"
+    is_told = not is_mixed or settings.keys() & {"quantized_layers", "quantization"}
+    return str(settings.get("quant_method")).startswith("modelopt") and not is_told
+
+
 def find_settings(stored: Settings, folder: Folder) -> Settings:
     """A side file stands in for the config's settings, or adds what they leave out."""
     found = (each[key] for each in _levels(stored) for key in _KEYS if each.get(key))
-    settings = next(found, {})
+    settings: object = next(found, {})
     if not isinstance(settings, dict):
         raise ValueError(f"expected quantization_config to be an object, but got {settings!r}")
     if not settings:
@@ -59,6 +66,9 @@ def find_settings(stored: Settings, folder: Folder) -> Settings:
                 f"{versions[1]!r}: correct the one that is wrong"
             )
         return beside | settings
+    elif _lacks_modelopts_kinds(settings):
+        details = (folder.read_json("hf_quant_config.json") or {}).get("quantization")
+        return details | settings if isinstance(details, dict) else settings
     return settings
 
 

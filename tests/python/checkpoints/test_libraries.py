@@ -38,23 +38,26 @@ def source(request, tmp_path_factory):
     return folder
 
 
-def by_the_library(name, source, folder):
-    package = name.split()[0]
-    if package in INSTALLED:
-        libraries.record(name, source, folder)
-    elif importlib.util.find_spec(package):
-        # Importing these changes transformers. Some leave logs, or collect garbage at each layer.
-        script = f"""
-            import gc, os, {package}
-            from support.libraries import record
-            os.chdir({str(folder)!r})
-            gc.freeze()
-            record{name, str(source), str(folder)}
-        """
-        # GPTQModel does not start with the one worker that it takes on two cores.
-        run_python(script, GPTQMODEL_CPU_WORKERS="2")
-    else:
+def run_apart(package, function, first, source, folder):
+    """Importing these changes transformers. Some leave logs, or collect garbage at each layer."""
+    if not importlib.util.find_spec(package):
         pytest.skip(f"it needs {package}: pip install --group large-oracles")
+    script = f"""
+        import gc, os, {package}
+        from support.libraries import {function}
+        os.chdir({str(folder)!r})
+        gc.freeze()
+        {function}{first, str(source), str(folder)}
+    """
+    # GPTQModel does not start with the one worker that it takes on two cores.
+    run_python(script, GPTQMODEL_CPU_WORKERS="2")
+
+
+def by_the_library(name, source, folder):
+    if (package := name.split()[0]) in INSTALLED:
+        libraries.record(name, source, folder)
+    else:
+        run_apart(package, "record", name, source, folder)
     return safetensors.torch.load_file(folder / "library.safetensors")
 
 
@@ -107,3 +110,20 @@ def test_experts(source, name, tmp_path):
     # Rounding may send a token to another expert.
     errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.quantile(0.95) < 1e-2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("package", libraries.SAVERS)
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+def test_weights_are_the_dense_ones_rounded(source, package, tmp_path):
+    run_apart(package, "save_all", package, source, tmp_path)
+    dense = safetensors.torch.load_file(source / "model.safetensors")
+    for name, (_, bound) in libraries.SAVERS[package].items():
+        model = fly_torch.from_pretrained(tmp_path / name, dtype=torch.float32)
+        errors = [
+            error_of(each.weight, dense[f"{key}.weight"])
+            for key, each in model.named_modules()
+            if isinstance(each, fly_torch.PackedLinear)
+        ]
+        assert len(errors) == 7, name
+        assert max(errors) < bound, name

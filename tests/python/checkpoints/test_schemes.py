@@ -279,7 +279,58 @@ def test_modelopt_in_mixed_precision(tmp_path):
     stored.settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     for ending in ("k_proj.k_scale", "v_proj.v_scale", "k_proj.k_bias", "q_scale"):
         stored.tensors[f"model.layers.0.self_attn.{ending}"] = torch.tensor(0.1)
+    layers["mtp.layers.0.mlp.experts"] = {"quant_algo": "FP8_BLOCK_SCALES"}
     assert_weights(stored)
+    layers[DOWN] = {"quant_algo": "FP8_BLOCK_SCALES"}
+    with pytest.raises(ValueError, match=f"{DOWN}.quant_algo 'fp8_block_scales'"):
+        read(stored)
+
+
+@pytest.mark.parametrize("own", [{}, {"quant_algo": "MIXED_PRECISION"}, {"quant_algo": "FP8"}])
+def test_modelopts_side_file_tells_what_the_config_does_not(own, tmp_path):
+    stored = one_layer(SCHEMES["modelopt fp8"], tmp_path)
+    stored.settings = {"quant_method": "modelopt"} | own
+    beside = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {DOWN: {"quant_algo": "FP8"}}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": beside}))
+    weight = fly_torch.from_pretrained(stored.write(tmp_path)).get_submodule(DOWN).weight
+    assert error_of(weight, stored.decoded[f"{DOWN}.weight"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("auto-round", {"model_free": True}),
+        ("modelopt nvfp4", {"packed_modules_mapping": {"gate_up_proj": ["gate_proj", "up_proj"]}}),
+        ("fp8 in blocks", {"store_dtype": "fp8"}),
+        ("compressed-tensors fp8 by rows", {"fp8_dtype_flavor": "float8_e4m3fnuz"}),
+    ],
+)
+def test_a_writers_note_is_not_refused(name, more, tmp_path):
+    stored = one_layer(SCHEMES[name], tmp_path)
+    stored.settings |= more
+    assert_weights(stored)
+
+
+def test_deepseeks_fp4_agrees_with_transformers(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    stored = one_layer(SCHEMES["fp8 in blocks"], tmp_path)
+    stored.settings["expert_dtype"] = "fp4"
+    stored.tensors = {key: each for key, each in stored.tensors.items() if DOWN not in key}
+    codes = torch.randint(-128, 128, (128, 96), dtype=torch.int8)
+    scales = torch.randint(120, 130, (128, 6), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    stored.tensors |= {f"{DOWN}.weight": codes, f"{DOWN}.scale": scales}
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scales)
+    assert torch.equal(read(stored)[DOWN], expected.float())
+
+
+def test_settings_beside_nested_ones_are_checked(tmp_path):
+    stored = one_layer(SCHEMES["compressed-tensors 4"], tmp_path)
+    stored.settings = {"quant_method": "compressed-tensors", "quantization_config": stored.settings}
+    assert_weights(stored)
+    stored.settings["transform_config"] = _ONLINE
+    with pytest.raises(ValueError, match="transform_config"):
+        read(stored)
 
 
 def test_bitnet_scales_its_bias_where_its_library_does(tmp_path):

@@ -132,6 +132,7 @@ def scheme(settings: Settings) -> Scheme:
     settings.section("sparsity_config").choice("format", "dense", default="dense")
     # The first releases had the quantiser's settings beside those for sparsity.
     if inner := settings.optional("quantization_config", dict):
+        settings.finish("version")
         return scheme(Settings(inner, "quantization_config"))
     _check_transforms(settings)
     format = settings.get("format", "")
@@ -144,7 +145,7 @@ def scheme(settings: Settings) -> Scheme:
         group.finish("input_activations output_activations targets format")
     settings.finish(
         "version quantization_status global_compression_ratio kv_cache_scheme run_compressed",
-        "use_optimized_inference attention_input_activations",
+        "use_optimized_inference attention_input_activations fp8_dtype_flavor",
     )
     patterns = [
         (pattern(name[3:], "targets"), targets[name])

@@ -16,7 +16,7 @@ _SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight")
 # The tensors' dtypes tell what these do.
 _HARMLESS = """activation_scheme activation_scale_ub act_per_tensor weight_per_tensor
     kv_cache_scheme fmt scale_fmt is_checkpoint_fp8_serialized export bits group_size packing_format
-    extra_config"""
+    extra_config store_dtype"""
 
 
 def _rename_scales(stored: Layers) -> None:

@@ -26,7 +26,8 @@ TUNING = """sym symmetric zero_point damp_percent damp_auto_increment true_seque
     static_attention_dtype static_attention_granularity attention_input_activations data_type v2
     v2_alpha v2_memory_device gptaq foem hessian fallback failsafe moe weight_only offload_to_disk
     offload_to_disk_path pack_impl mock_quantization calibration hyb_act smooth smoother
-    enable_full_range enable_torch_compile low_cpu_mem_usage nblocks n_blocks supported_types"""
+    enable_full_range enable_torch_compile low_cpu_mem_usage nblocks n_blocks supported_types
+    model_free"""
 WIDTHS = range(2, 9)
 # The others become compressed-tensors' layout.
 _OWN_WIDTHS = (2, 3, 4, 8)

@@ -7,6 +7,7 @@ import torch
 from fly_torch._checkpoints.schemes import blocks
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name, named
 from fly_torch._checkpoints.schemes.settings import Settings, unsupported
+from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.microscaling import E4M3
 
 _FP8 = {"fp8": blocks.TENSOR, "fp8_per_channel_per_token": blocks.ROW, "mxfp8": blocks.MX}
@@ -44,6 +45,27 @@ def _kind(settings: Settings) -> Kind:
     return kind
 
 
+def _mixed(settings: Settings) -> Scheme:
+    """The layers that predict further tokens may be of any kind: they are never read."""
+    own, refusals = [], {}
+    for name, each in settings.sections("quantized_layers").items():
+        try:
+            own.append((named(name), _kind(each)))
+        except ValueError as error:
+            refusals[name] = error
+    settings.finish(_HARMLESS, "group_size")
+    if not own:
+        missing = ValueError("the quant_algo MIXED_PRECISION needs the setting quantized_layers")
+        raise next(iter(refusals.values()), missing)
+
+    def refuse_if_used(stored: Layers) -> None:
+        for name, error in refusals.items():
+            if not stored.is_unused(name):
+                raise error
+
+    return Scheme((_SCALE,), by_name(_read, own[0][1], own), refuse_if_used)
+
+
 def scheme(settings: Settings) -> Scheme:
     if "quantization" in settings.values:
         inner = settings.section("quantization")
@@ -51,10 +73,4 @@ def scheme(settings: Settings) -> Scheme:
         settings = inner
     if settings.get("quant_algo", "").lower() != "mixed_precision":
         return Scheme((_SCALE,), by_name(_read, _kind(settings), []))
-    own = [
-        (named(name), _kind(each)) for name, each in settings.sections("quantized_layers").items()
-    ]
-    settings.finish(_HARMLESS, "group_size")
-    if not own:
-        raise ValueError("the quant_algo MIXED_PRECISION needs the setting quantized_layers")
-    return Scheme((_SCALE,), by_name(_read, own[0][1], own))
+    return _mixed(settings)

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 ADVICE = "use the library that wrote this checkpoint, or pack the dense model with fly_torch"
-# Who wrote a checkpoint, and which layers they chose. The tensors tell which are packed.
+# Who wrote a checkpoint, and which layers they chose or a server may join. The tensors tell which
+# are packed.
 _ALWAYS_HARMLESS = """quant_method provider producer transformers_version ignore ignored_layers
-    exclude exclude_modules skip_modules modules_to_not_convert modules_to_convert dequantize"""
+    exclude exclude_modules skip_modules modules_to_not_convert modules_to_convert dequantize
+    packed_modules_mapping"""
 _KINDS = {bool: "true or false", int: "a whole number", str: "text", dict: "an object"}
 
 
