@@ -3,7 +3,7 @@
 namespace fly {
 namespace {
 
-using Predicate = arith::CmpFPredicate;
+using FloatPredicate = arith::CmpFPredicate;
 
 struct Layout {
   explicit Layout(Value value)
@@ -23,20 +23,21 @@ Value absolute(Builder &b, Value x) { return b.createOrFold<math::AbsFOp>(x); }
 /// The larger or smaller of two, and NaN if either is. Of two zeros a CPU keeps the first, and a
 /// GPU takes -0 to be the smaller.
 Value extreme(Builder &b, Value x, Value y, bool larger, bool onGpu) {
-  Value takeY = b.bitOr(b.compare(larger ? Predicate::OLT : Predicate::OGT, x, y), b.isNaN(y));
+  Value takeY =
+      b.bitOr(b.compare(larger ? FloatPredicate::OLT : FloatPredicate::OGT, x, y), b.isNaN(y));
   Value result = b.select(takeY, y, x);
   if (!onGpu)
     return result;
   Value tie = larger ? b.bitAnd(b.asBits(x), b.asBits(y)) : b.bitOr(b.asBits(x), b.asBits(y));
-  return b.select(b.compare(Predicate::OEQ, x, y), b.bitcast(tie, x.getType()), result);
+  return b.select(b.compare(FloatPredicate::OEQ, x, y), b.bitcast(tie, x.getType()), result);
 }
 
 /// Two to the power of a whole number.
 Value exp2(Builder &b, Value x) {
   constexpr double kPastAnyFloat = 4096;
   Value bounded = x;
-  for (auto [inside, limit] :
-       {std::pair(Predicate::OLT, kPastAnyFloat), std::pair(Predicate::OGT, -kPastAnyFloat)})
+  for (auto [inside, limit] : {std::pair(FloatPredicate::OLT, kPastAnyFloat),
+                               std::pair(FloatPredicate::OGT, -kPastAnyFloat)})
     bounded = b.select(b.compare(inside, bounded, like(b, x, limit)), bounded, like(b, x, limit));
   Value exponent = b.createOrFold<arith::FPToSIOp>(b.getI32Type(), bounded);
   return b.select(b.isNaN(x), x, scaleByPowerOfTwo(b, like(b, x, 1), exponent));
@@ -52,7 +53,7 @@ Value exponentOf(Builder &b, Value x) {
   Value lifted = b.binary<arith::MulFOp>(x, like(b, x, std::exp2(kLift)));
   Value biased = b.select(b.compare(Builder::Predicate::eq, field(x), 0),
                           b.sub(field(lifted), kLift), field(x));
-  Value special = b.bitOr(b.compare(Predicate::OEQ, x, like(b, x, 0)),
+  Value special = b.bitOr(b.compare(FloatPredicate::OEQ, x, like(b, x, 0)),
                           b.compare(Builder::Predicate::eq, field(x), 2 * layout.bias + 1));
   return b.select(special, b.integer(b.getI32Type(), 0), b.sub(biased, layout.bias - 1));
 }
@@ -75,13 +76,13 @@ Value unary(Builder &b, StringRef op, Value x) {
   if (op == "isnan")
     return b.isNaN(x);
   if (op == "isinf")
-    return b.compare(Predicate::OEQ, absolute(b, x), like(b, x, INFINITY));
+    return b.compare(FloatPredicate::OEQ, absolute(b, x), like(b, x, INFINITY));
   if (op == "signbit")
     return b.compare(Builder::Predicate::slt, b.asBits(x), 0);
   if (op == "sign") {
     Value zero = like(b, x, 0);
-    Value positive = b.select(b.compare(Predicate::OGT, x, zero), like(b, x, 1), zero);
-    return b.select(b.compare(Predicate::OLT, x, zero), like(b, x, -1), positive);
+    Value positive = b.select(b.compare(FloatPredicate::OGT, x, zero), like(b, x, 1), zero);
+    return b.select(b.compare(FloatPredicate::OLT, x, zero), like(b, x, -1), positive);
   }
   if (op == "exp2_whole")
     return exp2(b, x);
@@ -91,13 +92,13 @@ Value unary(Builder &b, StringRef op, Value x) {
 }
 
 Value binary(Builder &b, StringRef op, bool onGpu, Value x, Value y) {
-  auto predicate = llvm::StringSwitch<std::optional<Predicate>>(op)
-                       .Case("eq", Predicate::OEQ)
-                       .Case("ne", Predicate::UNE)
-                       .Case("lt", Predicate::OLT)
-                       .Case("le", Predicate::OLE)
-                       .Case("gt", Predicate::OGT)
-                       .Case("ge", Predicate::OGE)
+  auto predicate = llvm::StringSwitch<std::optional<FloatPredicate>>(op)
+                       .Case("eq", FloatPredicate::OEQ)
+                       .Case("ne", FloatPredicate::UNE)
+                       .Case("lt", FloatPredicate::OLT)
+                       .Case("le", FloatPredicate::OLE)
+                       .Case("gt", FloatPredicate::OGT)
+                       .Case("ge", FloatPredicate::OGE)
                        .Default(std::nullopt);
   if (predicate)
     return b.compare(*predicate, x, y);

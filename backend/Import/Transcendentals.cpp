@@ -6,7 +6,7 @@ namespace fly {
 namespace {
 
 using graph::Function;
-using Predicate = arith::CmpFPredicate;
+using FloatPredicate = arith::CmpFPredicate;
 namespace numbers = std::numbers;
 
 /// An `f32` or an `f64` with operators, so that formulas read as formulas.
@@ -37,12 +37,12 @@ struct Real {
   Real operator*(auto right) const { return apply<arith::MulFOp>(right); }
   Real operator/(auto right) const { return apply<arith::DivFOp>(right); }
 
-  Value is(Predicate predicate, auto right) const {
+  Value is(FloatPredicate predicate, auto right) const {
     return b->compare(predicate, value, like(right).value);
   }
-  Value operator<(auto right) const { return is(Predicate::OLT, right); }
-  Value operator>(auto right) const { return is(Predicate::OGT, right); }
-  Value equals(auto right) const { return is(Predicate::OEQ, right); }
+  Value operator<(auto right) const { return is(FloatPredicate::OLT, right); }
+  Value operator>(auto right) const { return is(FloatPredicate::OGT, right); }
+  Value equals(auto right) const { return is(FloatPredicate::OEQ, right); }
 
   /// This, or `other` where the condition holds.
   Real unless(Value condition, auto other) const {
@@ -159,7 +159,7 @@ Real logarithm(Real x, double unit = 1) {
   Real s = (m - 1) / (m + 1);
   Real rest = s * series(s * s, 8, [&](int n) { return 2 * unit / (2 * n + 1); });
   return (whole * (numbers::ln2 * unit) + rest)
-      .unless(x.is(Predicate::UEQ, INFINITY), x)
+      .unless(x.is(FloatPredicate::UEQ, INFINITY), x)
       .unless(x.equals(0), -INFINITY)
       .unless(x < 0, NAN);
 }

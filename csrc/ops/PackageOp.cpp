@@ -19,7 +19,7 @@ constexpr size_t kHeaderBytes = 20;
 
 using Key = std::pair<std::string, const runtime::Device *>;
 
-auto &runners = runtime::lasting<runtime::OnceMap<Key, std::unique_ptr<runtime::Runner>>>();
+auto &packagedRunners = runtime::lasting<runtime::OnceMap<Key, std::unique_ptr<runtime::Runner>>>();
 
 std::string_view bytesOf(const Tensor &executable) {
   if (!executable.is_cpu() || !executable.is_contiguous() ||
@@ -64,7 +64,7 @@ void launch(StableIValue *stack, uint64_t /*argumentCount*/, uint64_t /*resultCo
 
   runtime::Device &device = deviceFor(inputs, allNumbers.back());
   runtime::Runner &runner =
-      *runners.get({digest.append(bytes.substr(0, kHeaderBytes)), &device}, [&] {
+      *packagedRunners.get({digest.append(bytes.substr(0, kHeaderBytes)), &device}, [&] {
         return std::make_unique<runtime::Runner>(runtime::deserialize(bytes), device);
       });
   try {
