@@ -63,7 +63,7 @@ class Packing(Loading):
         is_split = rows.ndim == 3 and not find_format(self._format).stacks
         pieces = {f".{at}": each for at, each in enumerate(rows)} if is_split else {"": rows}
         for ending, piece in pieces.items():
-            parts = torch.ops.fly.quantize(piece, self._format)
+            parts = torch.ops.fly.quantize(piece.contiguous(), self._format)
             source = stored.ties.get(name + ending)
             # Weights that are stored twice stay tied only if they are equal, as in transformers.
             if source and all(map(same_bits, parts, stored.layers[source].parts)):

@@ -252,7 +252,7 @@ class Packed(nn.Module):
         weight = state.pop(prefix + "weight").detach()
         weight = weight.mT if self._transposed and weight.ndim > 1 else weight
         expect("weight", weight, *FLOATS, shape=self._shape)
-        parts = torch.ops.fly.quantize(weight, self.format)
+        parts = torch.ops.fly.quantize(weight.contiguous(), self.format)
         state.update(Packed(parts, self.format, self._shape).state_dict(prefix=prefix))
 
     def _make_room(self, state: dict[str, Tensor], prefix: str) -> None:

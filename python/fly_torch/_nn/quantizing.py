@@ -169,7 +169,9 @@ def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None 
     weight = getattr(settled(module), attribute) if weight is None else weight
     takes_dense = len(paths) > 1 or not was_packed(module)
     for ending, piece in pieces_of(_inputs_last(weight, group[names[0]]), format).items():
-        layer = PackedLinear(torch.ops.fly.quantize(piece, format), format, None, piece.shape)
+        # The kernel for a transposed weight with few rows is very slow to compile.
+        parts = torch.ops.fly.quantize(piece.contiguous(), format)
+        layer = PackedLinear(parts, format, None, piece.shape)
         placed = [place(model, names[0] + ending, layer)]
         placed += [
             tie(model, each[0] + ending, names[0] + ending) for each in [*paths.values()][1:]
