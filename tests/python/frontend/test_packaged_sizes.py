@@ -74,15 +74,17 @@ def test_other_strides_are_refused():
         graph(random_bits(8, 4).T)
 
 
-def test_a_size_that_needs_a_kernel_for_each_value_must_have_a_small_range():
+def test_the_kernels_of_one_call_are_few_and_limited():
     def spread(packed):
         return (packed >> 4)[:, None].expand(-1, packed.shape[0] // 1000 + 1) + 1
 
-    graph = packaged(spread, [random_bits(5)], [{0: Dim("size", max=6)}])
-    for packed in map(random_bits, range(1, 7)):
+    graph = packaged(spread, [random_bits(5)], [{0: Dim.DYNAMIC}])
+    for packed in map(random_bits, (2, 5, 500, 999)):
         assert_same_bits(graph(packed), spread(packed))
+    # Each size may be 1, which doubles the kernels.
+    sizes = {dim: Dim(f"size{dim}", min=1, max=2 + dim) for dim in range(8)}
     with pytest.raises(RuntimeError, match=r"over 128 kernels.*\n  File "):
-        packaged(spread, [random_bits(5)], [{0: Dim.DYNAMIC}])
+        packaged(lambda packed: packed >> 4, [random_bits(*[2] * 8)], [sizes])
 
 
 def test_an_option_that_would_leave_the_kernels_out_is_refused():

@@ -98,8 +98,8 @@ def test_every_batch_runs_on_our_kernels(package):
         inputs, before = package.inputs(batch), _C.launch_count()
         outputs = loaded(*inputs)
         launches = _C.launch_count() - before
-        # A bias, or its cast, may be a kernel of its own.
-        assert launches in ((4,) if batch <= 64 and package.device == "cpu" else (4, 5)), batch
+        # Fused products share a launch. A bias, or its cast, may be a kernel of its own.
+        assert launches in ((3,) if batch <= 64 and package.device == "cpu" else (3, 4, 5)), batch
         package.check(inputs, outputs)
 
 

@@ -91,7 +91,7 @@ class TestOnDevice:
         assert_within_bound(gradient, upstream.double() @ weight.detach())
         assert launches
 
-    def test_a_gated_block_keeps_its_float_work_with_inductor(self, device):
+    def test_a_gated_block_is_two_kernels(self, device):
         def block(x, gate, up, down):
             return x + linear(F.silu(linear(x, *gate)) * linear(x, *up), *down)
 
@@ -100,7 +100,7 @@ class TestOnDevice:
         compiled(x, *weights)
         actual, launches = launches_during(lambda: compiled(x, *weights))
         assert_within_bound(actual / 2, block(x, *weights).double() / 2)
-        assert launches == 3
+        assert launches == 2
 
     def test_max_autotune_fuses_one_row(self, device, count_compiled, monkeypatch):
         x, parts = activations(1, 1152, device), make(328, 1152, device)
