@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -54,3 +56,18 @@ def pytest_pyfunc_call(pyfuncitem):
     if alone.returncode or "1 passed" not in alone.stdout:
         pytest.fail(alone.stdout + alone.stderr, pytrace=False)
     return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test, the cases that bring no new value of any parameter are `long`."""
+    seen = defaultdict(set)
+    for item in sorted(items, key=lambda each: zlib.crc32(each.nodeid.encode())):
+        marks = {each.name for each in item.iter_markers() if each.args[:1] != (False,)}
+        if "sampled" not in marks or marks & {"long", "skipif"} or not hasattr(item, "callspec"):
+            continue
+        values = {(name, repr(value)) for name, value in item.callspec.params.items()}
+        known = seen[item.nodeid.partition("[")[0]]
+        if values <= known:
+            item.add_marker("long")
+        known |= values

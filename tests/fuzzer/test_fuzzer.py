@@ -8,6 +8,8 @@ from fuzzer.compare import shrink
 from fuzzer.products import generate_product
 from fuzzer.programs import generate
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.mark.parametrize("first", [0, 1000])
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90", GPU])

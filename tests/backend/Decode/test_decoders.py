@@ -6,6 +6,7 @@ import torch
 from fly_torch._tools.workloads import WORKLOADS
 from support.targets import ALL_TARGETS, MAIN_TARGETS, check, random_bits
 
+pytestmark = pytest.mark.sampled
 GGUF_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS BF16".split()  # noqa: SIM905
 
 

@@ -10,6 +10,7 @@ import torch
 from support.planes import assert_each_weight, check_random_planes, planes
 from support.targets import GPU, MAIN_TARGETS, check, random_bits
 
+pytestmark = pytest.mark.sampled
 NVIDIA = ["sm_90", GPU]
 
 

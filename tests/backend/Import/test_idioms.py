@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.targets import MAIN_TARGETS, check, random_bits
 
+pytestmark = pytest.mark.sampled
 CODE_BOOK = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 IDIOMS = {}
 

@@ -6,6 +6,7 @@ from support.integers import INTEGERS, NAMES, binary_ops, check_with_oracle, div
 from support.oracle import Oracle
 from support.targets import MAIN_TARGETS, assert_same_bits, check, place, run
 
+pytestmark = pytest.mark.sampled
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8S = [
     getattr(torch, f"float8_{name}")

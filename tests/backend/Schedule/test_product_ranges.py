@@ -8,6 +8,7 @@ from fly_torch import _formats
 from support.products import BOUNDS
 from support.targets import ALL_TARGETS, DEVICES, MAIN_TARGETS, place, run
 
+pytestmark = pytest.mark.sampled
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 TARGETS = [*MAIN_TARGETS, "gfx950", *ALL_TARGETS[-2:]]
 

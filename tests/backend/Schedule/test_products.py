@@ -15,6 +15,7 @@ from support.products import assert_within_bound, check_linear, experts
 from support.simulator import simulate
 from support.targets import ALL_TARGETS, AMD_CHIPS, MAIN_TARGETS, random_bits, run
 
+pytestmark = pytest.mark.sampled
 MATRIX_UNITS = [*MAIN_TARGETS, "gfx950", "gfx1100", "gfx1201"]
 
 

@@ -43,7 +43,12 @@ def assert_same_logits(model, twin, ids=None, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    "writer", [writers.bitsandbytes, writers.compressed_tensors, writers.gguf_file]
+    "writer",
+    [
+        pytest.param(writers.bitsandbytes, marks=pytest.mark.long),
+        pytest.param(writers.compressed_tensors, marks=pytest.mark.long),
+        writers.gguf_file,
+    ],
 )
 def test_a_pretrained_model(writer, tmp_path):
     twin = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)

@@ -19,6 +19,7 @@ from support.formats import (
 from support.products import assert_within_bound
 from support.targets import DEVICES, GPU, assert_same_bits, place, random_bits, run
 
+pytestmark = pytest.mark.sampled
 ops = torch.ops.fly
 ENCODED = [name for name in BUILT_IN if FORMATS[name].encode]
 

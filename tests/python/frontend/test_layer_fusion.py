@@ -15,6 +15,7 @@ from support.targets import (
     run,
 )
 
+pytestmark = pytest.mark.sampled
 make, decode = WORKLOADS["int4"]
 make_other, decode_other = WORKLOADS["mxfp4"]
 DEPTH, HEAD, LENGTH = 256, 32, 6

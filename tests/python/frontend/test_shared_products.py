@@ -14,6 +14,7 @@ from support.targets import DEVICES, MAIN_TARGETS, assert_same_bits, launches_du
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+pytestmark = pytest.mark.sampled
 make, decode = WORKLOADS["int4"]
 make_other, decode_other = WORKLOADS["mxfp4"]
 INSTRUCTIONS = [("gfx942", "v_mfma_f32"), ("sm_90", r"wgmma\.mma_async|mma\.sync")]
