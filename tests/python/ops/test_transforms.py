@@ -265,7 +265,7 @@ def test_embeddings_and_experts_in_a_model(tokens):
         return experts(embedding(ids) * scale, chosen, shares)
 
     def twin(scale, ids):
-        hidden = experts._gate(dense_experts(table[ids] * scale, up, chosen, up[..., 0] * 0))
+        hidden = experts._apply_gate(dense_experts(table[ids] * scale, up, chosen, up[..., 0] * 0))
         return (dense_experts(hidden, down, chosen, down[..., 0] * 0) * shares[..., None]).sum(1)
 
     scale, ids = torch.rand(K), torch.randint(N, (2, tokens))
