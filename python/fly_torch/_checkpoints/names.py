@@ -90,7 +90,7 @@ class Names:
     def shape_before(self, stored: str, route: Route) -> Sequence[int] | None:
         """The shape that a stored tensor needs: the conversion runs backwards, on no data."""
         if route.converter is None:
-            return self.state[route.key].shape
+            return self.state[route.key].shape  # type: ignore[no-any-return]
         if route.key not in self._stored_shapes:
             reverse = route.converter.reverse_transform()
             for key, pattern in zip(route.keys, reverse.source_patterns, strict=True):

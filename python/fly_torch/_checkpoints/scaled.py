@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 def _divide(module: nn.Module, _args: object, output: Tensor) -> Tensor:
     """Pickles name it by this path."""
-    return (output / module.scales).to(output.dtype)  # type: ignore[operator, no-any-return]
+    return (output / module.scales).to(output.dtype)  # type: ignore[operator]
 
 
 def divide_output(module: nn.Module, scales: Tensor) -> None:

@@ -73,7 +73,7 @@ def _operands_of(node: Node) -> tuple[Node, Node, Node] | None:
 def group_queries(module: GraphModule) -> None:
     """Rewrites a graph of Dynamo's."""
     graph = module.graph
-    proxy = functools.partial(Proxy, tracer=GraphAppendingTracer(graph))
+    proxy: Any = functools.partial(Proxy, tracer=GraphAppendingTracer(graph))
     is_changed = False
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         if not (operands := _operands_of(node)):

@@ -101,5 +101,5 @@ def run_update(run_kernel: RunKernel, _op: object, **arguments: Any) -> tuple[An
     """Does what the wrapper would, with a say in how the kernel runs."""
     targets: list[torch.Tensor] = [each.clone() for each in arguments["_all_bases"]]
     tensors = [*arguments["tensors"], *targets]
-    outputs = run_kernel(Call(arguments["description"], tensors, arguments["numbers"]))
+    outputs: list[Any] = run_kernel(Call(arguments["description"], tensors, arguments["numbers"]))
     return *(outputs or [None]), *targets

@@ -60,7 +60,7 @@ def disguised(model: nn.Module, with_values: bool = False) -> Iterator[None]:
     for layer in packed_layers(model).values():
         if not holds_experts(layer) and not isinstance(layer, _Disguise):
             disguise = _Disguise if with_values else _Weightless
-            layer.__class__ = _disguised_class(type(layer), disguise)
+            layer.__class__ = _disguised_class(type(layer), disguise)  # type: ignore[arg-type]
     try:
         yield
     finally:

@@ -212,7 +212,7 @@ def stack(name: str, layers: Sequence[PackedLinear]) -> dict[str, PackedLinear]:
         bias = next((each for each in biases if each is not None), None)
         if bias is not None:
             none = torch.zeros_like(bias)
-            bias = torch.stack([none if each is None else each.detach() for each in biases])
+            bias = torch.stack([none if each is None else each.detach() for each in biases])  # type: ignore[assignment]
         with contextlib.suppress(ValueError):
             for parts in _stacked_parts(layers):
                 with contextlib.suppress(ValueError):

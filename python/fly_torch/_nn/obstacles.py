@@ -35,7 +35,8 @@ def _empty_copy(module: nn.Module) -> Any:
             value = type(value)() if "_hooks" in name else copy.copy(value)
         vars(twin)[name] = value
     vars(twin).pop("forward", None)
-    for held in (twin._parameters, twin._buffers, vars(twin)):
+    tables: list[dict[str, Any]] = [twin._parameters, twin._buffers, vars(twin)]
+    for held in tables:
         held.update({key: it.to("meta") for key, it in held.items() if isinstance(it, Tensor)})
     twin._modules.update({name: _empty_copy(child) for name, child in module.named_children()})
     return twin

@@ -25,7 +25,7 @@ def _decode_keys(module: Any, state: dict[str, Tensor], prefix: str, *_: object)
 def accept_packed_keys(module: nn.Module) -> None:
     """For a layer that was packed then, and stays dense now."""
     if all(each.hook is not _decode_keys for each in module._load_state_dict_pre_hooks.values()):  # type: ignore[attr-defined]
-        module.register_load_state_dict_pre_hook(_decode_keys)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_decode_keys)
 
 
 def _extras(layer: Packed) -> dict[str, Tensor]:
@@ -42,4 +42,4 @@ def _keep_extras(layer: Packed, state: dict[str, Tensor], prefix: str, *_: objec
 def accept_missing_extras(layer: Packed) -> None:
     """That release dropped a layer's tensors other than its weight and its bias."""
     if _extras(layer):
-        layer.register_load_state_dict_pre_hook(_keep_extras)  # type: ignore[no-untyped-call]
+        layer.register_load_state_dict_pre_hook(_keep_extras)

@@ -134,14 +134,12 @@ class Packed(nn.Module):
         return weight
 
     def _in_order(self, x: Tensor, depth: int) -> Tensor:
-        if self._buffers["order"] is None:
+        if (order := self._buffers["order"]) is None:
             return x
         if x.shape[-1:] != (depth,):
             raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
         # Inductor 2.11 gets the batched gradient of `index_select` wrong. Eagerly it is the faster.
-        return (
-            x[..., self.order] if torch.compiler.is_compiling() else x.index_select(-1, self.order)
-        )
+        return x[..., order] if torch.compiler.is_compiling() else x.index_select(-1, order)
 
     @staticmethod
     def _operands(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

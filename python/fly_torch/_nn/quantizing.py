@@ -122,8 +122,8 @@ def choose(
         total += weight.nbytes
         sharers = set(others.pop(weight, ())) - {slot.weight for slot in group.values()}
         for slot in group.values():
-            for parameter in _sources(*_holder(model, slot)):
-                others.pop(parameter, None)
+            for source in _sources(*_holder(model, slot)):
+                others.pop(source, None)  # type: ignore[call-overload]
         if skipped.intersection(names):
             continue
         if not names[0].startswith(adapters):

@@ -232,7 +232,7 @@ def _place_experts(model: nn.Module, name: str, slot: Slot, layer: PackedLinear)
     if layer.bias is None and (bias := module._parameters.get(f"{whole}_bias")) is not None:
         share = bias if projection == whole else _half(bias, projection, module.is_concatenated)
         share = share if expert is None else share[int(expert)]
-        layer.bias = bias if share is bias else nn.Parameter(share.clone(), bias.requires_grad)
+        layer.bias = bias if share is bias else nn.Parameter(share.clone(), bias.requires_grad)  # type: ignore[assignment]
     layer._dtype, layer._transposed = module._dtype, slot.transposed
     layer.train(module.training)
     if expert is None:

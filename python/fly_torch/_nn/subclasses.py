@@ -46,7 +46,7 @@ class _OwnForward(Packed):
 
 @functools.cache
 def mixed_class(packed: type[nn.Module], dense: type[nn.Module]) -> type[nn.Module]:
-    plain = {PackedLinear: nn.Linear, PackedEmbedding: nn.Embedding}.get(packed)
+    plain: Any = {PackedLinear: nn.Linear, PackedEmbedding: nn.Embedding}.get(packed)
     own = [_OwnForward] if plain and dense.forward is not plain.forward else []
     fields = {"__module__": dense.__module__, "_classes": (packed, dense)}
     return type(f"Packed{dense.__name__}", (Mixed, *own, packed, dense), fields)
@@ -54,4 +54,4 @@ def mixed_class(packed: type[nn.Module], dense: type[nn.Module]) -> type[nn.Modu
 
 def new_mixed(packed: type[nn.Module], dense: type[nn.Module]) -> nn.Module:
     """Pickles name this."""
-    return object.__new__(mixed_class(packed, dense))
+    return object.__new__(mixed_class(packed, dense))  # type: ignore[arg-type]
