@@ -124,6 +124,9 @@ def missed(device: str, rows: dict[str, Row], variant: str, row: Row) -> list[st
 
 def measure(device: str, options: Any) -> Tables:
     variants = VARIANTS[device]
+    if device == "cpu":
+        # Inductor's pool of workers would start up on the cores that are being timed.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         cold, warm = (
             side_by_side(
