@@ -13,7 +13,7 @@ _BITS = {"awq": 4, "int4": 4, "int8": 8} | {
     f"{name}_int{bits}": bits for name in ("gptq", "gptq_v2") for bits in (2, 3, 4, 8)
 }
 # Experts are rearranged in batches of about this many words, which bounds the memory that it takes.
-_BATCH = 1 << 18
+_BATCH = 1 << 16
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
