@@ -90,20 +90,24 @@ def compressed_tensors(model, folder, preset="W4A16_ASYM"):
         layer.weight.data = packed.get_submodule(name).weight.data.to(model.dtype)
 
 
-def gguf_file(model, folder, kind=gguf.GGMLQuantizationType.Q4_0, extra=None):
-    config = model.config
-    writer = gguf.GGUFWriter(folder / "model.gguf", config.model_type)
-    writer.add_name("model")
+def add_decoder_keys(writer, config):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_key_length(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def gguf_file(model, folder, kind=gguf.GGMLQuantizationType.Q4_0, extra=None):
+    config = model.config
+    writer = gguf.GGUFWriter(folder / "model.gguf", config.model_type)
+    writer.add_name("model")
+    add_decoder_keys(writer, config)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(config.head_dim)
     writer.add_vocab_size(config.vocab_size)
     names = gguf.get_tensor_name_map(
         gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers

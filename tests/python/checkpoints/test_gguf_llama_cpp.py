@@ -16,6 +16,7 @@ import transformers
 from fly_torch._formats.ggml import FORMAT_OF_TYPE
 from support.gguf_ropes import ROPES, with_rope
 from support.gguf_twins import MODELS, assert_close, twin
+from support.writers import add_decoder_keys
 
 PROGRAMS = ("debug", "embedding", "gguf-split", "imatrix", "perplexity", "quantize", "tokenize")
 pytestmark = [
@@ -168,14 +169,7 @@ def pretrained(tmp_path_factory):
     tokenizer, config = transformers.AutoTokenizer.from_pretrained(name), model.config
     path = tmp_path_factory.mktemp("pretrained") / "model.gguf"
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    add_decoder_keys(writer, config)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))

@@ -22,8 +22,6 @@ from support.products import assert_within_bound
 from support.targets import DEVICES, assert_same_bits, random_bits
 
 DEPTH, ROWS, LARGEST_BATCH = 128, 48, 700
-# Otherwise torch tries its C++ compiler on each instruction set whenever a process loads a package.
-QUICKLY = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
 def decode(packed, scales):
@@ -121,7 +119,7 @@ def test_loading_needs_no_compiler_and_no_format(package, tmp_path):
         torch.save(outputs, "{tmp_path}/outputs.pt")
         print(open("/proc/self/maps").read())
     """
-    mapped = run_python(source, FLY_TORCH_CACHE=str(tmp_path / "cache"), **QUICKLY)
+    mapped = run_python(source, FLY_TORCH_CACHE=str(tmp_path / "cache"))
     assert "libfly_runtime" in mapped and "libfly_compiler" not in mapped
     assert not list((tmp_path / "cache").iterdir())
     for pair in zip(inputs, torch.load(tmp_path / "outputs.pt"), strict=True):
@@ -169,7 +167,7 @@ def test_what_cannot_run_is_refused_by_name(package):
                 torch._inductor.aoti_load_package(path)(*torch.load("{package.folder}/inputs.pt"))
             print(caught.value, flush=True)
     """
-    output = run_python(source, **QUICKLY)
+    output = run_python(source)
     assert re.search(r"damaged.*format 2.*compiled for zzz.*, and cannot run on", output, re.S)
 
 

@@ -113,9 +113,9 @@ class Generation:
                 return original(**inputs)
             finally:
                 self._watched = None
-        reason = _obstacle_in(self.shared.model, inputs, cache)
         if cache is not None and (tokens is None or tokens.shape[1:] != (1,)):
             return original(**inputs)
+        reason = _obstacle_in(self.shared.model, inputs, cache)
         if reason is None and not self._fits(inputs, cache):
             self._step = None
             reason = caches.obstacle_in(cache)
