@@ -3,6 +3,8 @@
 import diffusers
 import torch
 
+from support.targets import call_packed
+
 
 def flux():
     torch.manual_seed(0)
@@ -47,7 +49,7 @@ def prediction(model):
         inputs |= {"img_ids": random(4, 3), "txt_ids": random(4, 3)}
     else:
         inputs |= {"hidden_states": random(1, 4, 4, 4)}
-    return model(timestep=torch.tensor([0.5]), **inputs).sample.float()
+    return call_packed(model, timestep=torch.tensor([0.5]), **inputs).sample.float()
 
 
 def assert_same_prediction(model, other):

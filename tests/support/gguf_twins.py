@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import transformers
 
+from support.targets import call_packed
+
 TYPE = gguf.GGMLQuantizationType
 STEP = 2.0**-5
 WORDS = ["<unk>", "<s>", "</s>", *(f"<0x{each:02X}>" for each in range(256))]
@@ -345,7 +347,7 @@ _STAYS_DENSE = re.compile(r"norm|bias|ffn_gate_inp|ssm_a$|conv|position|rel_b")
 def logits(model):
     own = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
-        return model(input_ids=TOKENS, **own)[0]
+        return call_packed(model, input_ids=TOKENS, **own)[0]
 
 
 def assert_close(found, right, tolerance=2e-4):

@@ -183,3 +183,12 @@ def random_bits(*shape, dtype=torch.uint8):
         return torch.rand(shape) < 0.5
     raw = torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8)
     return raw.view(dtype).squeeze(-1).clone()
+
+
+def call_packed(model, **inputs):
+    """The model's output. If it has packed products, our kernels must have run."""
+    layers = (each for each in model.modules() if isinstance(each, fly_torch.PackedLinear))
+    is_packed, before = any(each.format != "fly.dense" for each in layers), _C.launch_count()
+    output = model(**inputs)
+    assert not is_packed or _C.launch_count() > before
+    return output

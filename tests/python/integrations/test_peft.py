@@ -11,6 +11,7 @@ import transformers
 from fly_torch._integrations.disguises import packed_layers
 from support.formats import BUILT_IN, random_parts
 from support.kernels import run_python
+from support.targets import call_packed
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,7 +77,7 @@ def trained(model, config):
 
 @torch.no_grad()
 def logits(model):
-    return model(input_ids=IDS).logits
+    return call_packed(model, input_ids=IDS).logits
 
 
 def assert_close(actual, expected):
