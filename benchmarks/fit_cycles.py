@@ -31,7 +31,7 @@ def _tensors(problem: Problem) -> list[torch.Tensor]:
 
 
 def measure(problems: list[Problem], ranks: list[int]) -> list[Timing]:
-    chip = _C.device("hip" if torch.version.hip else "cuda", 0).chip
+    chip = _C.device("hip" if torch.version.hip else "cuda", 0).target
     compiled = {
         problem: [
             (fly_torch.Kernel(each.text), each.cycles)

@@ -36,6 +36,8 @@ struct Program {
     std::vector<int64_t> numbers;
   };
 
+  /// The device's chip is unknown, so there are no kernels: `fly_plain::op` serves the call.
+  bool isPlain = false;
   std::vector<Step> steps;
   std::vector<Operand> outputs;
   /// What an index out of range means to the caller.

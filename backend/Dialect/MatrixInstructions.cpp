@@ -10,6 +10,8 @@ constexpr TypeGetter kF16 = kType<Float16Type>, kBF16 = kType<BFloat16Type>,
 
 constexpr MatrixUnit kWarp = {
     .lines = 8, .rowsPerLine = 2, .columns = 8, .lanesShareRows = true, .laneStep = 2};
+constexpr MatrixUnit kTuringWarp = {
+    .lines = 8, .rowsPerLine = 2, .depth = 2, .columns = 8, .lanesShareRows = true, .laneStep = 2};
 constexpr MatrixUnit kRdna3 = {
     .slots = 1, .depth = 16, .sumsPerLane = 8, .laneStep = 1, .sumStep = 2};
 constexpr MatrixUnit kRdna4 = {.slots = 2, .depth = 8, .sumsPerLane = 8, .laneStep = 8};
@@ -21,6 +23,8 @@ constexpr MatrixInstruction kInstructions[] = {
     {.name = "mma.m16n8k16.bf16", .feature = "mma",
      .weights = kBF16, .activations = kBF16, .sums = kF32, .unit = kWarp, .op = "nvvm.mma.sync",
      .takesBits = true},
+    {.name = "mma.m16n8k8.f16", .feature = "turing",
+     .weights = kF16, .activations = kF16, .sums = kF32, .unit = kTuringWarp, .op = "nvvm.mma.sync"},
     {.name = "wgmma.m64k16.f16", .feature = "wgmma",
      .weights = kF16, .activations = kF16, .sums = kF32, .unit = kWarp, .op = "wgmma.mma_async",
      .waves = 4, .mostColumns = 256},
@@ -34,12 +38,15 @@ constexpr MatrixInstruction kInstructions[] = {
     {.name = "mfma.16x16x32.bf16", .feature = "cdna4",
      .weights = kBF16, .activations = kBF16, .sums = kF32, .unit = {.depth = 8},
      .op = "rocdl.mfma.f32.16x16x32.bf16"},
-    {.name = "mfma.16x16x16.f16", .feature = "cdna2",
+    {.name = "mfma.16x16x16.f16", .feature = "cdna",
      .weights = kF16, .activations = kF16, .sums = kF32, .unit = {.depth = 4},
      .op = "rocdl.mfma.f32.16x16x16f16"},
     {.name = "mfma.16x16x16.bf16", .feature = "cdna2",
      .weights = kBF16, .activations = kBF16, .sums = kF32, .unit = {.depth = 4},
      .op = "rocdl.mfma.f32.16x16x16bf16.1k", .takesBits = true},
+    {.name = "mfma.16x16x8.bf16", .feature = "cdna1",
+     .weights = kBF16, .activations = kBF16, .sums = kF32, .unit = {.depth = 2},
+     .op = "rocdl.mfma.f32.16x16x8bf16", .takesBits = true},
 
     {.name = "wmma.rdna3.16x16x16.f16", .feature = "rdna3",
      .weights = kF16, .activations = kF16, .sums = kF32, .unit = kRdna3,

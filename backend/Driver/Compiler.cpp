@@ -71,9 +71,11 @@ std::string keyOf(StringRef kernel, const Target &target) {
 }
 
 KernelBinary compile(const KernelText &text, const Target &target, StringRef chip,
-                     Listing *listing) {
+                     Listing *listing, std::optional<int64_t> variant = {}) {
   Compilation compilation;
   OwningOpRef<ModuleOp> module = compilation.parse(text.located);
+  if (variant)
+    module->walk([&](ContractOp it) { it.setVariant(*variant == 0 ? std::nullopt : variant); });
   compilation.run(*module, [&](OpPassManager &passes) { buildTilePipeline(passes, chip); });
   KernelOp kernel = kernelOf(*module);
   KernelBinary binary = {.key = keyOf(text.plain, target),
@@ -86,8 +88,11 @@ KernelBinary compile(const KernelText &text, const Target &target, StringRef chi
   auto turnSize = static_cast<int64_t>(kernel.getTurnSize().value_or(0));
   compilation.run(*module, [&](OpPassManager &passes) { buildTargetPipeline(passes, chip); });
   generateCode(*module, target, binary, listing);
-  if (listing)
+  if (listing && target.machine.isGpu()) {
     listing->turnSize = turnSize;
+    listing->laneRegisters = target.machine.laneRegisters();
+    listing->mostWaves = target.machine.wavesInSimd;
+  }
   return binary;
 }
 
@@ -123,6 +128,14 @@ std::vector<KernelBinary> compileKernels(ArrayRef<KernelText> kernels, StringRef
                                       [&] { return readOrCompile(text, *target, chip); });
   });
   return binaries;
+}
+
+void keepVariant(StringRef kernel, StringRef chip, int64_t variant) {
+  KernelText text = {kernel.str(), kernel.str()};
+  onCompilerThread([&] {
+    runtime::writeCache(describeChip(chip),
+                        compile(text, *createTarget(chip), chip, nullptr, variant));
+  });
 }
 
 Listing listKernel(StringRef kernel, StringRef chip) {

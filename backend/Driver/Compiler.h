@@ -14,6 +14,8 @@ struct KernelText {
 /// Takes each kernel from memory or the disk cache, and compiles the rest in parallel.
 std::vector<runtime::KernelBinary> compileKernels(ArrayRef<KernelText> kernels, StringRef chip);
 
+void keepVariant(StringRef kernel, StringRef chip, int64_t variant);
+
 /// Always compiles.
 runtime::Listing listKernel(StringRef kernel, StringRef chip);
 

@@ -173,7 +173,7 @@ bool prefersUnfused(const KernelInterface::Product &product, const Specializatio
   constexpr int64_t kLargestMatrixBatch = 256, kLargestVectorBatch = 64;
   if (specialization.general)
     return true;
-  if (!product.operands->isHalf())
+  if (!product.operands->isHalf() || (machine.isGpu() && machine.matrixFeatures.empty()))
     return specialization.batch > kLargestVectorBatch;
   // For a float32 result the vendor would multiply in float32.
   if (machine.isGpu())

@@ -33,6 +33,11 @@ public:
     return parseTextKernel(kernel);
   }
 
+  void keepVariant(const std::string &kernel, const std::string &chip,
+                   int64_t variant) const override {
+    fly::keepVariant(kernel, chip, variant);
+  }
+
   runtime::Regions &regions() const override { return regionCompiler(); }
 };
 

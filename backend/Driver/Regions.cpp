@@ -170,9 +170,34 @@ public:
     return entry.built.get({chip, choice}, [&] {
       std::vector<KernelRequest> requests;
       runtime::Plan plan = planFor(entry.known, choice, sizes, requests);
+      if (entry.known.whole.interface.product && choice.whole &&
+          !choice.leavesProducts(entry.known)) {
+        FirstCall call = firstCall(entry.known.whole.interface, inputs, sizes);
+        auto lock = runtime::lockTables();
+        products.push_back({chip, &entry.known.whole, std::move(call), requests});
+      }
       return std::make_shared<const Executable>(
           assemble(entry.known.whole.interface, chip, {plan}, requests));
     });
+  }
+
+  std::vector<FirstCall> productsBuilt(const std::string &chip) override {
+    runtime::DelayFork delay;
+    std::vector<BuiltProduct> built = [&] {
+      auto lock = runtime::lockTables();
+      return products;
+    }();
+    std::vector<FirstCall> calls;
+    for (auto &[builtFor, region, call, requests] : built) {
+      if (builtFor != chip)
+        continue;
+      call.description = region->description;
+      std::erase_if(requests, [](const KernelRequest &it) { return !it.source->interface.product; });
+      for (const KernelText &text : importKernels(requests))
+        call.kernels.push_back(text.plain);
+      calls.push_back(call);
+    }
+    return calls;
   }
 
   Executable buildAhead(std::string_view description, const std::string &chip,
@@ -195,6 +220,27 @@ private:
     runtime::OnceMap<std::pair<std::string, Choice>, std::shared_ptr<const Executable>> built;
   };
 
+  /// The texts are left out until they are asked for.
+  struct BuiltProduct {
+    std::string chip;
+    const Fused *region;
+    FirstCall call;
+    std::vector<KernelRequest> requests;
+  };
+
+  static FirstCall firstCall(const KernelInterface &region, std::span<const runtime::Tensor> inputs,
+                             runtime::Integers sizes) {
+    FirstCall call;
+    call.numbers.assign(sizes.begin(), sizes.end());
+    call.numbers.resize(sizes.size() + region.integerCount);
+    for (auto [input, tensor] : llvm::zip(region.inputs, inputs))
+      call.inputs.push_back({std::string(tensor.type->name),
+                             {tensor.sizes.begin(), tensor.sizes.end()},
+                             {tensor.strides.begin(), tensor.strides.end()},
+                             input.isHostScalar});
+    return call;
+  }
+
   static std::unique_ptr<Entry> read(std::string_view description) {
     runtime::DelayFork delay;
     return withKernel(description, [&](graph::KernelOp kernel) {
@@ -208,6 +254,7 @@ private:
   }
 
   runtime::OnceMap<std::string, std::unique_ptr<Entry>> entries;
+  std::vector<BuiltProduct> products;
 };
 
 auto &instance = runtime::lasting<RegionCompiler>();

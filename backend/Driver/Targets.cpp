@@ -8,6 +8,25 @@
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
+namespace {
+
+/// Takes a device's own numbers from its settings. The others do not matter: code for an AMD GPU
+/// runs under either `sramecc` and either `xnack`.
+void fitToDevice(Target &target, StringRef settings) {
+  for (StringRef setting : llvm::split(settings, ':')) {
+    auto [name, digits] = setting.split('=');
+    unsigned *field = name == "processors" ? &target.machine.processors
+                      : name == "shared"   ? &target.machine.sharedBytes
+                                           : nullptr;
+    unsigned number = 0;
+    if (!field || digits.getAsInteger(10, number) || number == 0 || number == *field)
+      continue;
+    *field = number;
+    target.identity += (":" + setting).str();
+  }
+}
+
+} // namespace
 
 std::unique_ptr<Target> createTarget(StringRef chip) {
   // All of them, as lld would otherwise add the rest while another thread looks one up.
@@ -18,10 +37,14 @@ std::unique_ptr<Target> createTarget(StringRef chip) {
     llvm::InitializeAllAsmPrinters();
     llvm::InitializeAllAsmParsers();
   });
-  for (auto *create : {createAmdgpuTarget, createNvptxTarget, createCpuTarget})
-    if (std::unique_ptr<Target> target = create(chip))
+  auto [name, settings] = chip.split(':');
+  for (auto *create : {createAmdgpuTarget, createNvptxTarget, createCpuTarget}) {
+    if (std::unique_ptr<Target> target = create(name)) {
+      fitToDevice(*target, settings);
       return target;
-  fail("unknown chip '{0}': fly-torch compiles for {1}", chip, llvm::join(knownChips(), ", "));
+    }
+  }
+  fail("unknown chip '{0}': fly-torch compiles for {1}", name, llvm::join(knownChips(), ", "));
 }
 
 SmallVector<StringRef> knownChips() {
@@ -33,7 +56,7 @@ SmallVector<StringRef> knownChips() {
 
 runtime::Chip describeChip(StringRef chip) {
   if (createTarget(chip)->machine.isGpu())
-    return {chip.str(), {}};
+    return {chip.split(':').first.str(), {}};
   if (chip == "cpu")
     return runtime::Device::get("cpu", 0).chip;
   runtime::Chip level = {chip.str(), {"x86_64"}};

@@ -15,6 +15,8 @@ struct Listing {
   std::string assembly;
   /// The weights that a block decodes in one turn of a product's loop; otherwise 0.
   int64_t turnSize = 0;
+  /// Of a GPU's SIMD: the registers that its waves share for each lane, and the most waves.
+  int64_t laneRegisters = 0, mostWaves = 0;
 };
 
 /// A kernel that a user wrote or copied, and calls with outputs of their own.
@@ -44,6 +46,10 @@ public:
   /// These take the text of a `fly.kernel`.
   virtual Listing list(const std::string &kernel, const std::string &chip) const = 0;
   virtual std::unique_ptr<TextKernel> parse(const std::string &kernel) const = 0;
+  /// Puts the kernel in the disk cache with this schedule of its products, where later processes
+  /// find it in place of the default. Throws if it cannot be written.
+  virtual void keepVariant(const std::string &kernel, const std::string &chip,
+                           int64_t variant) const = 0;
 
   virtual Regions &regions() const = 0;
 

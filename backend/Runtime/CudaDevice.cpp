@@ -7,6 +7,7 @@ namespace {
 /// The part of the CUDA driver API that we use. Handles are opaque pointers.
 struct CudaDriver {
   static constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
+  static constexpr int kProcessors = 16, kMostSharedOfBlock = 97;
   static constexpr int kErrorLog = 5, kErrorLogSize = 6;
   static constexpr int kMaxDynamicShared = 8;
 
@@ -57,16 +58,22 @@ public:
   explicit CudaDevice(int ordinal) : Device(ordinal) {
     cuda.check(cuda.init(0), "starting the driver");
     cuda.check(cuda.getDevice(&device, ordinal), "opening device " + std::to_string(ordinal));
-    int major = 0, minor = 0;
-    cuda.check(cuda.getAttribute(&major, CudaDriver::kCapabilityMajor, device), "naming the chip");
-    cuda.check(cuda.getAttribute(&minor, CudaDriver::kCapabilityMinor, device), "naming the chip");
-    chip.name = concatenate("sm_", major, minor);
+    chip.name = concatenate("sm_", attribute(CudaDriver::kCapabilityMajor),
+                            attribute(CudaDriver::kCapabilityMinor));
+    processors = attribute(CudaDriver::kProcessors);
+    sharedBytes = attribute(CudaDriver::kMostSharedOfBlock);
     std::array<char, 256> name = {};
     cuda.check(cuda.getName(name.data(), name.size() - 1, device), "naming the device");
     description = name.data();
   }
 
 private:
+  int attribute(int which) const {
+    int value = 0;
+    cuda.check(cuda.getAttribute(&value, which, device), "describing the device");
+    return value;
+  }
+
   Launcher load(const KernelBinary &binary) override {
     // A context takes memory, which only asking for the chip's name must not.
     if (std::scoped_lock lock(opening); !context)

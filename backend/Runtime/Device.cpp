@@ -38,6 +38,13 @@ const Launcher &Device::launcher(const KernelBinary &binary) {
   });
 }
 
+std::string Device::target() const {
+  if (!isGpu())
+    return "cpu";
+  return concatenate(withoutSettings(chip.name), ":processors=", processors,
+                     ":shared=", sharedBytes);
+}
+
 int64_t launchCount() { return launches; }
 
 void Device::checkRuns(const Chip &wanted) const {

@@ -41,10 +41,12 @@ public:
   void checkRuns(const Chip &wanted) const;
 
   bool isGpu() const { return chip.features.empty(); }
-  /// The name that selects this device's target in the compiler.
-  std::string target() const { return isGpu() ? chip.name : "cpu"; }
+  /// What selects this device's target in the compiler, as in "sm_90:processors=132:shared=232448".
+  std::string target() const;
 
   Chip chip;
+  /// Of a GPU: its multiprocessors or compute units, and the most shared memory of a block.
+  int64_t processors = 0, sharedBytes = 0;
   std::string description;
   int ordinal;
 

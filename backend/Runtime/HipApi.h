@@ -9,7 +9,12 @@ namespace fly::hip {
 /// `hipDeviceProp_t` as of HIP 6.0, whose layout later versions keep under the same symbol.
 struct DeviceProperties {
   char name[256];
-  alignas(8) char between[904];
+  char beforeShared[40];
+  size_t sharedBytes;
+  int registers, waveSize;
+  char beforeProcessors[76];
+  int processors;
+  char beforeChip[768];
   char chip[256];
   char after[56];
 };

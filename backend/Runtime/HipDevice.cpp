@@ -51,6 +51,9 @@ public:
     hip.check(hip.getProperties(&properties, ordinal), "opening device " + std::to_string(ordinal));
     chip.name = properties.chip;
     description = properties.name;
+    // Of RDNA, HIP counts workgroup processors, which are two compute units each.
+    processors = int64_t(properties.processors) * (properties.waveSize == 32 ? 2 : 1);
+    sharedBytes = static_cast<int64_t>(properties.sharedBytes);
   }
 
 private:

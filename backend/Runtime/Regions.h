@@ -86,6 +86,21 @@ public:
     std::vector<std::pair<std::string, std::vector<size_t>>> parts;
   };
 
+  /// The first call that needed some kernels.
+  struct FirstCall {
+    struct Input {
+      std::string dtype;
+      std::vector<int64_t> sizes, strides;
+      bool isHostScalar;
+    };
+    std::string description;
+    std::vector<Input> inputs;
+    /// Its sizes, and a zero for each run-time integer.
+    std::vector<int64_t> numbers;
+    /// The text of those that multiply.
+    std::vector<std::string> kernels;
+  };
+
   /// Takes the text of a module of the graph dialect.
   virtual FusedGraph fuse(std::string_view module) = 0;
 
@@ -107,6 +122,8 @@ public:
                                                   const std::string &chip,
                                                   std::span<const Tensor> inputs,
                                                   Integers sizes) = 0;
+  /// Of all that `build` has made for this chip in which our kernels multiply.
+  virtual std::vector<FirstCall> productsBuilt(const std::string &chip) = 0;
   /// With plans for the examples, in their order, whatever this process has run. A size in which
   /// they differ is not built in.
   virtual Executable buildAhead(std::string_view description, const std::string &chip,

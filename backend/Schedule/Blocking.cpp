@@ -6,9 +6,9 @@
 namespace fly {
 namespace {
 
-// Cycles of one multiprocessor, fitted on an H100 (benchmarks/fit_cycles.py). For want of
-// measurements, other chips use them too, in proportion to their lanes.
-constexpr double kFittedLanes = 128;
+// Cycles of one multiprocessor, fitted on an H100 (benchmarks/fit_cycles.py). Other chips use them
+// in proportion to their lanes and their matrix units.
+constexpr double kFittedLanes = 128, kFittedMatrixTerms = 2048;
 
 /// For each 4,096 weights; the steps also for each 8 columns.
 constexpr Fitted kPairDecode = {"kPairDecode", 65}, kOtherDecode = {"kOtherDecode", 162},
@@ -27,7 +27,8 @@ constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kO
 constexpr Fitted kInFlightRegisters = {"kInFlightRegisters", 0.225},
                  kStagedRegisters = {"kStagedRegisters", 1.7};
 
-constexpr int64_t kMaxRegisters = 255;
+/// A second wave in a SIMD hides the first one's waits.
+constexpr int64_t kMaxRegisters = 255, kLeastWaves = 2;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
 constexpr int64_t kMaxColumns = 256, kMaxScalarColumns = 8;
 /// With fewer columns, waves do as well on their own.
@@ -49,8 +50,8 @@ public:
     return threads >= kMinThreads && threads <= kMaxThreads &&
            threads == shape.threads.value_or(threads) && sharedBytes() <= machine.sharedBytes &&
            wholeRegisters() <=
-               std::min(kMaxRegisters,
-                        machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))) &&
+               std::min({kMaxRegisters, machine.laneRegisters() / kLeastWaves,
+                         machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))}) &&
            (!blocking.grouped() || blocking.rowWaves % blocking.instruction->waves == 0);
   }
 
@@ -61,16 +62,17 @@ public:
     double blocks =
         shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
-    int64_t resident = std::min(machine.registerFile / (threads * wholeRegisters()),
-                                machine.sharedBytes / sharedBytes());
+    int64_t resident = std::min({machine.registerFile / (threads * wholeRegisters()),
+                                 machine.sharedBytes / sharedBytes(),
+                                 machine.simds * machine.wavesInSimd / waves});
     double rounds = std::ceil(blocksEach / resident);
 
-    Number step(blocking.grouped() ? kGroupStep : kWaveStep);
+    double slower = kFittedLanes / machine.lanesInCycle;
     Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
-    Number turn = shape.accumulators * rows * termsInTurn / 4096.0 * (decode + step * columns / 8) +
-                  Number(kStaging) * blocking.columns * termsInTurn / 256 +
-                  Number(kAddressing) * waves * blocking.rowTiles * shape.accumulators;
-    turn = turn * (kFittedLanes / machine.lanesInCycle);
+    Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
+                      (decode * slower + step<Number>() * columns / 8) +
+                  Number(kStaging) * slower * blocking.columns * termsInTurn / 256 +
+                  Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators;
     Number working =
         blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident, blocksEach));
     Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
@@ -98,6 +100,15 @@ public:
   }
 
 private:
+  /// The cycles to multiply 4,096 weights by 8 columns.
+  template <typename Number>
+  Number step() const {
+    if (!blocking.instruction)
+      return 4096.0 * 8 / machine.lanesInCycle / (shape.hasDot ? 2 : 1);
+    return Number(blocking.grouped() ? kGroupStep : kWaveStep) *
+           (kFittedMatrixTerms / machine.matrixTermsInCycle);
+  }
+
   int64_t sharedBytes() const {
     constexpr int64_t kMostPadding = 32;
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;

@@ -33,6 +33,8 @@ struct ProductShape {
   /// The stored bits of a weight, and whether two are decoded at once.
   int64_t codeBits = 8;
   bool decodesPairs = false;
+  /// Whether a lane multiplies two in one instruction.
+  bool hasDot = false;
   /// The weights that are decoded for each row and term, each with sums of its own.
   int64_t accumulators = 1;
   /// Whether a sum takes three registers, to carry its rounding error along.

@@ -1,6 +1,7 @@
 #include "Target/GpuTarget.h"
 
 #include "Runtime/KernelBinary.h"
+#include "Target/Portable.h"
 
 namespace fly {
 
@@ -34,6 +35,7 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
         return Results({shuffleXor(b, shuffle.getValue(), shuffle.getMask())});
       })
       .Case([&](MatrixStepOp step) { return Results({matrixStep(b, step)}); })
+      .Case([&](DotPairOp dot) { return Results({dotByMultiplyAdds(b, dot)}); })
       .Case([&](MaskAndFlipOp logic) {
         return Results({maskAndFlip(b, logic.getWord(), logic.getMask(), logic.getFlip())});
       })

@@ -38,6 +38,8 @@ struct Machine {
   ArrayRef<StringLiteral> matrixFeatures = {};
   /// Up to this batch, a dot product in each lane is cheaper than the matrix unit.
   unsigned dotColumns = 0;
+  /// Whether one instruction adds two products to an `f32` sum, for each type of 16 bits.
+  bool dotsHalves = false, dotsBFloats = false;
   /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
   bool computesBFloatPairs = false;
   bool roundsToBFloat = true;
@@ -49,17 +51,24 @@ struct Machine {
   bool putsReadsOff = false;
   /// Whether it lowers a lookup `across_wave`.
   bool looksUpAcrossWave = false;
-  /// The multiprocessors of a GPU's largest common model, and the shared memory of one block.
+  /// The multiprocessors of a GPU, and the shared memory of one block.
   unsigned processors = 1;
   unsigned sharedBytes = 0;
-  /// Of a multiprocessor: its 32-bit registers, the lanes that it computes in a cycle, and its
-  /// share of the memory's speed.
-  unsigned registerFile = 1 << 16, lanesInCycle = 128;
-  double bytesInCycle = 12.9;
+  /// Of a multiprocessor: its 32-bit registers, its SIMDs, and the waves that each of them holds.
+  unsigned registerFile = 1 << 16, simds = 4, wavesInSimd = 16;
+  /// What a multiprocessor does in a cycle: lanes, multiply-adds of 16-bit floats on its matrix
+  /// unit, and its share of the memory's bytes.
+  unsigned lanesInCycle = 128, matrixTermsInCycle = 0;
+  double bytesInCycle = 0;
   /// The float32 values that a CPU's vector register holds, and the registers.
   unsigned vectorFloats = 0, vectorRegisters = 0;
 
   bool isGpu() const { return blockThreads != 0; }
+
+  /// The registers that the waves of a SIMD share, for each lane.
+  unsigned laneRegisters() const { return registerFile / (simds * waveSize); }
+
+  bool hasDot(Type half) const { return half.isF16() ? dotsHalves : half.isBF16() && dotsBFloats; }
 
   bool has(const MatrixInstruction &row) const {
     return llvm::is_contained(matrixFeatures, row.feature);

@@ -91,6 +91,21 @@ std::optional<APInt> splatValue(Value value) {
   return lanes && llvm::all_equal(*lanes) ? std::optional(lanes->front()) : std::nullopt;
 }
 
+Value dotByMultiplyAdds(Builder &b, DotPairOp dot) {
+  auto widen = [&](Value word, unsigned half) -> Value {
+    if (dot.getElement().isBF16())
+      return b.bitcast(half == 0 ? b.shiftLeft(word, 16) : b.bitAnd(word, -0x10000),
+                       b.getF32Type());
+    return arith::ExtFOp::create(b, b.getF32Type(), b.lane(asPair(b, word, b.getF16Type()), half));
+  };
+  Value sum = dot.getSum();
+  for (unsigned half : {0, 1}) {
+    Value left = widen(dot.getA(), half), right = widen(dot.getB(), half);
+    sum = math::FmaOp::create(b, left, right, sum);
+  }
+  return sum;
+}
+
 Value extendBFloat(Builder &b, Value value) {
   return b.bitcast(b.shiftLeft(b.resize(b.asBits(value), 32), 16), b.getF32Type());
 }

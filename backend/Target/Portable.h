@@ -39,6 +39,8 @@ inline Value inRegister(Builder &b, Value value, char constraint) {
   return b.assembly("", llvm::formatv("={0},0", constraint).str(), value.getType(), value);
 }
 
+Value dotByMultiplyAdds(Builder &builder, DotPairOp dot);
+
 Value extendBFloat(Builder &builder, Value value);
 
 /// Rounds to nearest even in integer arithmetic, and keeps subnormals.

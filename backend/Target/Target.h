@@ -43,8 +43,8 @@ public:
   virtual std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const;
 
   /// Differs between two targets whenever their code may.
-  const std::string identity;
-  const Machine machine;
+  std::string identity;
+  Machine machine;
 };
 
 } // namespace fly

@@ -1,7 +1,5 @@
 #include "ops/Autograd.h"
 
-#include "Runtime/Error.h"
-
 #include <algorithm>
 
 namespace fly {
@@ -42,16 +40,6 @@ bool hasDerivative(const Tensor &tensor) {
 
 bool needsPython(const std::vector<Tensor> &tensors) {
   return !reachesDevice(tensors) || std::ranges::any_of(tensors, hasDerivative);
-}
-
-void callPython(std::string_view op, StableIValue *stack) {
-  if (!interpreter())
-    runtime::refuse("fly::", op, " has its derivatives in Python: import fly_torch");
-  bool succeeded = call(std::string("fly_autograd::").append(op).c_str(), stack);
-  if (std::exception_ptr error = interpreter()->takeError())
-    std::rethrow_exception(error);
-  if (!succeeded)
-    runtime::refuse("torch failed while differentiating fly::", op);
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fly_autograd, library) {

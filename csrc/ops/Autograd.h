@@ -11,9 +11,6 @@ namespace fly {
 /// Whether any tensor needs a derivative, or a dispatch mode or a transform must see the call.
 bool needsPython(const std::vector<Tensor> &tensors);
 
-/// Calls `fly_autograd::op`, and throws what its Python kernel raised.
-void callPython(std::string_view op, StableIValue *stack);
-
 inline void collect(std::vector<Tensor> &tensors, const Tensor &tensor) {
   tensors.push_back(tensor);
 }
@@ -43,7 +40,7 @@ struct Autograd<Op, Kernel> {
     if (!needsPython(tensors))
       return Kernel(arguments...);
     StableIValue stack[] = {from(arguments)...};
-    callPython(Op, stack);
+    callPython("fly_autograd", Op, stack);
     return to<Result>(stack[0]);
   }
 };

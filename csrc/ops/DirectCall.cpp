@@ -67,9 +67,11 @@ Program DirectCall::plan(std::string_view op, const std::vector<DirectArgument> 
   return interpreter()->plan(op, arguments);
 }
 
-std::vector<Tensor> DirectCall::run(const std::function<Program()> &write) {
+std::optional<std::vector<Tensor>> DirectCall::run(const std::function<Program()> &write) {
   std::shared_ptr<const ReadyProgram> ready = programs.get(facts, [&] { return prepare(write()); });
   const Program &program = ready->program;
+  if (program.isPlain)
+    return std::nullopt;
   int64_t argumentCount = std::ssize(slots.owners);
   // Its elements stay in place as it grows.
   std::pmr::list<Tensor> made(&memory);

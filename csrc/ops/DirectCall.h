@@ -15,7 +15,11 @@ public:
     call.note(op);
     (call.note(arguments), ...);
     auto write = [&] { return plan(op, {describe(arguments)...}); };
-    return call.run(std::ref(write));
+    if (std::optional<std::vector<Tensor>> results = call.run(std::ref(write)))
+      return std::move(*results);
+    StableIValue stack[] = {from(arguments)...};
+    callPython("fly_plain", op, stack);
+    return to<std::vector<Tensor>>(stack[0]);
   }
 
 private:
@@ -55,7 +59,8 @@ private:
   }
 
   static Program plan(std::string_view op, const std::vector<DirectArgument> &arguments);
-  std::vector<Tensor> run(const std::function<Program()> &write);
+  /// Nothing if the program is plain.
+  std::optional<std::vector<Tensor>> run(const std::function<Program()> &write);
 
   CallMemory memory;
   /// All that the program depends on.

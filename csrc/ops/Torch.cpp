@@ -76,6 +76,17 @@ void parallelFor(int64_t count, int64_t grain, ParallelFunc body, void *context)
 
 Interpreter *interpreter() { return attached; }
 
+void callPython(std::string_view library, std::string_view op, StableIValue *stack) {
+  if (!interpreter())
+    refuse("fly::", op, " has its derivatives in Python: import fly_torch");
+  std::string name = runtime::concatenate(library, "::", op);
+  AOTITorchError status = torch_call_dispatcher(name.c_str(), "", stack, TORCH_ABI_VERSION);
+  if (std::exception_ptr error = interpreter()->takeError())
+    std::rethrow_exception(error);
+  if (status != TORCH_SUCCESS)
+    refuse("torch failed in ", name);
+}
+
 Place Place::of(const Tensor &tensor) {
   Place place = {};
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &place.type));

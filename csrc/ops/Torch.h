@@ -15,6 +15,9 @@ using torch::stable::detail::to;
 /// Null in a program with no Python.
 Interpreter *interpreter();
 
+/// Calls `library::op`, and throws what its Python kernel raised.
+void callPython(std::string_view library, std::string_view op, StableIValue *stack);
+
 struct Place {
   int32_t type, index;
 

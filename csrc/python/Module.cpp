@@ -20,7 +20,10 @@ void bindRuntime(py::module_ &module) {
       .def(py::init(&makeLayout), py::arg("address"), py::arg("dtype") = py::none(),
            py::arg("sizes") = py::tuple(), py::arg("strides") = py::tuple());
   py::class_<Device, std::unique_ptr<Device, py::nodelete>>(module, "Device")
-      .def_property_readonly("chip", &Device::target)
+      .def_property_readonly("chip", [](const Device &x) { return x.isGpu() ? x.chip.name : "cpu"; })
+      .def_property_readonly("target", &Device::target)
+      .def_readonly("processors", &Device::processors)
+      .def_readonly("shared_bytes", &Device::sharedBytes)
       .def_readonly("description", &Device::description);
   module.def("device", &Device::get, py::arg("runtime"), py::arg("ordinal"),
              py::return_value_policy::reference, WithoutGil());
@@ -42,6 +45,8 @@ void bindCompiler(py::module_ &module) {
       .def_readonly("llvm", &Listing::llvm)
       .def_readonly("assembly", &Listing::assembly)
       .def_readonly("turn_size", &Listing::turnSize)
+      .def_readonly("lane_registers", &Listing::laneRegisters)
+      .def_readonly("most_waves", &Listing::mostWaves)
       .def_property_readonly("name", [](const Listing &x) { return x.binary.name; })
       .def_property_readonly("binary", [](const Listing &x) { return py::bytes(x.binary.code); })
       .def_property_readonly("threads", [](const Listing &x) { return x.binary.blockThreads; })
@@ -54,6 +59,13 @@ void bindCompiler(py::module_ &module) {
       "compile",
       [](const std::string &kernel, const std::string &chip) {
         return Compiler::get().list(kernel, chip);
+      },
+      WithoutGil());
+
+  module.def(
+      "keep_variant",
+      [](const std::string &kernel, const std::string &chip, int64_t variant) {
+        Compiler::get().keepVariant(kernel, chip, variant);
       },
       WithoutGil());
 

@@ -75,7 +75,7 @@ void bindOps(py::module_ &module) {
       .def(py::init<int64_t, bool, Integers, Integers, int64_t>());
   py::class_<Program::Step>(module, "Step").def(py::init<std::string, Operands, Integers>());
   py::class_<Program>(module, "Program")
-      .def(py::init<std::vector<Program::Step>, Operands, std::string>());
+      .def(py::init<bool, std::vector<Program::Step>, Operands, std::string>());
 
   module.def("load_ops", &loadOps);
   module.def("set_planner", [](const py::function &planner) { python.planner = planner; });

@@ -95,6 +95,17 @@ void bindRegions(py::module_ &module) {
       .def_readonly("kernels", &Regions::Sources::kernels)
       .def_readonly("unfused", &Regions::Sources::unfused)
       .def_readonly("parts", &Regions::Sources::parts);
+  using FirstCall = Regions::FirstCall;
+  py::class_<FirstCall::Input>(module, "FirstInput")
+      .def_readonly("dtype", &FirstCall::Input::dtype)
+      .def_readonly("sizes", &FirstCall::Input::sizes)
+      .def_readonly("strides", &FirstCall::Input::strides)
+      .def_readonly("is_host_scalar", &FirstCall::Input::isHostScalar);
+  py::class_<FirstCall>(module, "FirstCall")
+      .def_readonly("description", &FirstCall::description)
+      .def_readonly("inputs", &FirstCall::inputs)
+      .def_readonly("numbers", &FirstCall::numbers)
+      .def_readonly("kernels", &FirstCall::kernels);
 
   using Integers = std::vector<int64_t>;
   module.def("fuse", [](const std::string &text) { return regions().fuse(text); }, WithoutGil());
@@ -125,6 +136,9 @@ void bindRegions(py::module_ &module) {
       [](const std::string &description, const std::string &chip, const Example &example) {
         return regions().sourcesOf(description, chip, example.view());
       },
+      WithoutGil());
+  module.def(
+      "products_built", [](const std::string &chip) { return regions().productsBuilt(chip); },
       WithoutGil());
   module.def("build_executable", &buildExecutable);
 }

@@ -66,4 +66,4 @@ class Kernel:
         rest = enumerate(arguments[len(tensors) :], start=len(tensors))
         numbers = [_as_integer(number, position, "an integer") for position, number in rest]
         opened = _C.device(*place)
-        self._parsed.launch(tensors, numbers, opened, self._chip or opened.chip, stream % 2**64)
+        self._parsed.launch(tensors, numbers, opened, self._chip or opened.target, stream % 2**64)

@@ -63,6 +63,11 @@ def test_hips_api():
         template <> struct Same<Ours, hipDeviceProp_tR0600> : std::true_type {};
         static_assert(sizeof(Ours) == sizeof(hipDeviceProp_tR0600));
         static_assert(offsetof(Ours, chip) == offsetof(hipDeviceProp_tR0600, gcnArchName));
+        static_assert(offsetof(Ours, sharedBytes) ==
+                      offsetof(hipDeviceProp_tR0600, sharedMemPerBlock));
+        static_assert(offsetof(Ours, waveSize) == offsetof(hipDeviceProp_tR0600, warpSize));
+        static_assert(offsetof(Ours, processors) ==
+                      offsetof(hipDeviceProp_tR0600, multiProcessorCount));
         static_assert(fly::hip::kErrorNoDevice == hipErrorNoDevice);
     """
     for name in functions.split():

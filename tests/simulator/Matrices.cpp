@@ -30,6 +30,10 @@ struct Nvidia {
   static Entry d(uint32_t lane, uint32_t r) { return {lane / 4 + r / 2 * 8, lane % 4 * 2 + r % 2}; }
 };
 
+struct Turing : Nvidia {
+  static constexpr uint32_t kDepth = 8, kWordsOfA = 2, kWordsOfB = 1;
+};
+
 template <uint32_t Depth>
 struct Cdna {
   static constexpr uint32_t kDepth = Depth, kWordsOfA = Depth / 8, kWordsOfB = kWordsOfA, kSums = 4;
@@ -129,6 +133,8 @@ Model findMatrixModel(std::string_view name) {
   static const std::map<std::string_view, Model> kModels = {
       {"llvm.nvvm.mma.m16n8k16.row.col.bf16", multiply<Nvidia, fromBFloat>},
       {"llvm.nvvm.mma.m16n8k16.row.col.f32.f32", multiply<Nvidia, fromHalf>},
+      {"llvm.nvvm.mma.m16n8k8.row.col.f32.f32", multiply<Turing, fromHalf>},
+      {"llvm.amdgcn.mfma.f32.16x16x8bf16", multiply<Cdna<8>, fromBFloat>},
       {"llvm.amdgcn.mfma.f32.16x16x16bf16.1k", multiply<Cdna<16>, fromBFloat>},
       {"llvm.amdgcn.mfma.f32.16x16x16f16", multiply<Cdna<16>, fromHalf>},
       {"llvm.amdgcn.mfma.f32.16x16x32.bf16", multiply<Cdna<32>, fromBFloat>},

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from support import hip
 from support.simulator import simulate
 
+# One of each family with matrix instructions of full speed, and an APU.
 AMD_CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 SENTINEL = 0xA5
 

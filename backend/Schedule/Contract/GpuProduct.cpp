@@ -36,6 +36,7 @@ ProductShape shapeOf(Product &product, const Plans &plans, bool packedAcrossRows
       .packedAcrossRows = packedAcrossRows,
       .codeBits = 0,
       .decodesPairs = true,
+      .hasDot = product.kernel.machine.hasDot(operands),
       .accumulators = product.accumulators(),
       // Lanes that multiply by themselves have too few sums for it to matter.
       .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands),

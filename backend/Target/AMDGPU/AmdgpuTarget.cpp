@@ -1,6 +1,7 @@
 #include "Target/AMDGPU/AmdgpuTarget.h"
 
 #include "Support/Linker.h"
+#include "Target/AMDGPU/Chips.h"
 #include "Target/AMDGPU/Lookups.h"
 #include "Target/AMDGPU/Rocdl.h"
 #include "Target/Codegen.h"
@@ -12,52 +13,12 @@
 namespace fly {
 namespace {
 
-constexpr StringLiteral kCdna2[] = {"cdna2"}, kCdna4[] = {"cdna2", "cdna4"}, kRdna3[] = {"rdna3"},
-                        kRdna4[] = {"rdna4"};
-
-constexpr CodeFormat kBytes[] = {CodeFormat::Byte};
-constexpr CodeFormat kFnuz[] = {CodeFormat::E4M3Fnuz, CodeFormat::E5M2Fnuz, CodeFormat::Byte};
-constexpr CodeFormat kOcp[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::Byte};
-constexpr CodeFormat kMicroscaling[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::E2M1,
-                                        CodeFormat::E2M3, CodeFormat::E3M2, CodeFormat::Byte};
-
-struct Chip {
-  StringLiteral name;
-  unsigned waveSize;
-  ArrayRef<StringLiteral> matrix;
-  ArrayRef<CodeFormat> conversions;
-  /// Of the largest common model.
-  unsigned computeUnits;
-  double gigahertz, gigabytesInSecond;
-  /// Of a compute unit, and of a workgroup.
-  unsigned registerKiB, sharedKiB = 64;
-  bool roundsPairs = false;
-};
-
-// clang-format off
-constexpr Chip kChips[] = {
-    {.name = "gfx90a", .waveSize = 64, .matrix = kCdna2, .conversions = kBytes,
-     .computeUnits = 104, .gigahertz = 1.7, .gigabytesInSecond = 1600, .registerKiB = 512},
-    {.name = "gfx942", .waveSize = 64, .matrix = kCdna2, .conversions = kFnuz,
-     .computeUnits = 304, .gigahertz = 2.1, .gigabytesInSecond = 5300, .registerKiB = 512},
-    {.name = "gfx950", .waveSize = 64, .matrix = kCdna4, .conversions = kMicroscaling,
-     .computeUnits = 256, .gigahertz = 2.4, .gigabytesInSecond = 8000, .registerKiB = 512,
-     .sharedKiB = 160, .roundsPairs = true},
-    {.name = "gfx1100", .waveSize = 32, .matrix = kRdna3, .conversions = kBytes,
-     .computeUnits = 96, .gigahertz = 2.5, .gigabytesInSecond = 960, .registerKiB = 384},
-    {.name = "gfx1151", .waveSize = 32, .matrix = kRdna3, .conversions = kBytes,
-     .computeUnits = 40, .gigahertz = 2.9, .gigabytesInSecond = 256, .registerKiB = 384},
-    {.name = "gfx1201", .waveSize = 32, .matrix = kRdna4, .conversions = kOcp,
-     .computeUnits = 64, .gigahertz = 2.97, .gigabytesInSecond = 640, .registerKiB = 384},
-};
-// clang-format on
-
 /// LLVM's default, version 6, needs ROCm 6.3.
 constexpr unsigned kCodeObjectVersion = 500;
 
 class AmdgpuTarget : public GpuTarget {
 public:
-  explicit AmdgpuTarget(const Chip &chip)
+  explicit AmdgpuTarget(const amd::Chip &chip)
       : GpuTarget(chip.name.str(), machineOf(chip)), chip(chip) {}
 
   void registerDialects(DialectRegistry &registry) const override {
@@ -82,7 +43,9 @@ public:
               Value pair = multiplyAdd(b, fma);
               return LLVM::BitcastOp::create(b, fma.getType(), pair);
             })
-            .Case([&](DotPairOp dot) {
+            .Case([&](DotPairOp dot) -> Value {
+              if (!machine.hasDot(dot.getElement()))
+                return {};
               // ROCDL has no op for this.
               auto operands = asPairs(b, {dot.getA(), dot.getB()}, dot.getElement());
               operands.append({dot.getSum(), b.integer(b.getI1Type(), 0)});
@@ -91,10 +54,12 @@ public:
                                  dot.getType(), operands);
             })
             .Case([&](math::FmaOp fma) {
-              return chip.waveSize == 64 ? inPairs<LLVM::VPFmaOp>(b, op) : withoutLiteral(b, fma);
+              if (chip.family.issuesTwo)
+                return withoutLiteral(b, fma);
+              return chip.family.computesFloatPairs ? inPairs<LLVM::VPFmaOp>(b, op) : Value();
             })
             .Case([&](arith::TruncFOp round) {
-              bool hasPair = chip.roundsPairs && elementBits(round.getIn().getType()) == 32;
+              bool hasPair = machine.roundsToBFloat && elementBits(round.getIn().getType()) == 32;
               return hasPair ? inPairs<LLVM::VPFPTruncOp>(b, op) : Value();
             })
             .Default(Value());
@@ -106,7 +71,7 @@ public:
     LLVMInitializeAMDGPUTarget();
     LLVMInitializeAMDGPUTargetMC();
     LLVMInitializeAMDGPUAsmPrinter();
-    return fly::createTargetMachine("amdgcn-amd-amdhsa", identity,
+    return fly::createTargetMachine("amdgcn-amd-amdhsa", chip.name,
                                     "+wavefrontsize" + std::to_string(machine.waveSize));
   }
 
@@ -161,21 +126,27 @@ protected:
   }
 
 private:
-  static Machine machineOf(const Chip &chip) {
-    Machine machine = gpuMachine(chip.waveSize, /*accessAlignment=*/1);
-    machine.matrixFeatures = chip.matrix;
+  static Machine machineOf(const amd::Chip &chip) {
+    const amd::Family &family = chip.family;
+    Machine machine = gpuMachine(family.waveSize, /*accessAlignment=*/1);
+    machine.matrixFeatures = family.matrix;
     // Where a line has one slot, both halves of the wave decode the same weights.
     for (const MatrixInstruction &row : allMatrixInstructions())
       if (machine.has(row) && row.unit.slots == 1)
         machine.dotColumns = 4;
-    machine.roundsToBFloat = chip.roundsPairs;
-    machine.conversions = chip.conversions;
+    machine.dotsHalves = family.dotsHalves;
+    machine.dotsBFloats = family.dotsBFloats;
+    machine.roundsToBFloat = family.roundsPairs;
+    machine.conversions = family.conversions;
     machine.looksUpAcrossWave = true;
     machine.processors = chip.computeUnits;
+    machine.sharedBytes = family.sharedKiB << 10;
     machine.registerFile = chip.registerKiB << 8;
+    machine.simds = family.simds;
+    machine.wavesInSimd = family.wavesInSimd;
     machine.lanesInCycle = 64;
+    machine.matrixTermsInCycle = family.matrixTermsInCycle;
     machine.bytesInCycle = chip.gigabytesInSecond / chip.gigahertz / chip.computeUnits;
-    machine.sharedBytes = chip.sharedKiB << 10;
     return machine;
   }
 
@@ -237,22 +208,21 @@ private:
     return b.fromLanes(lanes);
   }
 
-  const Chip &chip;
+  const amd::Chip &chip;
 };
 
 } // namespace
 
 std::unique_ptr<Target> createAmdgpuTarget(StringRef chip) {
-  // Code built without `:sramecc` or `:xnack` runs under either setting of each.
-  StringRef name = chip.split(':').first;
-  for (const Chip &known : kChips)
-    if (known.name == name)
+  for (const amd::Chip &known : amd::kChips)
+    if (known.name == chip)
       return std::make_unique<AmdgpuTarget>(known);
   return nullptr;
 }
 
 SmallVector<StringRef> knownAmdgpuChips() {
-  return llvm::map_to_vector(kChips, [](const Chip &chip) -> StringRef { return chip.name; });
+  return llvm::map_to_vector(amd::kChips,
+                             [](const amd::Chip &chip) -> StringRef { return chip.name; });
 }
 
 } // namespace fly

@@ -15,29 +15,45 @@
 namespace fly {
 namespace {
 
+constexpr StringLiteral kTuring[] = {"turing"}, kAmpere[] = {"mma"}, kHopper[] = {"mma", "wgmma"};
+
 struct Chip {
   StringLiteral name;
   unsigned capability;
   /// The oldest PTX that has all we use, so that old drivers load it.
   unsigned ptxVersion;
+  ArrayRef<StringLiteral> matrix = kAmpere;
+  /// Of the largest common card. A device tells its own.
   unsigned processors, sharedKiB;
+  /// As `Machine` has them.
+  unsigned wavesInSimd, lanesInCycle = 128, matrixTermsInCycle;
+  double bytesInCycle;
+
   /// PTX that uses it runs on no later chip.
-  bool hasWgmma = false;
+  bool hasWgmma() const { return llvm::is_contained(matrix, "wgmma"); }
+  /// With it come the instructions that round two values at once.
+  bool hasBFloat() const { return capability >= 80; }
 };
 
+// clang-format off
 constexpr Chip kChips[] = {
-    {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163},
-    {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99},
-    {.name = "sm_89", .capability = 89, .ptxVersion = 81, .processors = 128, .sharedKiB = 99},
-    {.name = "sm_90",
-     .capability = 90,
-     .ptxVersion = 80,
-     .processors = 132,
-     .sharedKiB = 227,
-     .hasWgmma = true},
-    {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227},
-    {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99},
+    {.name = "sm_75", .capability = 75, .ptxVersion = 78, .matrix = kTuring, .processors = 68,
+     .sharedKiB = 64, .wavesInSimd = 8, .lanesInCycle = 64, .matrixTermsInCycle = 256,
+     .bytesInCycle = 5.9},
+    {.name = "sm_80", .capability = 80, .ptxVersion = 78, .processors = 108, .sharedKiB = 163,
+     .wavesInSimd = 16, .lanesInCycle = 64, .matrixTermsInCycle = 1024, .bytesInCycle = 13.4},
+    {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99,
+     .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 6.7},
+    {.name = "sm_89", .capability = 89, .ptxVersion = 81, .processors = 128, .sharedKiB = 99,
+     .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 3.1},
+    {.name = "sm_90", .capability = 90, .ptxVersion = 80, .matrix = kHopper, .processors = 132,
+     .sharedKiB = 227, .wavesInSimd = 16, .matrixTermsInCycle = 2048, .bytesInCycle = 12.9},
+    {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227,
+     .wavesInSimd = 16, .matrixTermsInCycle = 2048, .bytesInCycle = 27.5},
+    {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99,
+     .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 4.4},
 };
+// clang-format on
 
 /// Shared memory past the static limit has to be declared without a size, and sized at launch.
 void makeLargeSharedMemoryDynamic(llvm::Module &module) {
@@ -91,7 +107,8 @@ public:
 
   std::optional<SmallVector<Value>> lower(Builder &b, Operation *op) const override {
     auto round = dyn_cast<arith::TruncFOp>(op);
-    if (round && elementBits(round.getType()) == 16 && laneCount(round.getType()) % 2 == 0)
+    if (round && chip.hasBFloat() && elementBits(round.getType()) == 16 &&
+        laneCount(round.getType()) % 2 == 0)
       return SmallVector<Value>{roundInPairs(b, round)};
     auto lookup = dyn_cast<LookupOp>(op);
     if (Value entries = lookup && chip.capability >= 89 ? convertFloat8(b, lookup) : Value())
@@ -115,7 +132,7 @@ public:
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
     return fly::createTargetMachine("nvptx64-nvidia-cuda",
-                                    (chip.name + (chip.hasWgmma ? "a" : "")).str(),
+                                    (chip.name + (chip.hasWgmma() ? "a" : "")).str(),
                                     "+ptx" + std::to_string(chip.ptxVersion));
   }
 
@@ -184,12 +201,15 @@ protected:
 private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
-    static constexpr StringLiteral kFeatures[] = {"mma", "wgmma"};
-    machine.matrixFeatures = ArrayRef(kFeatures).take_front(chip.hasWgmma ? 2 : 1);
-    machine.computesBFloatPairs = true;
+    machine.matrixFeatures = chip.matrix;
+    machine.computesBFloatPairs = machine.roundsToBFloat = chip.hasBFloat();
     machine.putsReadsOff = true;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
+    machine.wavesInSimd = chip.wavesInSimd;
+    machine.lanesInCycle = chip.lanesInCycle;
+    machine.matrixTermsInCycle = chip.matrixTermsInCycle;
+    machine.bytesInCycle = chip.bytesInCycle;
     return machine;
   }
 
@@ -244,7 +264,7 @@ std::unique_ptr<Target> createNvptxTarget(StringRef chip) {
     return nullptr;
   // PTX runs on every later chip.
   for (const Chip &known : llvm::reverse(kChips))
-    if (known.hasWgmma ? known.capability == capability
+    if (known.hasWgmma() ? known.capability == capability
                        : known.capability <= capability && capability < 200)
       return std::make_unique<NvptxTarget>(known);
   return nullptr;

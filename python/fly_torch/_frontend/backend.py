@@ -15,9 +15,11 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
+from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C, _formats, _native
 from fly_torch._frontend.attention import group_queries
+from fly_torch._frontend.chips import has_unknown_chip
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
 from fly_torch._frontend.updates import mark_writable
 
@@ -116,6 +118,11 @@ def _without_subclasses(compiled: Any, example_inputs: Sequence[Any]) -> Any:
     return call if positions else compiled
 
 
+def _devices_of(module: GraphModule) -> set[torch.device]:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return {each.device for each in values if isinstance(each, torch.Tensor)}
+
+
 def with_our_pass(
     patches: dict[str, Any],
     strict: bool = False,
@@ -142,8 +149,9 @@ def compile_graph(
     **compile_options: Any,
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
-    group_queries(module)
-    patches = with_our_pass(patches, strict, record, stands_aside)
+    if not any(has_unknown_chip(each, raises=strict) for each in _devices_of(module)):
+        group_queries(module)
+        patches = with_our_pass(patches, strict, record, stands_aside)
     # AOTAutograd's cache is asked before our pass, and knows a user's format by its name alone.
     # Inductor's is asked after, when the graph holds the format's decode.
     uncached = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}

@@ -20,6 +20,7 @@ from fly_torch import _C
 from fly_torch._frontend import nodes
 from fly_torch._frontend.backend import inductor_config, with_our_pass
 from fly_torch._frontend.calls import Call, is_kernel_call, returns_list
+from fly_torch._frontend.chips import target_of
 from fly_torch._frontend.fakes import with_data
 from fly_torch._frontend.launches import Arguments
 from fly_torch._frontend.translate.expr import value_of
@@ -60,9 +61,7 @@ class _Job:
         return _Job(call.description, arguments, device, nodes.source_line(node))
 
     def compile(self, chip: str | None) -> bytes:
-        gpu_runtime = "hip" if torch.version.hip else "cuda"
-        on_cpu = self.device.type == "cpu"
-        chip = chip or ("cpu" if on_cpu else _C.device(gpu_runtime, self.device.index).chip)
+        chip = chip or target_of(self.device)
         try:
             return _C.build_executable(self.description, chip, self.arguments.examples())
         except RuntimeError as error:

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C
+from fly_torch._frontend import plain
 from fly_torch._frontend.calls import Call
+from fly_torch._frontend.chips import has_unknown_chip
 from fly_torch._frontend.direct_ops import DIRECT_OPS
 from fly_torch._frontend.fakes import forgetful_mode
 from fly_torch._frontend.programs import run_definition
@@ -44,8 +46,12 @@ class _Recorder:
 
 
 def plan(op: str, arguments: list[Any]) -> _C.Program:
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, _C.TensorArgument)]
+    if any(has_unknown_chip(torch.device(each.device)) for each in tensors):
+        plain.define(op)
+        return _C.Program(True, [], [], "")
     recorder = _Recorder()
     with forgetful_mode():
         results = run_definition(DIRECT_OPS[op], recorder.run_kernel, *recorder.argument(arguments))
     outputs = [recorder.operand(result) for result in tree_leaves(results)]
-    return _C.Program(recorder.steps, outputs, DIRECT_OPS[op].fault)
+    return _C.Program(False, recorder.steps, outputs, DIRECT_OPS[op].fault)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C
 from fly_torch._frontend.calls import Call
+from fly_torch._frontend.chips import target_of
 from fly_torch._frontend.rewrite import Fallback
 from fly_torch._frontend.trace import run_natively, trace
 from fly_torch._tools.figures import Figures, read_figures
@@ -45,13 +46,6 @@ class Report:
         return "\n".join(lines)
 
 
-def _chip_of(call: Call) -> str:
-    if call.device.type == "cpu":
-        return "cpu"
-    runtime = "hip" if torch.version.hip else "cuda"
-    return _C.device(runtime, call.device.index).chip
-
-
 def _in_order_of(args: Sequence[Any], call: Call) -> Call:
     """The same call with the function's own arguments first and in order, as `Kernel` is called."""
     addresses = [leaf.data_ptr() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
@@ -67,9 +61,10 @@ def _in_order_of(args: Sequence[Any], call: Call) -> Call:
 def _compile(source: tuple[str, str], located: str) -> KernelReport:
     mlir, chip = source
     built = _C.compile(mlir, chip)
-    asm, sizes = built.assembly, (built.threads, built.turn_size, built.item_size)
-    figures = read_figures(asm, chip, *sizes) if chip.startswith("gfx") else None
-    return KernelReport(built.name, mlir, asm, built.binary, located, chip, figures)
+    asm = built.assembly
+    figures = read_figures(asm, built) if chip.startswith("gfx") else None
+    name = chip.partition(":")[0]
+    return KernelReport(built.name, mlir, asm, built.binary, located, name, figures)
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Report:
@@ -85,7 +80,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     unfused: list[Fallback] = []
 
     def run_and_record(call: Call) -> list[torch.Tensor]:
-        outputs, chip = run_natively(call), target or _chip_of(call)
+        outputs, chip = run_natively(call), target or target_of(call.device)
         ordered = _in_order_of(args, call)
         imported = _C.sources_of(ordered.description, chip, ordered.example())
         if imported.unfused:

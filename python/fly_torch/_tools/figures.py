@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from fly_torch import _C
+
 _LOAD_BYTES = {"dwordx4": 16, "b128": 16, "dwordx3": 12, "b96": 12, "dwordx2": 8, "b64": 8}
 _LOAD_BYTES |= {"dword": 4, "b32": 4}
 _BRANCH = re.compile(r"s_c?branch\w* (\S+)")
@@ -77,13 +79,13 @@ def _weight_loop(lines: list[str]) -> list[str]:
     return lines[first : last + 1] if first < last else lines
 
 
-def _waves(registers: int, chip: str) -> int:
-    """CDNA has 512 registers for each lane of a SIMD, and the RDNA chips that we know 1,536."""
-    total, granule, most = (512, 8, 8) if chip.startswith("gfx9") else (1536, 24, 16)
-    return min(most, total // granule // max(-(-registers // granule), 1))
+def _waves(registers: int, built: _C.Listing) -> int:
+    """A SIMD gives its registers out in 64 parts."""
+    parts = max(-(-registers * 64 // built.lane_registers), 1)
+    return min(built.most_waves, 64 // parts)
 
 
-def read_figures(listing: str, chip: str, threads: int, turn_size: int, item_size: int) -> Figures:
+def read_figures(listing: str, built: _C.Listing) -> Figures:
     """`listing` has the code and its metadata, from the compiler or from LLVM's object tools."""
 
     def field(name: str) -> int:
@@ -94,8 +96,8 @@ def read_figures(listing: str, chip: str, threads: int, turn_size: int, item_siz
         registers=field("vgpr_count"),
         scratch_bytes=field("private_segment_fixed_size"),
         shared_bytes=field("group_segment_fixed_size"),
-        waves=_waves(field("vgpr_count"), chip),
-        opcodes=_opcodes(_weight_loop(lines) if turn_size else lines),
-        share=(turn_size or item_size) / threads,
-        is_product=turn_size > 0,
+        waves=_waves(field("vgpr_count"), built),
+        opcodes=_opcodes(_weight_loop(lines) if built.turn_size else lines),
+        share=(built.turn_size or built.item_size) / built.threads,
+        is_product=built.turn_size > 0,
     )

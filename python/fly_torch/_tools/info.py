@@ -12,7 +12,8 @@ def _describe(runtime: str, ordinal: int) -> str:
         device = _C.device(runtime, ordinal)
     except RuntimeError as error:
         return f"unusable: {error}"
-    return f"{device.description} ({device.chip})"
+    sizes = f", {device.processors} units, {device.shared_bytes >> 10} KiB for a block"
+    return f"{device.description} ({device.chip}{sizes if device.processors else ''})"
 
 
 def info(version: str) -> str:

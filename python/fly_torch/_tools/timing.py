@@ -3,15 +3,19 @@
 import ctypes
 import functools
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 Work = Callable[[], object]
 Copy = TypeVar("Copy")
+
+_AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def keep_freed_memory() -> None:
@@ -58,6 +62,13 @@ def gpu_time(calls: Sequence[Work], least: int = 1, replays: int = 7) -> float:
     return statistics.median(times[1:])
 
 
+def device_time(calls: Sequence[Work], device: str) -> float:
+    """The microseconds of one of some like calls."""
+    if device != "cpu":
+        return gpu_time(calls)
+    return host_times({"all": lambda: [call() for call in calls]}, 3, 1)["all"] / len(calls)
+
+
 @functools.cache
 def gpu_bytes_per_us() -> float:
     """Of a kernel: in a graph, `copy_` does not reach the memory's speed."""
@@ -73,6 +84,18 @@ def gpu_operations_per_us() -> float:
     return 2 * size**3 / gpu_time([lambda: matrix @ matrix] * 2)
 
 
-def rotation(make: Callable[[], Copy], size: int) -> list[Copy]:
-    """Enough copies of `size` bytes that none is still in a GPU's cache at its turn."""
-    return [make() for _ in range(math.ceil(250e6 / size))]
+@functools.cache
+def last_level_cache(device: str = "cuda") -> int:
+    """In bytes. HIP tells only of the second level; AMD's driver lists those beyond it, in KiB."""
+    if device == "cpu":
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max((int(each.read_text().strip("K\n")) << 10 for each in sizes), default=0)
+    listed = "".join(each.read_text() for each in _AMD_NODES.glob("*/caches/*/properties"))
+    beyond = [int(size) << 10 for size in re.findall(r"^size (\d+)$", listed, re.MULTILINE)]
+    return max([int(torch.cuda.get_device_properties(device).L2_cache_size), *beyond])
+
+
+def rotation(make: Callable[[], Copy], size: int, device: str = "cuda") -> list[Copy]:
+    """Enough copies of `size` bytes that none is still in the device's caches at its turn."""
+    total = max(250e6, 3 * last_level_cache(device))
+    return [make() for _ in range(math.ceil(total / size))]

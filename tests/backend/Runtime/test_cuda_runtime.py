@@ -18,7 +18,7 @@ STAND_IN = """
     int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < 2 ? 0 : 101; }
     int cuDeviceGetName(char *name, int, int) { strcpy(name, "stand-in"); return 0; }
     int cuDeviceGetAttribute(int *value, int which, int device) {
-      *value = which == 75 ? 9 - device : 0;
+      *value = which == 75 ? 9 - device : which == 16 ? 114 : which == 97 ? 100000 : 0;
       return 0;
     }
     int cuDevicePrimaryCtxRetain(long *context, int device) {
@@ -69,6 +69,7 @@ def test_each_gpu_gets_its_own_code_in_its_own_context(with_stand_in):
     with_stand_in("""
         retained = ctypes.c_int.in_dll(cuda, "retained")
         assert fly_torch._C.device("cuda", 0).chip == "sm_90" and retained.value == 0
+        assert fly_torch._C.device("cuda", 1).target == "sm_80:processors=114:shared=100000"
         for ordinal, chip in [(1, 80), (0, 90), (1, 80)]:
             kernel(16, 1 << 40, 9, device=f"cuda:{ordinal}", stream=1 << 41)
             launched = (ctypes.c_char * 256).in_dll(cuda, "launched").value.split()

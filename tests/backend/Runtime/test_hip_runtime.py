@@ -22,6 +22,9 @@ STAND_IN = """
     int hipGetDevice(int *ordinal) { *ordinal = current; return 0; }
     int hipSetDevice(int ordinal) { current = ordinal; return 0; }
     int hipGetDevicePropertiesR0600(fly::hip::DeviceProperties *properties, int ordinal) {
+      properties->waveSize = ordinal == 1 ? 32 : 64;
+      properties->processors = 38;
+      properties->sharedBytes = 65536;
       return ordinal < devices ? strcpy(properties->chip, chips[ordinal]), 0 : lastError = 101;
     }
     int hipModuleLoadData(long *module, const char *image) {
@@ -64,6 +67,13 @@ def test_each_gpu_gets_its_own_code(with_stand_in):
             assert launched() == [ordinal, ordinal, chip, 1, 1, 128, 1 << 41, 16, 1 << 40, 9]
             hip.hipGetDevice(ctypes.byref(current))
             assert current.value == 0
+    """)
+
+
+def test_a_device_tells_its_compute_units(with_stand_in):
+    with_stand_in("""
+        assert fly_torch._C.device("hip", 0).target == "gfx942:processors=38:shared=65536"
+        assert fly_torch._C.device("hip", 1).target == "gfx1100:processors=76:shared=65536"
     """)
 
 

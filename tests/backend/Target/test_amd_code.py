@@ -31,8 +31,14 @@ MATRIX = {
     "gfx950": "v_mfma_f32_16x16x32_bf16",
     **dict.fromkeys(["gfx1100", "gfx1151", "gfx1201"], "v_wmma_f32_16x16x16_bf16"),
 }
-# Lanes, hertz and bytes a second of an MI300X and an MI355X.
-PEAKS = {"gfx942": (304 * 64, 2.1e9, 5.3e12), "gfx950": (256 * 64, 2.4e9, 8e12)}
+# Lanes, hertz and bytes a second of an MI300X, an MI355X, an RX 7900 XTX and an RX 9070 XT. No
+# credit is taken for RDNA's dual issue.
+PEAKS = {
+    "gfx942": (304 * 64, 2.1e9, 5.3e12),
+    "gfx950": (256 * 64, 2.4e9, 8e12),
+    "gfx1100": (96 * 64, 2.5e9, 960e9),
+    "gfx1201": (64 * 64, 2.97e9, 640e9),
+}
 
 
 @functools.cache
@@ -74,8 +80,7 @@ def from_binary(tmp_path):
         assert f"amdgcn-amd-amdhsa--{chip}" in listing
         # Our runtime passes every argument as eight bytes, and no hidden ones.
         assert set(re.findall(r"\.size: +(\d+)", listing)) == {"8"} and "hidden_" not in listing
-        sizes = built.threads, built.turn_size, built.item_size
-        figures = read_figures(listing, chip, *sizes)
+        figures = read_figures(listing, built)
         assert (figures.scratch_bytes, figures.widest_load) == (0, 16)
         assert figures.waves >= 2
         return figures

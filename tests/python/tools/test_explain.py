@@ -4,7 +4,6 @@ import sys
 
 import fly_torch
 import pytest
-from fly_torch._tools import check as _check
 from fly_torch._tools.workloads import WORKLOADS
 from support.targets import random_bits
 
@@ -17,7 +16,7 @@ def kernel_for(name, target):
     return kernel
 
 
-@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("chip", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_nvidia_code_has_wide_accesses(chip):
     kernel = kernel_for("mxfp4", chip)
     assert kernel.binary.decode() == kernel.asm
@@ -46,7 +45,7 @@ def test_explain_can_be_called_any_number_of_times():
         assert len(fly_torch.explain(lambda a: a >> 4, random_bits(size)).kernels) == 1
 
 
-@pytest.mark.parametrize("chip", ["gfx803", "sm_75", ""])
+@pytest.mark.parametrize("chip", ["gfx803", "sm_70", ""])
 def test_an_unknown_chip_is_named(chip):
     with pytest.raises(RuntimeError, match=f"unknown chip '{chip}'.*gfx942"):
         fly_torch.explain(lambda a: a >> 4, random_bits(4), target=chip)
@@ -79,24 +78,3 @@ def test_one_switch_logs_regions_and_every_stage(capfd, monkeypatch):
         "LLVM IR",
     ):
         assert part in log
-
-
-def test_check_writes_one_report(tmp_path):
-    command = [sys.executable, "-m", "fly_torch", "check", "--output", tmp_path / "report"]
-    printed = subprocess.check_output(command, text=True)
-    report = (tmp_path / "report").read_text()
-    assert report in printed and "All is well" in report
-    for part in ("device cpu", "q4_k product", "GB/s", "% of the bandwidth"):
-        assert part in report
-
-
-def test_check_notices_wrong_values(monkeypatch):
-    monkeypatch.setattr(
-        _check, "run_natively", lambda call: [each.zero_() for each in call.allocate_outputs()]
-    )
-    cases = [case for case in _check._cases() if case[0].startswith("ternary")]
-    monkeypatch.setattr(_check, "_cases", lambda: cases)
-    monkeypatch.setattr(_check, "_time_product", lambda *_: "")
-    report = []
-    assert not _check.check("cpu", report.append)
-    assert "".join(report).count("FAILED: RuntimeError") == len(cases) == 4

@@ -84,6 +84,9 @@ def add_model_commands(commands: Any, gpus: list[str]) -> None:
     add("--skip", metavar="PATTERN", action="append", default=[], help="layers to leave dense")
     add("--embeddings", action="store_true", help="pack embeddings too, and a tied head")
 
+    add = _add_command(commands, "tune", "find a model's fastest kernels for your GPU", gpus)
+    add("--batch", metavar="N", nargs="+", type=_number(int, 1), default=[1], help="default: 1")
+
     add = _add_command(commands, "perplexity", "measure how well a model predicts a text", gpus)
     add("--text", metavar="FILE", required=True, type=Path)
     add("--encoding", default="utf-8-sig", help="default: UTF-8")
