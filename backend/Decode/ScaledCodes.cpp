@@ -151,10 +151,7 @@ ScaledCodes::Affine ScaledCodes::apply(Affine affine, Operation *op) {
     affine = {.values = evaluate(affine)};
   affine.hasShortOffset = false;
   if (!multiplies) {
-    // A negation would become a modifier of a float16 source, which AMD's emulator misreads.
-    affine.offset = isa<arith::SubFOp>(op)
-                        ? b.binary<arith::SubFOp>(b.real(number.getType(), 0), number)
-                        : number;
+    affine.offset = isa<arith::SubFOp>(op) ? negate(number) : number;
     return affine;
   }
   auto extended = shared.getDefiningOp<arith::ExtFOp>();
@@ -163,6 +160,15 @@ ScaledCodes::Affine ScaledCodes::apply(Affine affine, Operation *op) {
   if (affine.offset)
     affine.offset = b.binary<arith::MulFOp>(affine.offset, number);
   return affine;
+}
+
+/// A plain negation would become a modifier of a float16 source, which AMD's emulator misreads.
+Value ScaledCodes::negate(Value number) {
+  Value zero = b.real(number.getType(), 0);
+  auto product = number.getDefiningOp<arith::MulFOp>();
+  if (!product || !product.getLhs().getDefiningOp<arith::UIToFPOp>())
+    return b.binary<arith::SubFOp>(zero, number);
+  return math::FmaOp::create(b, arith::NegFOp::create(b, product.getLhs()), product.getRhs(), zero);
 }
 
 Value ScaledCodes::evaluate(const Affine &affine) {

@@ -46,6 +46,7 @@ private:
   SmallVector<int64_t> convertedOrder();
   Affine emitSource();
   Affine apply(Affine affine, Operation *op);
+  Value negate(Value number);
   Value evaluate(const Affine &affine);
   Value fma(Value left, Value right, Value addend);
   Value roundToBFloat(Value values);

@@ -70,8 +70,8 @@ std::string keyOf(StringRef kernel, const Target &target) {
   return digest((buildId() + "\n" + target.identity + "\n" + kernel).str());
 }
 
-KernelBinary compile(const KernelText &text, const Target &target, StringRef chip,
-                     Listing *listing, std::optional<int64_t> variant = {}) {
+KernelBinary compile(const KernelText &text, const Target &target, StringRef chip, Listing *listing,
+                     std::optional<int64_t> variant = {}) {
   Compilation compilation;
   OwningOpRef<ModuleOp> module = compilation.parse(text.located);
   if (variant)

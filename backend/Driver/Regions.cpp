@@ -192,7 +192,8 @@ public:
       if (builtFor != chip)
         continue;
       call.description = region->description;
-      std::erase_if(requests, [](const KernelRequest &it) { return !it.source->interface.product; });
+      std::erase_if(requests,
+                    [](const KernelRequest &it) { return !it.source->interface.product; });
       for (const KernelText &text : importKernels(requests))
         call.kernels.push_back(text.plain);
       calls.push_back(call);

@@ -5,7 +5,8 @@
 
 namespace fly {
 
-/// Takes a name, or `runtime::Device::target()`. Throws, naming the known chips, if there is no such chip.
+/// Takes a name, or `runtime::Device::target()`. Throws, naming the known chips, if there is no
+/// such chip.
 std::unique_ptr<Target> createTarget(StringRef chip);
 
 SmallVector<StringRef> knownChips();

@@ -47,10 +47,13 @@ public:
         columns(std::max<int64_t>(blocking.columns, unit.columns)) {}
 
   bool fits() const {
+    // A lane that multiplies by itself also holds a longer tile's activations, perhaps widened.
+    int64_t copies = blocking.instruction ? 0 : shape.elementBytes == 2 && !shape.hasDot ? 2 : 1;
+    int64_t held = copies * (blocking.terms - shape.tileSizes.front());
     return threads >= kMinThreads && threads <= kMaxThreads &&
            threads == shape.threads.value_or(threads) && sharedBytes() <= machine.sharedBytes &&
            wholeRegisters() <=
-               std::min({kMaxRegisters, machine.laneRegisters() / kLeastWaves,
+               std::min({kMaxRegisters, machine.laneRegisters() / kLeastWaves - held,
                          machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))}) &&
            (!blocking.grouped() || blocking.rowWaves % blocking.instruction->waves == 0);
   }

@@ -4,6 +4,7 @@
 #include "Dialect/Builder.h"
 #include "Transforms/Transforms.h"
 
+#include "mlir/Dialect/SCF/Utils/Utils.h"
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/IR/IRMapping.h"
 
@@ -24,7 +25,8 @@ public:
   Prefetcher(scf::ForOp loop, BarrierOp barrier, const Machine &machine)
       : loop(loop), barrier(barrier), machine(machine), b(loop) {}
 
-  void run() {
+  /// Gives the loop that takes the old one's place.
+  scf::ForOp run() {
     hoistInvariants();
     findEarlyOps();
     SmallVector<Value> carried(loop.getInitArgs());
@@ -38,6 +40,7 @@ public:
                      [&](Value turn, ValueRange both) { return emitTurn(turn, both); });
     loop->replaceAllUsesWith(ArrayRef(carried).take_front(loop.getNumResults()));
     loop.erase();
+    return carried.front().getDefiningOp<scf::ForOp>();
   }
 
 private:
@@ -162,18 +165,28 @@ private:
   SmallVector<Operation *> addressing;
 };
 
+/// Each turn ends by copying what it has fetched. Two turns in one body swap registers instead,
+/// which is worth twice the code where a chip has few instructions for each byte.
+bool takeTurnsInPairs(scf::ForOp loop, const Machine &machine) {
+  constexpr double kFewInstructions = 6;
+  if (machine.putsReadsOff || machine.lanesInCycle > kFewInstructions * machine.bytesInCycle)
+    return false;
+  std::optional<APInt> turns = loop.getStaticTripCount();
+  return turns && turns->ugt(2) && turns->urem(2) == 0 && succeeded(loopUnrollByFactor(loop, 2));
+}
+
 } // namespace
 
 void prefetchReads(KernelOp kernel, const Machine &machine) {
-  bool changed = false;
+  SmallVector<scf::ForOp> loops;
   kernel.walk([&](scf::ForOp loop) {
     auto barriers = loop.getOps<BarrierOp>();
-    if (!loop->hasAttr(kPrefetchAttribute) || barriers.empty() || loop.getNumResults() == 0)
-      return;
-    Prefetcher(loop, *barriers.begin(), machine).run();
-    changed = true;
+    if (loop->hasAttr(kPrefetchAttribute) && !barriers.empty() && loop.getNumResults() != 0)
+      loops.push_back(Prefetcher(loop, *barriers.begin(), machine).run());
   });
-  if (changed)
+  if (loops.size() == 1 && takeTurnsInPairs(loops.front(), machine))
+    kernel.setTurnSize(2 * kernel.getTurnSize().value_or(0));
+  if (!loops.empty())
     cleanUp(kernel);
 }
 

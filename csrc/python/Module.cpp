@@ -20,7 +20,8 @@ void bindRuntime(py::module_ &module) {
       .def(py::init(&makeLayout), py::arg("address"), py::arg("dtype") = py::none(),
            py::arg("sizes") = py::tuple(), py::arg("strides") = py::tuple());
   py::class_<Device, std::unique_ptr<Device, py::nodelete>>(module, "Device")
-      .def_property_readonly("chip", [](const Device &x) { return x.isGpu() ? x.chip.name : "cpu"; })
+      .def_property_readonly("chip",
+                             [](const Device &x) { return x.isGpu() ? x.chip.name : "cpu"; })
       .def_property_readonly("target", &Device::target)
       .def_readonly("processors", &Device::processors)
       .def_readonly("shared_bytes", &Device::sharedBytes)

@@ -265,7 +265,7 @@ std::unique_ptr<Target> createNvptxTarget(StringRef chip) {
   // PTX runs on every later chip.
   for (const Chip &known : llvm::reverse(kChips))
     if (known.hasWgmma() ? known.capability == capability
-                       : known.capability <= capability && capability < 200)
+                         : known.capability <= capability && capability < 200)
       return std::make_unique<NvptxTarget>(known);
   return nullptr;
 }

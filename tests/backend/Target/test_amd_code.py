@@ -13,17 +13,18 @@ from fly_torch._frontend.trace import import_kernel, trace
 from fly_torch._tools.figures import read_figures
 from fly_torch._tools.workloads import WORKLOADS
 from support.paths import llvm_tools
+from support.products import check_linear
 from support.small_floats import CONVERSIONS, OCP
 from support.targets import AMD_CHIPS, check, random_bits
 
 # Vector instructions for each weight, at batches of 1 and 16, in the order of AMD_CHIPS.
 BUDGETS = {
-    "mxfp4": [2.7, 2.7, 2.2, 5.8, 5.8, 3.0],
-    "mxfp6": [2.7, 2.7, 1.8, 12.0, 12.0, 6.0],
-    "int4": [4.1, 3.8, 2.5, 9.0, 9.2, 4.3],
-    "nf4": [3.7, 3.8, 2.6, 7.7, 8.1, 4.2],
-    "q4_k": [4.8, 4.33, 3.1, 10.0, 10.7, 5.1],
-    "ternary": [4.0, 3.6, 2.5, 9.0, 9.0, 4.3],
+    "mxfp4": [2.7, 2.7, 2.0, 5.8, 5.8, 3.0],
+    "mxfp6": [2.7, 2.7, 1.6, 12.0, 12.0, 6.0],
+    "int4": [4.1, 3.8, 2.4, 9.0, 9.2, 4.3],
+    "nf4": [3.7, 3.8, 2.4, 7.7, 8.1, 4.2],
+    "q4_k": [4.8, 4.33, 2.9, 10.0, 10.7, 5.1],
+    "ternary": [4.0, 3.6, 2.3, 9.0, 9.0, 4.3],
 }
 MATRIX = {
     "gfx90a": "v_mfma_f32_16x16x16bf16_1k",
@@ -123,18 +124,19 @@ class TestEachWorkload:
         assert from_binary(mlir_of(name, 256), chip).matching(MATRIX[chip])
 
 
-@pytest.mark.parametrize(
-    ("name", "chip"),
-    [
-        *((name, chip) for name in ("mxfp4", "int4", "nf4") for chip in PEAKS),
-        ("q4_k", "gfx942"),
-        pytest.param("q4_k", "gfx950", marks=pytest.mark.xfail(strict=True, reason="its scales")),
-    ],
-)
-def test_budgets_leave_four_bits_bound_by_memory(name, chip):
+@pytest.mark.parametrize("chip", PEAKS)
+@pytest.mark.parametrize("name", ["mxfp4", "int4", "nf4", "q4_k"])
+def test_four_bits_are_bound_by_memory_at_a_batch_of_one(name, chip, from_binary):
     lanes, hertz, bytes_in_second = PEAKS[chip]
     stored = sum(part.nbytes for part in WORKLOADS[name].make(256, 4096, "cpu")) / (256 * 4096)
-    assert BUDGETS[name][AMD_CHIPS.index(chip)] <= lanes * hertz / (bytes_in_second / stored)
+    issued = from_binary(mlir_of(name, 1), chip).each("v_")
+    assert issued <= lanes * hertz / (bytes_in_second / stored)
+
+
+@pytest.mark.parametrize("turns", [4, 5])
+def test_turns_that_are_taken_in_pairs_add_up(turns):
+    make, decode = WORKLOADS["q4_k"]
+    check_linear(decode, make(16, 4096 * turns, "cpu"), 1, "gfx950")
 
 
 def test_explain_shows_the_binarys_figures(from_binary):

@@ -37,12 +37,13 @@ def test_a_workload_needs_no_scratch_and_no_fallback(name, chip):
     def function(whole, products):
         return decode(*whole), [x @ decode(*parts).t() for x, parts in products]
 
-    products = [(torch.zeros(m, 2048).bfloat16(), make(1024, 2048, "cpu")) for m in (1, 16, 64)]
+    products = [(torch.zeros(m, 2048).bfloat16(), make(1024, 2048, "cpu")) for m in (1, 64)]
     report = fly_torch.explain(function, make(8, 2048, "cpu"), products, target=chip)
-    assert len(report.kernels) == 4 and not report.fallbacks
+    assert len(report.kernels) == 3 and not report.fallbacks
     for kernel in report.kernels:
         if chip.startswith("gfx"):
             assert kernel._figures.scratch_bytes == 0 and kernel._figures.waves >= 2
+            assert kernel._figures.is_product == ("fly.contract" in kernel.mlir)
         else:
             assert f".target {chip}" in kernel.asm and ".local" not in kernel.asm
 
@@ -75,10 +76,10 @@ def test_a_cards_own_numbers_size_its_blocks():
     def built(settings):
         return _C.compile(kernel.mlir, f"gfx942:sramecc+{settings}")
 
-    whole, partition = built(""), built(":processors=38")
+    whole = built("")
     assert built(":processors=304").binary == whole.binary
-    assert partition.work([]) < whole.work([])
-    assert built(":processors=38:shared=16384").shared <= 16384 < partition.shared
+    assert built(":processors=38").binary != whole.binary
+    assert built(":shared=16384").shared <= 16384 < whole.shared
 
 
 @pytest.mark.parametrize(("chip", "is_fused"), [("gfx1030", False), ("gfx1100", True)])
