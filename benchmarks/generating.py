@@ -1,6 +1,7 @@
 """`generate` as a user calls it, plain and after `compile_`, by the wall clock."""
 
 import functools
+import gc
 import os
 import statistics
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 
 import fly_torch
 import torch
+from fly_torch._integrations import generation
 from llamas import describe, model_for
 from plot import plot_bars
 from processes import alone, side_by_side
@@ -21,7 +23,11 @@ VARIANTS = {"cuda": ["bf16", "int4", "mxfp4", "q4_k_m"], "cpu": ["bf16", "int4",
 # Of the prompt, and new.
 TOKENS = {"cuda": (512, 256), "cpu": (64, 32)}
 ROUNDS = 3
-SPEEDS = ("plain", "compile_")
+# With what each adds to a column's name.
+BATCHES = {"cuda": {1: "", 16: " 16"}, "cpu": {1: ""}}
+# By this token, all is compiled and recorded.
+READY = 4
+SPEEDS = ("plain", "compile_", "bare")
 
 
 def _generate(model: Any, batch: int, count: int, after_token: Callable[[int], Any]) -> None:
@@ -49,6 +55,31 @@ def _tokens_a_second(model: Any, batch: int) -> float:
     return batch * (count - 1) / (times[1] - times[0])
 
 
+def _bare_tokens_a_second(model: Any, batch: int) -> float:
+    """The recorded step and an argmax, with none of transformers' loop. The position stays the
+    same, which saves nothing: attention reads the whole buffer."""
+    count, took = TOKENS[model.device.type][1], []
+
+    def repeat_step(position: int) -> None:
+        if position != READY:
+            return
+        step: Any = generation.current(model._fly_generation).step  # type: ignore[union-attr]
+        if step is None or step.replayer.play is None:
+            raise SystemExit("the step is not replayed: see the warning")
+        ids = step.inputs["input_ids"]
+        ids.cpu()
+        start = time.perf_counter()
+        for _ in range(count):
+            _, outputs = step.replayer.play()
+            torch.argmax(outputs["logits"], dim=-1, out=ids)
+        ids.cpu()
+        took.append(time.perf_counter() - start)
+
+    with alone():
+        _generate(model, batch, READY + 1, repeat_step)
+    return batch * count / took[0]
+
+
 def _kind_of(name: str) -> str:
     if name.startswith(("fly_", "fly::")):
         return "ours"
@@ -59,7 +90,7 @@ def _kind_of(name: str) -> str:
 
 def _where_time_goes(model: Any) -> Row:
     """Microseconds of a token in each kind of kernel."""
-    first, last, on_gpu = 4, 12, model.device.type == "cuda"
+    first, last, on_gpu = READY, READY + 8, model.device.type == "cuda"
     activity = torch.profiler.ProfilerActivity
     profiler = torch.profiler.profile(activities=[activity.CUDA if on_gpu else activity.CPU])
     switches = {first: profiler.start, last: profiler.stop}
@@ -73,37 +104,43 @@ def _where_time_goes(model: Any) -> Row:
     return {kind: spent[kind] for kind in ("ours", "attention", "other ops")}
 
 
-def run_case(
-    device: str, variant: str, options: Any, folder: str, is_warm: bool
-) -> tuple[Row, Row]:
-    os.environ.update(FLY_TORCH_CACHE=f"{folder}/fly", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
-    model = model_for(device, variant, options.layers)
-    speeds: Row = {}
-    if is_warm:
-        with alone():
-            start = time.perf_counter()
-            _generate(fly_torch.compile_(model), 1, 3, int)
-            return {"warm s": time.perf_counter() - start}, {}
-
-    def median(model: Any, batch: int) -> float:
-        with alone():
-            _generate(model, batch, 3, int)
-        return statistics.median(_tokens_a_second(model, batch) for _ in range(ROUNDS))
-
-    # Up to the third token, by which all is compiled and recorded.
+def _seconds_to_start(model: Any) -> float:
     with alone():
         start = time.perf_counter()
-        _generate(fly_torch.compile_(model), 1, 3, int)
-        speeds["cold s"] = time.perf_counter() - start
-    speeds["compile_"] = median(model, 1)
-    if device == "cuda":
-        speeds["batch 16"] = median(model, 16)
-    spent = _where_time_goes(model)
-    spent["the rest"] = 1e6 / speeds["compile_"] - sum(spent.values())
-    linear = [each for name, each in model.state_dict().items() if "embed" not in name]
-    speeds["GB"] = sum(each.nbytes for each in linear) / 1e9
-    del model, linear
-    return {"plain": median(model_for(device, variant, options.layers), 1)} | speeds, spent
+        _generate(fly_torch.compile_(model), 1, READY, int)
+        return time.perf_counter() - start
+
+
+def _use_caches(folder: str) -> None:
+    os.environ.update(FLY_TORCH_CACHE=f"{folder}/fly", TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor")
+    # The driver compiles our PTX, and has a cache of its own.
+    os.environ.update(CUDA_CACHE_DISABLE="0", CUDA_CACHE_PATH=f"{folder}/cuda")
+
+
+def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
+    def median(speed: Callable[[Any, int], float], model: Any, batch: int) -> float:
+        with alone():
+            _generate(model, batch, READY, int)
+        return statistics.median(speed(model, batch) for _ in range(ROUNDS))
+
+    _use_caches(folder)
+    model = model_for(device, variant, options.layers)
+    speeds = {"cold s": _seconds_to_start(model)}
+    for batch, suffix in BATCHES[device].items():
+        speeds[f"compile_{suffix}"] = median(_tokens_a_second, model, batch)
+        speeds[f"bare{suffix}"] = median(_bare_tokens_a_second, model, batch)
+    speeds["GB"] = sum(it.nbytes for k, it in model.state_dict().items() if "embed" not in k) / 1e9
+    del model
+    gc.collect()
+    plain = model_for(device, variant, options.layers)
+    return {"plain": median(_tokens_a_second, plain, 1)} | speeds
+
+
+def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:
+    """The profiler comes last, as it may slow all later launches."""
+    _use_caches(folder)
+    model = model_for(device, variant, options.layers)
+    return {"warm s": _seconds_to_start(model)} | _where_time_goes(model)
 
 
 def missed(device: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:
@@ -111,11 +148,13 @@ def missed(device: str, rows: dict[str, Row], variant: str, row: Row) -> list[st
         return []
     targets = {"plain no slower than bf16": row["plain"] >= rows["bf16"]["plain"]}
     if device == "cuda":
-        best = rows["int4"]["compile_"] * rows["int4"]["GB"]
+        best = rows["int4"]["bare"] * rows["int4"]["GB"]
         targets |= {
-            "400 tokens/s": variant != "int4" or row["compile_"] >= 400,
-            "4,000 at batch 16": variant != "int4" or row["batch 16"] >= 4000,
-            "85% of int4 for its bytes": row["compile_"] * row["GB"] >= 0.85 * best,
+            "500 tokens/s": variant != "int4" or row["bare"] >= 500,
+            "5,000 at batch 16": variant != "int4" or row["bare 16"] >= 5000,
+            "85% of int4 for its bytes": row["bare"] * row["GB"] >= 0.85 * best,
+            "80% of the bare step": row["compile_"] >= 0.8 * row["bare"],
+            "80% of it at batch 16": row["compile_ 16"] >= 0.8 * row["bare 16"],
             "20 s cold": row["cold s"] < 20,
             "5 s warm": row["warm s"] < 5,
         }
@@ -128,14 +167,14 @@ def measure(device: str, options: Any) -> Tables:
         # Inductor's pool of workers would start up on the cores that are being timed.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
-        cold, warm = (
-            side_by_side(
-                run_case, [(device, it, options, f"{folder}/{it}", again) for it in variants]
-            )
-            for again in (False, True)
+        cases = [(device, it, options, f"{folder}/{it}") for it in variants]
+        speeds, spent = (
+            dict(zip(variants, side_by_side(run, cases), strict=True))
+            for run in (run_cold, run_warm)
         )
-    speeds = {it: a[0] | b[0] for it, a, b in zip(variants, cold, warm, strict=True)}
-    spent = {it: each[1] for it, each in zip(variants, cold, strict=True)}
+    for variant, row in spent.items():
+        speeds[variant]["warm s"] = row.pop("warm s")
+        row["the rest"] = 1e6 / speeds[variant]["compile_"] - sum(row.values())
     title = f"{device}: generate, {describe(device, options.layers)}"
     tables = {f"{title}, tokens/s": speeds, f"{title}, microseconds of a token": spent}
     first, second = tables

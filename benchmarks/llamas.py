@@ -7,7 +7,6 @@ import fly_torch
 import peers
 import torch
 import transformers
-from formats import random_gguf
 from torch import nn
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,6 +18,8 @@ LLAMA_3_8B: dict[str, Any] = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+# These have no quantiser here. The bytes of 256 weights, and which float16s of them are scales.
+_K_BLOCKS = {"gguf_q4_k": (144, [0, 1]), "gguf_q6_k": (210, [104])}
 
 
 def _format_of(variant: str, name: str, layers: int) -> str:
@@ -35,24 +36,26 @@ def _format_of(variant: str, name: str, layers: int) -> str:
 def _packed(layer: nn.Linear, format: str) -> nn.Module:
     if not format.startswith("gguf_"):
         return fly_torch.quantize_(nn.Sequential(layer), format)[0]
-    # These have no quantiser here.
-    parts = random_gguf(format, layer.out_features, layer.in_features)
-    return fly_torch.PackedLinear([each.cuda() for each in parts], format)
+    size, scales = _K_BLOCKS[format]
+    shape = layer.out_features, layer.in_features // 256, size
+    blocks = torch.randint(256, shape, dtype=torch.uint8, device=layer.weight.device)
+    blocks.view(torch.float16)[..., scales] = 2**-14
+    return fly_torch.PackedLinear([blocks.flatten(1)], format)
 
 
-def _random_llama(variant: str, layers: int) -> Any:
+def _random_llama(device: str, variant: str, layers: int) -> Any:
     """Packed layer by layer, so that the whole is never in memory unpacked."""
     config = transformers.LlamaConfig(num_hidden_layers=layers, **LLAMA_3_8B)
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).bfloat16()
-    with torch.device("cuda"):
+    with torch.device(device):
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
     for name in [name for name, each in model.named_modules() if hasattr(each, "weight")]:
         layer: Any = model.get_submodule(name)
         if variant == "tinygemm" and isinstance(layer, nn.Linear):
             model.set_submodule(name, peers.TinygemmLinear(*layer.weight.shape))
             continue
-        layer.to_empty(device="cuda").weight.data.normal_(mean=layer.weight.ndim == 1, std=0.02)
+        layer.to_empty(device=device).weight.data.normal_(mean=layer.weight.ndim == 1, std=0.02)
         if variant != "bf16" and isinstance(layer, nn.Linear):
             model.set_submodule(name, _packed(layer, _format_of(variant, name, layers)))
     return model.eval()
@@ -67,7 +70,7 @@ def small_model(variant: str) -> Any:
 def model_for(device: str, variant: str, layers: int) -> Any:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    return small_model(variant) if device == "cpu" else _random_llama(variant, layers)
+    return small_model(variant) if device == "cpu" else _random_llama(device, variant, layers)
 
 
 def describe(device: str, layers: int) -> str:

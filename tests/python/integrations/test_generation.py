@@ -1,8 +1,10 @@
 """`compile_` on models that generate. The reference is the same model's own `generate`."""
 
 import copy
+import gc
 import io
 import warnings
+import weakref
 from collections import Counter
 
 import fly_torch
@@ -14,6 +16,7 @@ from fly_torch import _C
 from fly_torch._frontend.trace import trace
 from fly_torch._integrations.generation import caches
 from support.architectures import CLASSES, small_model
+from support.captures import capture_on_cpu
 from support.targets import DEVICES, runner_for
 from torch._dynamo.utils import counters
 
@@ -116,6 +119,30 @@ def test_one_graph_serves_every_layer_and_length_and_way_of_generating(device, m
         assert launches_in_a_step(plain, inputs) >= 7 * LAYERS
         assert launches_in_a_step(fast, inputs) == 4 * LAYERS + 2
 
+        # Python runs for the prompt and one token, and for one more when the buffers grow.
+        calls, forward = [], type(fast.model).forward
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                type(fast.model), "forward", lambda *a, **k: calls.append(1) or forward(*a, **k)
+            )
+            generate(fast, prompt(2), max_new_tokens=14)
+        assert len(calls) == 3
+
+        replays = capture_on_cpu(monkeypatch)
+        check(prompt(2), max_new_tokens=14, do_sample=True)
+        check(prompt(9, 2), num_beams=2)
+        assert replays == [5, 6, 4]
+
+        # No cycle holds a graph, which the collector could then free in the midst of a capture.
+        gc.disable()
+        try:
+            cache = next(v for v in generate(fast, inputs).values() if isinstance(v, type(cache)))
+            buffer = weakref.ref(cache.layers[0].keys._base)
+            del cache
+            assert buffer() is None
+        finally:
+            gc.enable()
+
 
 @pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
@@ -133,7 +160,7 @@ def test_no_new_length_compiles_a_kernel(device, count_compiled, monkeypatch):
 def test_a_layer_is_at_most_eight_launches(kind, ours):
     model, steps, launches = tiny(kind).bfloat16(), [], Counter()
 
-    def run_block(block, args, kwargs):
+    def run_block(block, args, kwargs, _):
         steps.append(lambda: type(block).forward(block, *args, **kwargs))
         return steps[-1]()
 
@@ -199,8 +226,9 @@ def test_a_layer_that_cannot_be_traced_still_runs():
         seen.append(True)
 
     fast.model.layers[0].mlp.register_forward_hook(hook)
-    with pytest.warns(UserWarning, match="LlamaDecoderLayer cannot be compiled"):
+    with pytest.warns(UserWarning, match="DecoderLayer cannot be compiled|0.mlp has hooks") as said:
         assert_alike(generate(fast, inputs), generate(plain, inputs))
+    assert sum("full speed" in str(each.message) for each in said) == 2
     assert len(seen) == 6
 
 

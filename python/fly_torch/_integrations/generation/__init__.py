@@ -23,18 +23,18 @@ def _generate(shared: Shared, original: Callable[..., Any], *args: Any, **kwargs
         _generation.reset(token)
 
 
-def _current(shared: Shared) -> Generation | None:
+def current(shared: Shared) -> Generation | None:
     generation = None if torch.compiler.is_compiling() else _generation.get()
     return generation if generation and generation.shared is shared else None
 
 
 def _forward(shared: Shared, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    generation = None if args else _current(shared)
+    generation = None if args else current(shared)
     return generation.forward(original, kwargs) if generation else original(*args, **kwargs)
 
 
 def _block(shared: Shared, original: Any, *args: Any, **kwargs: Any) -> Any:
-    generation = _current(shared)
+    generation = current(shared)
     return generation.block(original, args, kwargs) if generation else original(*args, **kwargs)
 
 
@@ -58,3 +58,4 @@ def speed_up_generate(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
             shared.say(f"another library has replaced the forward of a {type(block).__name__}")
         else:
             _route(block, "forward", _block, shared)
+            shared.routed.add(block)

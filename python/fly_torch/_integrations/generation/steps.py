@@ -1,6 +1,7 @@
 """The calls of a model's `forward` in one `generate`."""
 
 import warnings
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import Cache, DynamicCache
 
 from fly_torch._frontend.blocks import BlockCompiler, UntraceableError, let_vary
 from fly_torch._integrations.generation import caches, prompts, replay
+from fly_torch._integrations.generation.tapes import Recorder
 
 Inputs = dict[str, Any]
 
@@ -23,7 +25,8 @@ class Shared:
         self._prepared_for: Any = None
         self.compiler = BlockCompiler()
         self.untraceable: set[type] = set()
-        self.can_record = True
+        self.routed: set[nn.Module] = set()
+        self.experience = replay.Experience()
         self._said: set[str] = set()
 
     def prepare(self) -> None:
@@ -72,12 +75,12 @@ def _signature(inputs: Inputs) -> Inputs:
 class _Step:
     """Copies of a call's inputs that stay where they are, and keep their sizes."""
 
-    def __init__(self, inputs: Inputs, cache: Any) -> None:
+    def __init__(self, shared: Shared, inputs: Inputs, cache: Any) -> None:
         self.signature = _signature(inputs)
         self.cache = caches.FixedCache(cache)
         self.batch = len(inputs["input_ids"])
-        self.calls = 0
-        self.replay: replay.Replay | None = None
+        obstacle = replay.obstacle_in(shared.model, shared.routed)
+        self.replayer = replay.Replayer(inputs["input_ids"].device, shared.experience, obstacle)
         self.inputs = {
             name: torch.empty_like(value) if isinstance(value, Tensor) else value
             for name, value in inputs.items()
@@ -100,8 +103,9 @@ class Generation:
         # The layers of the cache that each block has been seen to write.
         self._written: dict[nn.Module, set[int]] = defaultdict(set)
         self._watched: Any = None
-        self._step: _Step | None = None
+        self.step: _Step | None = None
         self._is_stepping = False
+        self._recorder: Recorder | None = None
         self._masks: dict[Tensor, Tensor] = {}
 
     def forward(self, original: Callable[..., Any], inputs: Inputs) -> Any:
@@ -117,7 +121,7 @@ class Generation:
             return original(**inputs)
         reason = _obstacle_in(self.shared.model, inputs, cache)
         if reason is None and not self._fits(inputs, cache):
-            self._step = None
+            self.step = None
             reason = caches.obstacle_in(cache)
         if reason:
             self.shared.say(reason)
@@ -127,7 +131,7 @@ class Generation:
             return self._take_step(original, inputs, cache)
 
     def _fits(self, inputs: Inputs, cache: Any) -> bool:
-        step = self._step
+        step = self.step
         return (
             step is not None
             and step.signature == _signature(inputs)
@@ -135,57 +139,46 @@ class Generation:
         )
 
     def _take_step(self, original: Callable[..., Any], inputs: Inputs, cache: Any) -> Any:
-        step = self._step = self._step or _Step(inputs, cache)
+        step = self.step = self.step or _Step(self.shared, inputs, cache)
         length = cache.get_seq_length()
         step.take(inputs)
         step.cache.take_from(cache, length)
 
-        def work() -> Any:
-            self._is_stepping = True
+        def work(recorder: Recorder | None) -> Any:
+            self._is_stepping, self._recorder = True, recorder
             try:
                 with BlockCompiler.settings():
-                    return original(**step.inputs)
+                    outputs = original(**step.inputs)
+                return type(outputs), dict(outputs)
             finally:
-                self._is_stepping = False
+                self._is_stepping, self._recorder = False, None
                 self._masks.clear()
 
-        # The first call compiles and loads the kernels.
-        if step.calls == 1 and inputs["input_ids"].is_cuda:
-            step.replay = self._record(work, inputs["input_ids"].device)
-        step.calls += 1
-        outputs = (step.replay or work)()
+        kind, outputs = step.replayer.run(work)
+        if step.replayer.obstacle:
+            self.shared.say(f"its step cannot be replayed, as {step.replayer.obstacle}")
+        if failure := self.shared.experience.capture_failure:
+            self.shared.say(f"its step cannot be captured as a graph: {failure}")
         step.cache.lend_to(cache, length + 1)
-
-        def give_back(value: Any) -> Any:
-            if isinstance(value, Tensor) and step.replay:
-                return value.clone()
-            return cache if value is step.cache.static else value
-
-        return type(outputs)(**{name: give_back(value) for name, value in outputs.items()})
-
-    def _record(self, work: Callable[[], Any], device: torch.device) -> replay.Replay | None:
-        reason = replay.obstacle_in(self.shared.model)
-        if reason is None and self.shared.can_record:
-            try:
-                return replay.Replay(work, device)
-            except RuntimeError as error:
-                self.shared.can_record = False
-                reason = f"its step cannot be recorded as a graph: {str(error).splitlines()[0]}"
-        if reason:
-            self.shared.say(reason)
-        return None
+        return kind(**{k: cache if v is step.cache.static else v for k, v in outputs.items()})
 
     def block(self, original: Any, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         block = original.__self__
         if self._watched is not None:
             return self._watch(block, lambda: original(*args, **kwargs))
-        if self._step and self._is_stepping and type(block) not in self.shared.untraceable:
+        if self._is_stepping and type(block) not in self.shared.untraceable:
             try:
-                return self.shared.compiler.run(block, *self._arguments_for(block, args, kwargs))
+                return self._run_compiled(block, *self._arguments_for(block, args, kwargs))
             except UntraceableError as error:
                 self.shared.untraceable.add(type(block))
                 self.shared.say(f"a {type(block).__name__} cannot be compiled: {error}")
         return original(*args, **kwargs)
+
+    def _run_compiled(self, block: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Any:
+        if self._recorder is None:
+            return self.shared.compiler.run(block, args, kwargs)
+        with self._recorder.paused():
+            return self.shared.compiler.run(block, args, kwargs, self._recorder.run_graph)
 
     def _watch(self, block: nn.Module, work: Callable[[], Any]) -> Any:
         def states() -> list[Any]:
@@ -199,26 +192,25 @@ class Generation:
         return result
 
     def _arguments_for(self, block: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Any:
-        step, written = self._step, self._written[block]
+        step, written = self.step, self._written[block]
         assert step is not None
         if len(written) != 1:
             raise UntraceableError(f"it writes {len(written)} layers of the cache, not one")
-        slot = step.cache.slots[min(written)]
-
-        # A list or a dict stays the same object, as the block may add to it.
-        def prepare(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(prepare, value))
-            if not isinstance(value, Tensor):
-                return slot if value is step.cache.static else value
-            if value.ndim == 4 and value.shape[1:] == (1, 1, step.cache.capacity):
-                value = self._additive(value, slot.dtype)
-                let_vary(value, 3)
-            if value.shape[:1] == (step.batch,):
-                let_vary(value, 0)
-            return value
-
+        prepare = functools.partial(self._prepared, step, step.cache.slots[min(written)])
         return prepare(args), {name: prepare(value) for name, value in kwargs.items()}
+
+    def _prepared(self, step: _Step, slot: caches.Slot, value: Any) -> Any:
+        """A list or a dict stays the same object, as the block may add to it."""
+        if type(value) is tuple:
+            return tuple(self._prepared(step, slot, each) for each in value)
+        if not isinstance(value, Tensor):
+            return slot if value is step.cache.static else value
+        if value.ndim == 4 and value.shape[1:] == (1, 1, step.cache.capacity):
+            value = self._additive(value, slot.dtype)
+            let_vary(value, 3)
+        if value.shape[:1] == (step.batch,):
+            let_vary(value, 0)
+        return value
 
     def _additive(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
         """Attention would convert a mask of truth values again in every layer."""

@@ -1,0 +1,79 @@
+"""The perplexity of a packed model, token by token through `generate`, before and after `compile_`.
+Both round differently, so both are set against the same packed weights in float32."""
+
+import argparse
+import copy
+from pydoc_data.topics import topics
+from typing import Any
+
+import fly_torch
+import torch
+import torch.nn.functional as F
+import transformers
+from llamas import SMALL_MODEL, small_model
+from report import Row, Tables, main, print_table
+from torch import Tensor
+
+TOPICS, LENGTH = ("compound", "specialnames", "types"), 128
+
+
+def _losses_in_generate(model: Any, ids: Tensor) -> Tensor:
+    losses = []
+
+    def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
+        wanted = ids[:, so_far.shape[1]]
+        losses.append(F.cross_entropy(scores, wanted, reduction="none"))
+        return F.one_hot(wanted, scores.shape[1]).float()
+
+    start, options = ids[:, :1], {"do_sample": False, "eos_token_id": [], "pad_token_id": 0}
+    model.generate(
+        start,
+        attention_mask=torch.ones_like(start),
+        max_new_tokens=LENGTH,
+        logits_processor=[follow_the_text],
+        **options,
+    )
+    return torch.stack(losses, dim=1).flatten()
+
+
+def _losses_at_once(model: Any, ids: Tensor) -> Tensor:
+    return F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
+
+
+@torch.no_grad()
+def measure(device: str, options: Any) -> Tables:
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    text = " ".join(" ".join(topics[each] for each in TOPICS).split())
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], device=device)
+    ids = tokens.unfold(0, LENGTH + 1, LENGTH)[: options.chunks]
+    model = small_model("int4").to(device)
+    wide = copy.deepcopy(model).float()
+    losses = {"float32": torch.cat([_losses_at_once(wide, each) for each in ids])}
+    for name in ("plain", "compile_"):
+        model = fly_torch.compile_(model) if name == "compile_" else model
+        losses[name] = torch.cat(
+            [_losses_in_generate(model, it) for it in ids.split(options.batch)]
+        )
+
+    def row(own: Tensor) -> Row:
+        figures = {"perplexity": own.mean().exp()}
+        for name, other in (("float32", losses["float32"]), ("plain", losses["plain"])):
+            figures[f"% > {name}"] = 100 * (own - other).mean().expm1()
+            figures[f"+- {name}"] = 100 * (own - other).std() / len(own) ** 0.5
+        return {name: float(value) for name, value in figures.items()}
+
+    title = f"{device}: {SMALL_MODEL} in int4, {ids[:, 1:].numel()} tokens, with standard errors"
+    rows = {name: row(each) for name, each in losses.items()}
+    print_table(
+        title,
+        rows,
+        lambda name, row: ["0.5%"] * (name == "compile_" and abs(row["% > plain"]) > 0.5),
+    )
+    return {title: rows}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chunks", type=int, default=32, help=f"of {LENGTH} tokens")
+    parser.add_argument("--batch", type=int, default=8)
+    main(parser, "perplexities", measure)
