@@ -69,7 +69,8 @@ private:
     ArrayRef<Stride> classes = specialization.strides[tensor.getArgNumber()];
     Indices shape = bindings.shapeOf(tensor), plain, strides;
     for (const Stride &stride : classes)
-      plain.push_back(stride.kind == Stride::Kind::Runtime ? newSymbol() : stride.value);
+      plain.push_back(stride.kind == Stride::Kind::Runtime ? newSymbol() * stride.value
+                                                           : stride.value);
     for (size_t dim = 0; dim < classes.size(); ++dim) {
       IndexExpr spanned = 1;
       size_t inner = dim;

@@ -24,7 +24,8 @@ bool hasOddSize(const Specialization &layout) {
                       [](std::optional<int64_t> size) { return size > 1 && *size % 8 != 0; });
 }
 
-Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
+Stride classifyStride(const TensorView &tensor, size_t dim, bool general, bool isBatch) {
+  constexpr int64_t kAligned = 16;
   int64_t stride = tensor.strides[dim];
   if (tensor.sizes[dim] == 1 || tensor.isEmpty())
     return {Stride::Kind::Fixed, 0};
@@ -33,7 +34,10 @@ Stride classifyStride(const TensorView &tensor, size_t dim, bool general) {
   for (size_t inner = tensor.sizes.size(); inner-- > 0;)
     if (tensor.sizes[inner] > 1 && tensor.sizes[inner] * tensor.strides[inner] == stride)
       return {Stride::Kind::Spans, static_cast<int64_t>(inner)};
-  return general ? Stride{Stride::Kind::Runtime, 0} : Stride{Stride::Kind::Fixed, stride};
+  // The last tokens of several prompts lie a prompt's length apart.
+  if (isBatch && !general && stride % kAligned == 0)
+    return {Stride::Kind::Runtime, kAligned};
+  return general ? Stride{Stride::Kind::Runtime, 1} : Stride{Stride::Kind::Fixed, stride};
 }
 
 } // namespace
@@ -104,10 +108,13 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
     result.symbols.push_back(fixed ? std::optional(size) : std::nullopt);
     result.wide |= size >= kNarrowLimit;
   }
-  for (const TensorView &input : inputs) {
+  for (auto [wanted, input] : llvm::zip_equal(kernel.inputs, inputs)) {
     std::vector<Stride> &strides = result.strides.emplace_back();
-    for (size_t dim = 0; dim < input.sizes.size(); ++dim)
-      strides.push_back(classifyStride(input, dim, general));
+    for (auto [dim, size] : llvm::enumerate(wanted.shape)) {
+      bool isBatch =
+          kernel.product && size.kind == SizeFormula::Kind::Symbol && !result.symbols[size.value];
+      strides.push_back(classifyStride(input, dim, general, isBatch));
+    }
     result.wide |= input.span() >= kNarrowLimit;
   }
   return result;

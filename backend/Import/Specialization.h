@@ -14,7 +14,7 @@ struct Specialization {
       Fixed,
       /// The size of dimension `value` times that dimension's stride.
       Spans,
-      /// Passed at launch, after the size symbols.
+      /// `value` times a number that is passed at launch, after the size symbols.
       Runtime,
     };
     Kind kind;
@@ -51,7 +51,7 @@ struct Specialization {
 /// A symbol that is only ever an outermost size stays a symbol. The others are packing periods, row
 /// lengths and table sizes, which fast code must know, so they and the strides are built in. If
 /// they keep changing, as a sequence length does, one general kernel serves all further values.
-/// The batch of a product is never built in.
+/// The batch of a product is never built in, nor the gap between its aligned rows.
 class Specializer {
 public:
   explicit Specializer(const KernelInterface &kernel);

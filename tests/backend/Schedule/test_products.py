@@ -193,3 +193,11 @@ def test_a_cpu_prefetches_short_rows_and_leaves_long_ones_to_the_chip():
     # Each of four tiles asks for a quarter of the four rows that lie two groups ahead.
     assert prefetched(1024, 1024) == list(range(8 * 1024, 9 * 1024, 64))
     assert prefetched(4096, 4096) == prefetched(256, 1024) == []
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_rows_whose_distance_is_passed_at_launch(target):
+    make, decode = WORKLOADS["int4"]
+    x, parts = torch.randn(3, 7, 256).bfloat16()[:, -1], make(40, 256, "cpu")
+    actual = run(lambda x, *p: F.linear(x, decode(*p)), x, *parts, target=target, dynamic=True)
+    assert_within_bound(actual, F.linear(x.double(), decode(*parts).double()))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fly_torch import _C, _formats
+from support.products import assert_within_bound
 from support.targets import assert_same_bits, random_bits
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -105,3 +106,21 @@ def test_a_changing_length_is_still_checked():
         ops.pack(torch.ones(2, 2 * length, dtype=torch.int16), 4)
     with pytest.raises(IndexError, match="does not fit"):
         ops.pack(torch.full((2, 40), 16, dtype=torch.int16), 4)
+
+
+def test_the_last_tokens_of_prompts_of_any_length_share_a_kernel():
+    parts = torch.ops.fly.quantize(torch.randn(47, 128), "int4")
+    weight = torch.ops.fly.dequantize(parts, "int4", torch.float32).double()
+
+    def kernels_after(strides):
+        for stride in strides:
+            last = torch.randn(3, stride)[:, None, -128:]
+            assert_within_bound(
+                torch.ops.fly.linear(last, parts, "int4"), last.double() @ weight.t()
+            )
+        return len(_C.products_built("cpu"))
+
+    before = kernels_after([])
+    assert kernels_after(range(256, 4096, 128)) == before + 1
+    # These rows are not aligned, which that kernel must not be given.
+    assert kernels_after([260]) == before + 2

@@ -1,7 +1,7 @@
 """The calls of a model's `forward` in one `generate`."""
 
-import warnings
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
