@@ -9,6 +9,8 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+# These need vLLM, and have make targets of their own.
+collect_ignore = ["python/integrations/vllm_plugin"]
 _ALONE = "FLY_TORCH_TEST_IS_ALONE"
 # For each new cache, Inductor would compile and load a probe of every instruction set.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"

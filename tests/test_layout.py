@@ -87,6 +87,7 @@ def test_importing_the_package_loads_no_compiler():
     run_python("""
         import sys, fly_torch
         assert not {"torch._dynamo", "torch._inductor", "transformers"} & set(sys.modules)
+        assert "fly_torch._integrations.vllm" not in sys.modules
     """)
 
 

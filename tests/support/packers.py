@@ -52,7 +52,7 @@ def gptq(bits=4, group=64, less="field", g_idx=True, dtype=torch.int32, words=wo
     word, or nothing."""
 
     def pack(weight):
-        found = _integers(weight.shape, bits, group, shuffled=settings.get("desc_act"))
+        found = _integers(weight.shape, bits, group, settings.get("sym"), settings.get("desc_act"))
         codes, zeros, scales, groups, weight = found
         qzeros = words(zeros.T - int(less == "field"), bits, dtype)
         if less == "word":

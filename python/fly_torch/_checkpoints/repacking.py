@@ -30,7 +30,8 @@ def _sorting(g_idx: Tensor, groups: int) -> Tensor | None:
     """None unless all groups are equally large."""
     found, order = g_idx.long().sort(stable=True)
     size = len(g_idx) // groups
-    return order.int() if torch.equal(found, torch.arange(groups).repeat_interleave(size)) else None
+    even = torch.arange(groups, device=g_idx.device).repeat_interleave(size)
+    return order.int() if torch.equal(found, even) else None
 
 
 def _along_rows(words: Tensor, format: str, order: Tensor | None) -> Tensor:
@@ -40,7 +41,7 @@ def _along_rows(words: Tensor, format: str, order: Tensor | None) -> Tensor:
     return rows if order is None else _words(ops.unpack(rows, bits).index_select(1, order), bits)
 
 
-def _repacked(layer: PackedLinear) -> PackedLinear:
+def repacked(layer: PackedLinear) -> PackedLinear:
     """The layer with its codes along its rows, and each group's columns together. It takes over the
     old one's memory."""
     format, (words, *others), shape = layer.format, layer.parts, layer._shape
@@ -79,4 +80,4 @@ def repack_all(layers: dict[str, Packed]) -> None:
         if isinstance(layer, PackedLinear) and layer.format in _BITS and layer.order is None
     }
     for name in tqdm(chosen, desc="Repacking", delay=1):
-        layers[name] = _repacked(chosen[name])
+        layers[name] = repacked(chosen[name])

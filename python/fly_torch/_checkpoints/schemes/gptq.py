@@ -30,7 +30,7 @@ TUNING = """sym symmetric zero_point damp_percent damp_auto_increment true_seque
     model_free"""
 WIDTHS = range(2, 9)
 # The others become compressed-tensors' layout.
-_OWN_WIDTHS = (2, 3, 4, 8)
+OWN_WIDTHS = (2, 3, 4, 8)
 _VERSIONS = {"gptq": 1, "gptq_v2": 2, "gptq_p": 2}
 _WORDS = {"int32": torch.int32, "int16": torch.int16, "int8": torch.int8, "int64": torch.int64}
 
@@ -72,14 +72,14 @@ def group_indices(layer: Layer, suffix: str, groups: int, size: int, needed: boo
     return [found]
 
 
-def _less_one_each(qzeros: Tensor, kind: Gptq) -> Tensor:
+def less_one_each(qzeros: Tensor, kind: Gptq) -> Tensor:
     """GPTQModel subtracts from whole words, so that a zero point of 0 borrows from the next. Before
     its version 7, it took 4 from those of 3 bits."""
     bits, width = kind.bits, 8 * qzeros.element_size()
     if kind.writer is None or kind.version == 2 or (8 % bits and kind.writer >= 7):
         return qzeros
     count = -(-qzeros.shape[-1] * width // bits)
-    taken = pack(torch.full([count], 4 if bits == 3 else 1, dtype=torch.uint8), bits)
+    taken = pack(qzeros.new_full([count], 4 if bits == 3 else 1, dtype=torch.uint8), bits)
     zeros = unpack(qzeros + taken[: qzeros.shape[-1] * width // 8].view(qzeros.dtype), bits)
     return overwrite(qzeros, pack(zeros - 1 & (1 << bits) - 1, bits).view(qzeros.dtype))
 
@@ -98,8 +98,12 @@ def _whole_words(layer: Layer, kind: Gptq) -> None:
     sides = layer.rows | layer.depth
     if kind.word != torch.int32 and (8 % kind.bits or sides * kind.bits % 32):
         raise ValueError(f"a pack_dtype of {kind.word} needs 2, 4 or 8 bits that fill int32s")
-    if (kind.bits in kind.planar or kind.bits not in _OWN_WIDTHS) and sides % 32:
+    if (kind.bits in kind.planar or kind.bits not in OWN_WIDTHS) and sides % 32:
         raise ValueError(f"codes of {kind.bits} bits need sides that are multiples of 32")
+
+
+def format_of(kind: Gptq) -> str:
+    return f"{'gptq' if kind.version == 1 else 'gptq_v2'}_int{kind.bits}"
 
 
 def read(layer: Layer, kind: Gptq) -> Found:
@@ -120,20 +124,19 @@ def read(layer: Layer, kind: Gptq) -> Found:
         qweight = overwrite(qweight, _from_planes(qweight.mT, kind.bits).mT)
         qzeros = overwrite(qzeros, _from_planes(qzeros, kind.bits))
     else:
-        qzeros = _less_one_each(qzeros, kind)
+        qzeros = less_one_each(qzeros, kind)
     if kind.word != torch.int32:
         qweight = overwrite(qweight, qweight.mT.contiguous().view(torch.int32).mT)
         qzeros = qzeros.clone().view(torch.int32)
-    if kind.bits in _OWN_WIDTHS and not is_table:
-        family = "gptq" if kind.version == 1 else "gptq_v2"
-        return f"{family}_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
+    if kind.bits in OWN_WIDTHS and not is_table:
+        return format_of(kind), [qweight, qzeros, scales, *g_idx]
     zeros = gptq_zeros(unpack(qzeros, kind.bits), kind.bits, kind.version)
     qzeros = pack(zeros, kind.bits).view(torch.int32)
     if not is_table:
         turned = [overwrite(each, each.mT) for each in (qweight, scales, qzeros)]
         return int_format(kind.bits), turned + g_idx
-    if kind.bits not in _OWN_WIDTHS:
-        raise unsupported("for an embedding, the bit width", kind.bits, _OWN_WIDTHS)
+    if kind.bits not in OWN_WIDTHS:
+        raise unsupported("for an embedding, the bit width", kind.bits, OWN_WIDTHS)
     return f"fly.gptq_table_int{kind.bits}", [qweight, qzeros, scales, *g_idx]
 
 
@@ -160,7 +163,8 @@ def dynamic(settings: Settings) -> list[tuple[re.Pattern[str], Settings]]:
     ]
 
 
-def scheme(settings: Settings) -> Scheme:
+def kinds(settings: Settings) -> tuple[Gptq, list[tuple[re.Pattern[str], Gptq]]]:
+    """The usual one, and those of the layers whose names match."""
     settings.choice("method", "gptq", default="gptq")
     format = settings.choice("checkpoint_format|format", *_VERSIONS, default="gptq")
     writers = str(settings.section("meta").raw("quantizer")).lower()
@@ -170,5 +174,8 @@ def scheme(settings: Settings) -> Scheme:
     if settings.raw("provider") == "auto-round":
         planar, writer = (), None
     usual = _kind(settings, Gptq(0, None, _VERSIONS[format], writer=writer, planar=planar))
-    own = [(regex, _kind(each, usual)) for regex, each in entries]
-    return Scheme(MARKS, by_name(read, usual, own))
+    return usual, [(regex, _kind(each, usual)) for regex, each in entries]
+
+
+def scheme(settings: Settings) -> Scheme:
+    return Scheme(MARKS, by_name(read, *kinds(settings)))
