@@ -40,7 +40,7 @@ def obstacle_in(model: nn.Module, routed: Container[nn.Module]) -> str | None:
 @functools.cache
 def _capture_stream(device: torch.device) -> Any:
     """cuBLAS keeps a workspace for each stream that it has met."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _captured(tape: Tape, device: torch.device) -> Callable[[], Any]:

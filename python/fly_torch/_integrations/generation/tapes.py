@@ -107,7 +107,7 @@ def _needs_host(op: Any, args: Any, result: Any) -> bool:
 
 class _Ops(_python_dispatch.TorchDispatchMode):
     def __init__(self, see: Callable[..., None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._see = see
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -39,8 +39,8 @@ def choose_vendor(device: str) -> str:
         return "torch"
     if not torch.version.hip:
         return "cuBLAS"
-    torch.backends.cuda.preferred_blas_library("hipblaslt")
-    return "hipBLASLt" if "lt" in torch.backends.cuda.preferred_blas_library().name else "hipBLAS"
+    chosen = torch.backends.cuda.preferred_blas_library("hipblaslt")
+    return "hipBLASLt" if chosen == torch._C._BlasBackend.Cublaslt else "hipBLAS"
 
 
 def _describe(took: float, size: int, device: str) -> str:
