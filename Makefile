@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 VLLM_TESTS := tests/python/integrations/vllm_plugin
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):$(PATH):$(CURDIR)/.toolchain/default/bin
 
 .PHONY: build demo test test-long bench lint format test-sanitized test-installed wheel deps clean
-.PHONY: test-vllm test-vllm-layers
+.PHONY: test-vllm test-vllm-layers portable-wheels test-portable
 
 build: deps $(VENV)/installed
 	cmake -S . -B build -G Ninja -DFLY_LIBRARY_DIR=$(CURDIR)/python/fly_torch \
@@ -55,6 +55,14 @@ test-installed: wheel
 wheel: build
 	rm -rf build/setuptools dist
 	FLY_TORCH_BUILD=build python -m pip wheel --no-deps --no-build-isolation -w dist .
+
+portable-wheels: $(VENV)/installed
+	scripts/install-toolchain
+	python -m pip install --quiet --group wheels
+	scripts/build-portable-wheels $(PYTHONS)
+
+test-portable:
+	scripts/test-portable $(PYTHONS)
 
 deps:
 	@PYTHON=$(PYTHON) scripts/install-system-packages build

@@ -10,6 +10,9 @@ if(NOT found_prefix)
 endif()
 set(LLVM_PREFIX "${found_prefix}")
 message(STATUS "Using MLIR in ${LLVM_PREFIX}")
+if(EXISTS "${LLVM_PREFIX}/oldest/lib/libstdc++.so")
+  include(Portable)
+endif()
 
 find_program(MLIR_TBLGEN mlir-tblgen PATHS "${LLVM_PREFIX}/bin" NO_DEFAULT_PATH REQUIRED)
 file(GLOB archives "${LLVM_PREFIX}/lib/libMLIR*.a" "${LLVM_PREFIX}/lib/libLLVM*.a"

@@ -25,13 +25,14 @@ def of_python_package(name: str) -> list[Path]:
 
 
 def of_conda_package(member: Path) -> list[Path]:
-    """conda leaves them in its cache of packages."""
+    """conda leaves them in its cache of packages. GCC's are installed."""
     for prefix in member.parents:
         for record in prefix.glob("conda-meta/*.json"):
             package = json.loads(record.read_text())
             if str(member.relative_to(prefix)) in package["files"]:
                 folder = Path(package["link"]["source"], "info/licenses")
-                return [each for each in folder.rglob("*") if each.is_file()]
+                cached = [each for each in folder.rglob("*") if each.is_file()]
+                return cached + [prefix / each for each in package["files"] if "/licenses/" in each]
     return []
 
 
@@ -50,7 +51,8 @@ def native_members() -> dict[str, Path]:
     def library(name: str) -> Path:
         if (llvm / "lib" / name).exists():
             return llvm / "lib" / name
-        found = output_of(os.environ.get("CXX", "c++"), f"-print-file-name={name}")
+        compiler = os.environ.get("CXX") or shutil.which(llvm / "bin/clang++") or "c++"
+        found = output_of(compiler, f"-print-file-name={name}")
         return Path(found).parent.resolve() / name
 
     members = {

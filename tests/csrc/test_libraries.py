@@ -17,8 +17,8 @@ def needed_by(library):
 
 
 def symbols_of(library, *flags):
-    command = ["nm", "--dynamic", "--demangle", "--format=just-symbols", *flags, library]
-    return subprocess.check_output(command, text=True).splitlines()
+    command = ["nm", "--dynamic", "--demangle", *flags, library]
+    return re.findall(r"^.{16} . (.*)", subprocess.check_output(command, text=True), re.MULTILINE)
 
 
 def matching(pattern, names):

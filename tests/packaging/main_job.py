@@ -1,4 +1,4 @@
-"""What scripts/test-installed runs on an installed fly-torch: main_job.py FOLDER"""
+"""What test-installed and test-portable run on an installed fly-torch: main_job.py FOLDER"""
 
 import importlib.metadata
 import sys
@@ -29,6 +29,17 @@ x, scales = torch.randn(4, 2048), torch.rand(512, 1)
 packed = torch.randint(256, (512, 1024), dtype=torch.uint8)
 compiled = torch.compile(linear, backend="fly")
 check("torch.compile", lambda: compiled(x, packed, scales), linear(x, packed, scales))
+
+report = fly_torch.explain(linear, x, packed, scales, target="gfx942")
+assert report.kernels[0].binary.startswith(b"\x7fELF") and not report.fallbacks
+print("gfx942: compiled and linked")
+
+try:
+    torch.ops.fly.pack(torch.tensor([1, 16]), 4, False)
+except IndexError as error:
+    print(f"an exception crosses torch: {error}")
+else:
+    raise AssertionError("16 was packed into 4 bits")
 
 model = fly_torch.quantize_(torch.nn.Sequential(torch.nn.Linear(2048, 64, bias=False)), "mxfp4")
 expected = x @ torch.ops.fly.dequantize(model[0].parts, "mxfp4", torch.float32).T
