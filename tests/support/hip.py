@@ -5,35 +5,19 @@ import ctypes
 import functools
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import fly_torch
+import pytest
 import torch
 from fly_torch import _C
 
-# For a device whose HIP does not know the chip that it is.
-_ACTUAL_CHIP = os.environ.get("FLY_TORCH_TEST_CHIP")
 
-# Stands before HIP, and labels a gfx950 code object as one for gfx942.
-_RELABEL = """
-    #include <dlfcn.h>
-    #include <elf.h>
-    #include <string>
-    extern "C" int hipModuleLoadData(void **module, const Elf64_Ehdr *elf) {
-      auto &image = *new std::string((const char *)elf, elf->e_shoff + elf->e_shnum * 64);
-      if (size_t name = image.find("--gfx950"); name != image.npos) {
-        image.replace(name, 8, "--gfx942");
-        ((Elf64_Ehdr *)image.data())->e_flags ^= 0x4F ^ 0x4C;
-      }
-      return ((int (*)(void **, void *))dlsym(RTLD_NEXT, __func__))(module, image.data());
-    }
-"""
-
-
-def build_library(source, folder, *flags):
-    """Under a name that our runtime takes for HIP's."""
-    path = Path(folder, "libamdhip64_test.so")
+def build_library(source, folder, *flags, name="libamdhip64_test.so"):
+    """By default under a name that our runtime takes for HIP's."""
+    path = Path(folder, name)
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-xc++", "-", "-xnone", *flags, "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
     return path
@@ -41,13 +25,7 @@ def build_library(source, folder, *flags):
 
 @functools.cache
 def library():
-    if not _ACTUAL_CHIP:
-        return ctypes.CDLL("libamdhip64.so")
-    with tempfile.TemporaryDirectory() as folder:
-        flags = [f"-L{each}" for each in os.environ.get("LD_LIBRARY_PATH", ".").split(":")]
-        return ctypes.CDLL(
-            build_library(_RELABEL, folder, *flags, "-Wl,--no-as-needed", "-lamdhip64")
-        )
+    return ctypes.CDLL("libamdhip64.so")
 
 
 @functools.cache
@@ -55,15 +33,17 @@ def absence():
     """Why there is no device, or ""."""
     try:
         library()
-        chip()
+        target()
     except (OSError, RuntimeError) as error:
         return f"no HIP device or emulator: {error}"
     return ""
 
 
-@functools.cache
-def chip():
-    return _ACTUAL_CHIP or _C.device("hip", 0).chip
+def target():
+    return _C.device("hip", 0).target
+
+
+needs_device = pytest.mark.skipif(bool(absence()), reason=absence())
 
 
 def call(name, *args):
@@ -85,26 +65,46 @@ def copy(to, source, size):
 
 
 @contextlib.contextmanager
+def without_races():
+    """Waits for the device at the end. An emulator's race detector reports on standard error."""
+    earlier = os.dup(2)
+    with tempfile.TemporaryFile("w+") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+            call("hipDeviceSynchronize")
+        finally:
+            os.dup2(earlier, 2)
+            os.close(earlier)
+            log.seek(0)
+            sys.stderr.write(reports := log.read())
+    assert "END_RACE" not in reports, "the emulator found a race"
+
+
+def capture(stream, work):
+    """What `work` gives, and a graph of what it has put on the stream."""
+    graph = ctypes.c_uint64()
+    call("hipStreamBeginCapture", stream, 0)
+    result = work()
+    call("hipStreamEndCapture", stream, ctypes.byref(graph))
+    return result, create("hipGraphInstantiate", graph, 0, 0, 0)
+
+
+@contextlib.contextmanager
 def on_device(*tensors):
     """Gives the addresses of copies, and afterwards brings those back."""
     storages = [tensor.untyped_storage() for tensor in tensors]
     bases = [create("hipMalloc", storage.nbytes()) for storage in storages]
     for base, storage in zip(bases, storages, strict=True):
         copy(base, storage.data_ptr(), storage.nbytes())
-    yield [
-        base + tensor.storage_offset() * tensor.element_size()
-        for base, tensor in zip(bases, tensors, strict=True)
-    ]
-    call("hipDeviceSynchronize")
+    with without_races():
+        yield [
+            base + tensor.storage_offset() * tensor.element_size()
+            for base, tensor in zip(bases, tensors, strict=True)
+        ]
     for base, storage in zip(bases, storages, strict=True):
         copy(storage.data_ptr(), base, storage.nbytes())
         call("hipFree", base)
-
-
-def kernel(mlir):
-    compiled = fly_torch.Kernel(mlir)
-    compiled._chip = _ACTUAL_CHIP
-    return compiled
 
 
 def launch(mlir, inputs, outputs, numbers):
@@ -112,6 +112,6 @@ def launch(mlir, inputs, outputs, numbers):
         torch.tensor([], dtype=torch.uint8).set_(each.untyped_storage()).clone() for each in inputs
     ]
     with on_device(*inputs, *outputs) as addresses:
-        kernel(mlir)(*addresses, *numbers, device="hip")
+        fly_torch.Kernel(mlir)(*addresses, *numbers, device="hip")
     for tensor, kept in zip(inputs, before, strict=True):
         assert torch.equal(kept.new_empty(0).set_(tensor.untyped_storage()), kept)

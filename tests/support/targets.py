@@ -18,6 +18,7 @@ SENTINEL = 0xA5
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 GPU = pytest.param("cuda", marks=needs_gpu)
 DEVICES = ["cpu", GPU]
+HIP = pytest.param("hip", marks=hip.needs_device)
 
 
 def _level(name, *capabilities):
@@ -60,7 +61,7 @@ def runner_for(target):
         return outputs
 
     def run_kernel(call):
-        chip = hip.chip() if target == "hip" else target
+        chip = hip.target() if target == "hip" else target
         sources = _C.sources_of(call.description, chip, call.example())
         if sources.parts:
             return run_parts(call, sources.parts)

@@ -1,8 +1,6 @@
 """Our code objects, launched by our runtime through HIP on a device or an emulator. The simulator
 runs each kernel too, and must agree."""
 
-import ctypes
-
 import fly_torch
 import pytest
 import torch
@@ -16,14 +14,7 @@ from support.products import assert_within_bound, check_linear, experts
 from support.small_floats import CONVERSIONS
 from support.targets import SENTINEL, check, random_bits, run
 
-pytestmark = pytest.mark.skipif(bool(hip.absence()), reason=hip.absence())
-
-
-@pytest.fixture(autouse=True)
-def _no_races(capfd):
-    """An emulator's race detector reports in the process's output."""
-    yield
-    assert "END_RACE" not in "".join(capfd.readouterr())
+pytestmark = hip.needs_device
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -94,7 +85,7 @@ def test_reductions():
 def test_offsets_past_4_gib():
     step, values, out = 2**32 + 64, random_bits(2, 64), torch.zeros(2, 64, dtype=torch.uint8)
     rows = torch.empty(step + 64, dtype=torch.uint8).as_strided((2, 64), (step, 1))
-    kernel = hip.kernel(fly_torch.explain(lambda a: a >> 1, rows).kernels[0].mlir)
+    kernel = fly_torch.Kernel(fly_torch.explain(lambda a: a >> 1, rows).kernels[0].mlir)
     base = hip.create("hipMalloc", step + 64)
     for position, row in enumerate(values):
         hip.copy(base + position * step, row.data_ptr(), 64)
@@ -106,18 +97,30 @@ def test_offsets_past_4_gib():
 
 def test_a_first_launch_can_be_captured():
     values, out = random_bits(300), torch.full((300,), SENTINEL, dtype=torch.uint8)
-    stream, graph = hip.create("hipStreamCreate"), ctypes.c_uint64()
+    stream, kernel = hip.create("hipStreamCreate"), fly_torch.Kernel(add_kernel(77))
     with hip.on_device(values, out) as addresses:
-        hip.call("hipStreamBeginCapture", stream, 0)
-        hip.kernel(add_kernel(77))(*addresses, 300, device="hip", stream=stream)
-        hip.call("hipStreamEndCapture", stream, ctypes.byref(graph))
+        _, graph = hip.capture(stream, lambda: kernel(*addresses, 300, device="hip", stream=stream))
         hip.copy(out.data_ptr(), addresses[1], 300)
         assert (out == SENTINEL).all()
-        hip.call("hipGraphLaunch", hip.create("hipGraphInstantiate", graph, 0, 0, 0), stream)
+        hip.call("hipGraphLaunch", graph, stream)
     assert torch.equal(out, values + 77)
+
+
+def test_a_launch_on_a_gpu_that_is_not_the_current_one():
+    if hip.create("hipGetDeviceCount") < 2:
+        pytest.skip("there is one GPU")
+    values, out = random_bits(300), torch.full((300,), SENTINEL, dtype=torch.uint8)
+    hip.call("hipSetDevice", 1)
+    stream = hip.create("hipStreamCreate")
+    with hip.on_device(values, out) as addresses:
+        hip.call("hipSetDevice", 0)
+        fly_torch.Kernel(add_kernel(78))(*addresses, 300, device="hip:1", stream=stream)
+        assert hip.create("hipGetDevice") == 0
+        hip.call("hipStreamSynchronize", stream)
+    assert torch.equal(out, values + 78)
 
 
 def test_an_error_is_raised_once():
     with pytest.raises(RuntimeError, match=r"HIP error \d+ while opening device 99"):
-        hip.kernel(add_kernel(1))(16, 64, 1, device="hip:99")
+        fly_torch.Kernel(add_kernel(1))(16, 64, 1, device="hip:99")
     hip.call("hipGetLastError")

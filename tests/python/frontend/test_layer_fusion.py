@@ -8,6 +8,7 @@ from fly_torch._tools.workloads import WORKLOADS
 from support.products import assert_within_bound
 from support.targets import (
     DEVICES,
+    HIP,
     MAIN_TARGETS,
     assert_same_bits,
     launches_during,
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.sampled
 make, decode = WORKLOADS["int4"]
 make_other, decode_other = WORKLOADS["mxfp4"]
 DEPTH, HEAD, LENGTH = 256, 32, 6
+TARGETS = [*MAIN_TARGETS, HIP]
 
 
 def weights(*rows):
@@ -98,7 +100,7 @@ def eagerly(function, *args):
     return function(*args)
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_products_of_one_input_share_a_launch_whatever_their_formats(target):
     def function(x, a, b, c):
         return linear(x, a), F.linear(x, decode_other(*b)).relu(), linear(x, c)
@@ -107,7 +109,7 @@ def test_products_of_one_input_share_a_launch_whatever_their_formats(target):
     assert_same_bits(run(function, x, a, b, c, target=target), function(x, a, b, c))
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_section_that_does_not_tile_shares_the_launch_too(target):
     def function(x, a, codes):
         return linear(x, a), F.linear(x, codes.repeat_interleave(37, 1)[:, :DEPTH].to(x.dtype))
@@ -124,7 +126,7 @@ def test_products_that_wait_for_each_other_keep_their_launches():
     assert_within_bound(run(function, *args, kernels=None), function(*args).double())
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("norm", "batch"),
     [(rms_norm, 1), (rms_norm, 3), (rms_norm, 9), (layer_norm, 2), (by_largest, 4)],
@@ -140,7 +142,7 @@ def test_a_norm_is_the_prologue_of_gate_times_up(norm, batch, target):
     assert_within_bound(run(function, *args, target=target), function(*args).double())
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_terms_past_the_last_tile_are_normalised_too(target):
     def function(x, gain, codes):
         return F.linear(rms_norm(x, gain), codes.float())
@@ -167,7 +169,7 @@ def test_a_norm_of_groups_is_no_prologue():
     assert "fly.reduce" not in kernel.mlir
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_residual_joins_the_epilogue(target):
     def function(x, y, stream, a, b):
         return stream + linear(x, a) + linear(y, b)
@@ -176,7 +178,7 @@ def test_a_residual_joins_the_epilogue(target):
     assert_same_bits(run(function, *args, target=target, kernels=2), function(*args))
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_halves_of_one_product_meet_in_its_epilogue(target):
     def function(x, a):
         gate, up = linear(x, a).chunk(2, dim=-1)
@@ -186,7 +188,7 @@ def test_the_halves_of_one_product_meet_in_its_epilogue(target):
     assert_same_bits(run(function, *args, target=target), function(*args))
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("rotate", "batch", "tokens", "dynamic", "kernels"),
     [
@@ -206,7 +208,7 @@ def test_rotations_and_cache_writes(rotate, batch, tokens, dynamic, kernels, tar
     assert_same_bits(with_caches(ours, *args), with_caches(eagerly, *args))
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_norms_of_heads_are_one_more_launch(target):
     def ours(*args):
         return run(*args, target=target, kernels=2)
