@@ -46,7 +46,11 @@ def _of_format(format, *names, **more):
         parts = random_parts(format, *weight.shape, tame=True)
         if format.startswith("nvfp4"):
             parts[2] = torch.rand(()) + 0.5
-        return dict(zip(names, parts, strict=True)) | more, oracle(format, parts, weight.shape)
+        tensors = dict(zip(names, parts, strict=True)) | more
+        # compressed-tensors' own decode rounds to bfloat16.
+        if format == "nvfp4_ct":
+            return tensors, oracle("nvfp4", [*parts[:2], 1 / parts[2]], weight.shape)
+        return tensors, oracle(format, parts, weight.shape)
 
     return pack
 
