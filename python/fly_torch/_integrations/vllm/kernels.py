@@ -47,7 +47,7 @@ def linear(
 
 
 def _unwrap(layer: Any, *names: str) -> None:
-    """Before vLLM 0.36, its own classes of parameter may not stay in a compiled graph."""
+    """In vLLM 0.32 this makes them plain parameters, as its own kernels do."""
     for name in names:
         replace_parameter(layer, name, getattr(layer, name).data)
 
@@ -169,9 +169,10 @@ class FlyNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
         if not widths:
             return linear(x, [weight, scales, layer.weight_global_scale], "nvfp4", bias)
         biases = [None] * len(widths) if bias is None else bias.split(widths)
+        # Some releases of torch cannot trace `split` on vLLM's classes of parameter.
         slices = zip(
-            weight.split(widths),
-            scales.split(widths),
+            weight.split_with_sizes(widths),
+            scales.split_with_sizes(widths),
             layer.slice_scales.unbind(),
             biases,
             strict=True,
