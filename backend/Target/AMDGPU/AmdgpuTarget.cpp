@@ -8,6 +8,8 @@
 #include "Target/GpuTarget.h"
 #include "Target/Portable.h"
 
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -15,6 +17,24 @@ namespace {
 
 /// LLVM's default, version 6, needs ROCm 6.3.
 constexpr unsigned kCodeObjectVersion = 500;
+
+/// LLVM selects a multiply-add with +0 for a product that is rounded to `f16`, which turns -0 into
+/// +0. This runs last, as its optimiser would fold our own addend away.
+llvm::Module &keepingNegativeZeros(llvm::Module &module) {
+  for (llvm::Function &function : module) {
+    for (llvm::Instruction &round : llvm::instructions(function)) {
+      if (!isa<llvm::FPTruncInst>(round) || !round.getType()->getScalarType()->isHalfTy())
+        continue;
+      auto *product = dyn_cast<llvm::BinaryOperator>(round.getOperand(0));
+      if (!product || product->getOpcode() != llvm::Instruction::FMul)
+        continue;
+      llvm::Value *zero = llvm::ConstantFP::getNegativeZero(product->getType());
+      round.setOperand(0, llvm::IRBuilder<>(&round).CreateFMA(product->getOperand(0),
+                                                              product->getOperand(1), zero));
+    }
+  }
+  return module;
+}
 
 class AmdgpuTarget : public GpuTarget {
 public:
@@ -88,8 +108,13 @@ public:
     return (kFunctionPasses + ",function(loop(loop-rotate),simplifycfg),amdgpu-attributor").str();
   }
 
+  std::string emitAssembly(llvm::Module &module,
+                           llvm::TargetMachine &targetMachine) const override {
+    return Target::emitAssembly(keepingNegativeZeros(module), targetMachine);
+  }
+
   std::string emitBinary(llvm::Module &module, llvm::TargetMachine &targetMachine) const override {
-    return linkSharedObject(Target::emitBinary(module, targetMachine));
+    return linkSharedObject(Target::emitBinary(keepingNegativeZeros(module), targetMachine));
   }
 
   /// ROCDL has no op for this.

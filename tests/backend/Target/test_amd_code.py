@@ -168,6 +168,15 @@ def test_an_exact_bfloat16_is_not_rounded(chip, from_binary):
     assert from_binary(mlir_of("nf4", 0), chip).matching("v_cmp_[uo]_f32")
 
 
+@pytest.mark.parametrize("chip", ["gfx906", "gfx942", "gfx1100", "gfx1201"])
+def test_a_product_that_is_rounded_to_float16_keeps_a_negative_zero(chip):
+    """Adding +0 would lose it. The simulator runs no machine code, and cannot see that."""
+    args = random_bits(64, 64), torch.zeros(64, 1)
+    (kernel,) = fly_torch.explain(lambda a, b: (a * b).half(), *args, target=chip).kernels
+    addends = re.findall(r"v_fma_mix(?:lo|hi)_f16 \S+ \S+ \S+ (\w+)", kernel.asm)
+    assert addends and "0" not in addends
+
+
 def test_reductions_trade_within_the_wave():
     figures = fly_torch.explain(lambda a: a.amax(), random_bits(4096), target="gfx942").kernels[0]
     assert "quad_perm" in figures.asm and "ds_swizzle_b32" in figures.asm
