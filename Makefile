@@ -35,6 +35,7 @@ bench: build
 	python benchmarks/experts.py
 	python benchmarks/loading.py
 	python benchmarks/models.py
+	python benchmarks/perplexities.py
 	python benchmarks/soak.py
 
 lint: build
