@@ -127,6 +127,7 @@ def test_a_child_forked_amid_compiles_can_compile(tmp_path):
     run_python(source, FLY_TORCH_CACHE=str(tmp_path))
 
 
+@pytest.mark.long
 def test_either_cache_can_be_deleted(tmp_path):
     ours, inductors = tmp_path / "fly", tmp_path / "inductor"
     folders = {"FLY_TORCH_CACHE": str(ours), "TORCHINDUCTOR_CACHE_DIR": str(inductors)}

@@ -53,6 +53,7 @@ def test_as_an_option(device, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.long
 def test_set_globally_in_training(device):
     def linear(x, packed):
         return F.linear(x, (packed >> 4).to(x.dtype))

@@ -102,6 +102,7 @@ class TestOnDevice:
         assert_within_bound(actual / 2, block(x, *weights).double() / 2)
         assert launches == 2
 
+    @pytest.mark.long
     def test_max_autotune_fuses_one_row(self, device, count_compiled, monkeypatch):
         x, parts = activations(1, 1152, device), make(328, 1152, device)
         compiled = torch.compile(linear, backend="fly", mode="max-autotune-no-cudagraphs")
@@ -130,6 +131,7 @@ def test_an_epilogue_follows_the_vendors_product():
     assert_within_bound(torch.compile(layer, backend="fly")(*args), layer(*args).double())
 
 
+@pytest.mark.long
 def test_changing_depths_settle_on_the_vendor(count_compiled):
     def ternary(x, *parts):
         return F.linear(x, WORKLOADS["ternary"].decode(*parts))
