@@ -9,7 +9,7 @@ from typing import NamedTuple
 import fly_torch
 import torch
 from fitting import Constants, Formula, error_of, evaluate, fit, print_beside
-from fly_torch import _C
+from fly_torch._frontend.chips import target_of
 from fly_torch._tools.timing import gpu_time, rotation
 from fly_torch._tools.workloads import WORKLOADS
 from processes import alone
@@ -31,7 +31,7 @@ def _tensors(problem: Problem) -> list[torch.Tensor]:
 
 
 def measure(problems: list[Problem], ranks: list[int]) -> list[Timing]:
-    chip = _C.device("hip" if torch.version.hip else "cuda", 0).target
+    chip = target_of(torch.device("cuda:0"))
     compiled = {
         problem: [
             (fly_torch.Kernel(each.text), each.cycles)

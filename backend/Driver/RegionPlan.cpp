@@ -12,12 +12,6 @@ using Formulas = std::vector<SizeFormula>;
 
 SizeFormula constant(int64_t value) { return SizeFormula::constant(value); }
 
-SizeFormula dividedBy(const SizeFormula &size, int64_t divisor) {
-  return divisor == 1
-             ? size
-             : SizeFormula::combine(SizeFormula::Kind::FloorDivide, size, constant(divisor));
-}
-
 runtime::Buffer bufferOf(const KernelInterface::Output &output) {
   const ShapeFormula &shape = output.shape;
   Formulas strides(shape.size());
@@ -165,9 +159,10 @@ private:
         continue;
       span = span + (size - constant(1)) * stride;
       if (known.kind == Stride::Kind::Runtime) {
-        require({passed.emplace_back(dividedBy(stride, known.value)), 1});
-        if (known.value != 1)
-          requireEqual(stride, passed.back() * constant(known.value));
+        SizeFormula unit = constant(known.value);
+        passed.push_back(SizeFormula::combine(SizeFormula::Kind::FloorDivide, stride, unit));
+        require({passed.back(), 1});
+        requireEqual(stride, passed.back() * unit);
       } else if (known.kind == Stride::Kind::Spans) {
         requireEqual(stride, view.sizes[known.value] * view.strides[known.value]);
       } else {

@@ -133,10 +133,13 @@ def test_four_bits_are_bound_by_memory_at_a_batch_of_one(name, chip, from_binary
     assert issued <= lanes * hertz / (bytes_in_second / stored)
 
 
-@pytest.mark.parametrize("turns", [4, 5])
-def test_turns_that_are_taken_in_pairs_add_up(turns):
+@pytest.mark.parametrize("depth", [16384, 20480])
+def test_turns_that_are_taken_in_pairs_add_up(depth):
     make, decode = WORKLOADS["q4_k"]
-    check_linear(decode, make(16, 4096 * turns, "cpu"), 1, "gfx950")
+    x, parts = torch.zeros(1, depth).bfloat16(), make(16, depth, "cpu")
+    report = fly_torch.explain(lambda x, *p: x @ decode(*p).t(), x, *parts, target="gfx950")
+    assert report.kernels[0]._figures.opcodes["s_barrier"] == 2
+    check_linear(decode, parts, 1, "gfx950")
 
 
 def test_explain_shows_the_binarys_figures(from_binary):
