@@ -12,6 +12,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from fly_torch import _C
 from fly_torch.__main__ import _main
 from support import writers
 from support.formats import MODEL
@@ -105,11 +106,15 @@ def test_a_quantised_folder_is_the_packed_model(run, dense, text, tmp_path):
     assert "7 layers as gguf_q4_0" in output.out
     assert (folder / "LICENSE").read_text() == "terms"
     model = fly_torch.quantize_(load(dense), "gguf_q4_0", skip="lm_head")
+    launches = _C.launch_count()
     output = run("perplexity", folder, "--text", text)
+    assert _C.launch_count() - launches >= 7
     assert perplexity(output) == expected_perplexity(model, dense)
     assert perplexity(output) != expected_perplexity(load(dense), dense)
     assert "Scoring: 100%" in output.err
+    launches = _C.launch_count()
     output = run("generate", folder, "--prompt", "the cat", "--max-new-tokens", 6)
+    assert _C.launch_count() - launches >= 6 * 7
     assert output.out == expected_answer(model, dense, 6)
     again = run("quantize", folder, "--format", "nf4", "--output", tmp_path / "again", status=1)
     assert "quantised already" in again.err
