@@ -73,16 +73,33 @@ def Fly_ReadOp : Fly_TileOp<"read"> {
 }
 
 def Fly_PrefetchOp : Fly_TileOp<"prefetch"> {
-  let summary = "asks a CPU for the cache line that fly.read would start in, which need not exist";
+  let summary = "asks for the cache line that fly.read would start in, which need not exist";
   let description = [{
-    It never faults, and changes no value.
+    It never faults, and changes no value. A GPU puts the line in the cache that all its processors
+    share, where a later write is seen. Only a GPU that `overlapsLaunches` has it.
   }];
   let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement);
   let assemblyFormat = [{
     $pointer `[` $offset `]` `+` $displacement attr-dict
     `:` qualified(type($pointer)) `,` type($offset)
   }];
-  let hasVerifier = 1;
+}
+
+def Fly_AwaitEarlierOp : Fly_GpuOp<"await_earlier"> {
+  let summary = "waits until the earlier kernels of the stream have ended, and sees their writes";
+  let description = [{
+    A kernel that has one may be started early. So each of its threads must pass one before it reads
+    or writes device memory.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
+def Fly_AdmitNextOp : Fly_GpuOp<"admit_next"> {
+  let summary = "lets the stream's next kernel start, once every block has passed one or ended";
+  let description = [{
+    It promises nothing about memory: the next kernel's fly.await_earlier does.
+  }];
+  let assemblyFormat = "attr-dict";
 }
 
 def Fly_AwaitOp : Fly_GpuOp<"await"> {

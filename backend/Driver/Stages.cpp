@@ -116,6 +116,8 @@ constexpr Stage<Target> kTileStages[] = {
     {"fly-decode-idioms", "Replace constant tables with arithmetic", forMachine<applyDecodeIdioms>,
      true},
     {"fly-prefetch", "Read a turn of a loop ahead", forMachine<prefetchReads>, true},
+    {"fly-overlap-launches", "Start before the last kernel has ended", forMachine<overlapLaunches>,
+     true},
 };
 
 constexpr Stage<Target> kLower = {"fly-lower", "Replace fly ops with the chip's instructions",

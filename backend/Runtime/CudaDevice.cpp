@@ -11,6 +11,22 @@ struct CudaDriver {
   static constexpr int kErrorLog = 5, kErrorLogSize = 6;
   static constexpr int kMaxDynamicShared = 8;
 
+  static constexpr int kProgrammaticSerialization = 6;
+  /// The first that captures such a launch in a graph.
+  static constexpr int kOverlapVersion = 12030;
+
+  struct LaunchAttribute {
+    int id;
+    alignas(8) std::array<int, 16> value;
+  };
+
+  struct LaunchConfig {
+    unsigned grid[3], block[3], sharedBytes;
+    void *stream;
+    const LaunchAttribute *attributes;
+    unsigned attributeCount;
+  };
+
   CudaDriver() {
     Library library = Library::findOrOpen("libcuda.so", {"libcuda.so.1"});
     library.bind(init, "cuInit");
@@ -25,7 +41,8 @@ struct CudaDriver {
     library.bind(loadModule, "cuModuleLoadDataEx");
     library.bind(getFunction, "cuModuleGetFunction");
     library.bind(setFunctionAttribute, "cuFuncSetAttribute");
-    library.bind(launch, "cuLaunchKernel");
+    library.bind(launch, "cuLaunchKernelEx");
+    library.bind(getVersion, "cuDriverGetVersion");
   }
 
   void check(int status, std::string_view doing, const char *details = "") const {
@@ -49,9 +66,11 @@ struct CudaDriver {
   int (*loadModule)(void **, const void *, unsigned, int *, void **) = nullptr;
   int (*getFunction)(void **, void *, const char *) = nullptr;
   int (*setFunctionAttribute)(void *, int, int) = nullptr;
-  int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                void *, void **, void **) = nullptr;
+  int (*launch)(const LaunchConfig *, void *, void **, void **) = nullptr;
+  int (*getVersion)(int *) = nullptr;
 };
+
+constexpr CudaDriver::LaunchAttribute kStartEarly = {CudaDriver::kProgrammaticSerialization, {1}};
 
 class CudaDevice : public Device {
 public:
@@ -92,15 +111,32 @@ private:
         cuda.check(cuda.setFunctionAttribute(function, CudaDriver::kMaxDynamicShared, shared),
                    "reserving shared memory");
     });
-    return [this, function, shared, threads = binary.blockThreads](std::span<int64_t> arguments,
-                                                                   int64_t work, Queue queue) {
+    CudaDriver::LaunchConfig common = {
+        .grid = {1, 1, 1},
+        .block = {static_cast<unsigned>(binary.blockThreads), 1, 1},
+        .sharedBytes = static_cast<unsigned>(shared),
+        .stream = nullptr,
+        .attributes = &kStartEarly,
+        .attributeCount = mayStartEarly(binary) ? 1U : 0U};
+    return [this, function, common](std::span<int64_t> arguments, int64_t work, Queue queue) {
       GridLaunch grid(arguments, work);
+      CudaDriver::LaunchConfig config = common;
+      config.grid[0] = grid.columns;
+      config.grid[1] = grid.rows;
+      config.stream = queue.stream;
       inContext([&] {
-        cuda.check(cuda.launch(function, grid.columns, grid.rows, 1, threads, 1, 1, shared,
-                               queue.stream, grid.addresses.data(), nullptr),
+        cuda.check(cuda.launch(&config, function, grid.addresses.data(), nullptr),
                    "launching a kernel");
       });
     };
+  }
+
+  /// Only a kernel that waits by itself may, and one from an older package does not.
+  bool mayStartEarly(const KernelBinary &binary) const {
+    int version = 0;
+    cuda.check(cuda.getVersion(&version), "asking for the driver's version");
+    return version >= CudaDriver::kOverlapVersion &&
+           binary.code.find("griddepcontrol.wait") != std::string::npos;
   }
 
   template <typename Body>

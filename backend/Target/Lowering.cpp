@@ -27,6 +27,7 @@ public:
         globalSpace(target.machine.isGpu() ? kGpuGlobalAddressSpace : 0) {}
 
   void run() {
+    kernel.walk([&](AwaitEarlierOp) { startsEarly = true; });
     LLVM::LLVMFuncOp function = createFunction();
     // A lookup is lowered before the unpack that feeds it, so that it can read the packed codes.
     SmallVector<Operation *> ops;
@@ -125,11 +126,12 @@ private:
           if (Value bits = read.getOnce() ? target.readOnce(b, read, address) : Value())
             return Results({bits});
           auto load = LLVM::LoadOp::create(b, read.getType(), address, read.getAlignment());
-          load.setInvariant(!read.getPointer().getType().getShared() && !read.getEarly());
+          load.setInvariant(!read.getPointer().getType().getShared() && !read.getEarly() &&
+                            !startsEarly);
           return Results({load});
         })
         .Case([&](PrefetchOp prefetch) {
-          LLVM::Prefetch::create(b, addressOf(prefetch), /*rw=*/0, /*hint=*/3, /*cache=*/1);
+          target.prefetch(b, addressOf(prefetch));
           return Results(std::in_place);
         })
         .Case([&](WriteOp write) {
@@ -152,6 +154,8 @@ private:
   const Target &target;
   Builder b;
   unsigned globalSpace;
+  /// Then the last kernel may still be writing, and an invariant load could move ahead of the wait.
+  bool startsEarly = false;
   DenseMap<Value, Value> pointers;
   SmallVector<Operation *> allocations;
 };
@@ -171,6 +175,10 @@ void registerLLVMDialects(DialectRegistry &registry) {
 }
 
 void Target::registerDialects(DialectRegistry &registry) const { registerLLVMDialects(registry); }
+
+void Target::prefetch(Builder &b, Value address) const {
+  LLVM::Prefetch::create(b, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
+}
 
 LogicalResult convertToLLVM(ModuleOp module) {
   MLIRContext *context = module.getContext();

@@ -49,6 +49,8 @@ struct Machine {
   ArrayRef<CodeFormat> conversions = {};
   /// Whether its assembler moves reads down to their uses, unless a branch is in the way.
   bool putsReadsOff = false;
+  /// Whether a kernel can start while the one before it drains.
+  bool overlapsLaunches = false;
   /// Whether it lowers a lookup `across_wave`.
   bool looksUpAcrossWave = false;
   /// The multiprocessors of a GPU, and the shared memory of one block.

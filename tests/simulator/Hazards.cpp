@@ -21,7 +21,7 @@ struct Started {
 struct Thread {
   std::deque<Started> inFlight;
   uint32_t commits = 0, barriers = 0;
-  bool hasFenced = false;
+  bool hasFenced = false, hasAwaitedEarlier = false;
   std::set<uint64_t> unfencedSites;
   std::vector<uint64_t> unfencedWords;
 };
@@ -113,6 +113,13 @@ void wait(uint32_t groupsLeft) {
        inFlight.pop_front())
     for (uint64_t word : inFlight.front().wordsRead)
       --words[word].readers;
+}
+
+void awaitEarlier() { self().hasAwaitedEarlier = true; }
+
+void touchTensor() {
+  if (!self().hasAwaitedEarlier)
+    fault("a kernel that starts early touches a tensor before griddepcontrol.wait");
 }
 
 void passBarrier() { ++self().barriers; }

@@ -27,4 +27,9 @@ void commit();
 void wait(uint32_t groupsLeft);
 void passBarrier();
 
+// For a kernel that may start while the last one still runs.
+
+void awaitEarlier();
+void touchTensor();
+
 } // namespace fly::simulator::hazards

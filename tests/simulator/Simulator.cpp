@@ -40,14 +40,19 @@ struct Launch {
 };
 
 thread_local std::vector<Span> accessible;
+/// How many of them, from the first on, an earlier kernel may still be using.
+thread_local int64_t contested;
 
 void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
   if (address % alignment != 0)
     fault(formatv("an access that claims alignment {0} is misaligned", alignment));
-  if (none_of(accessible, [&](const Span &span) {
-        return address >= span.begin && address + bytes <= span.end && span.writable >= writes;
-      }))
+  auto found = find_if(accessible, [&](const Span &span) {
+    return address >= span.begin && address + bytes <= span.end && span.writable >= writes;
+  });
+  if (found == accessible.end())
     fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
+  if (found - accessible.begin() < contested)
+    hazards::touchTensor();
   if (writes)
     hazards::writeMemory(address, bytes);
 }
@@ -227,6 +232,7 @@ std::string simulate(const Launch &launch) {
     return diagnostic.getMessage().str();
   module->setTargetTriple(jit->getTargetTriple());
   module->setDataLayout(jit->getDataLayout());
+  contested = module->getFunction("llvm.nvvm.griddepcontrol.wait") ? launch.spanCount : 0;
   Rehoster(*module->getFunction(launch.name)).run();
 
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;

@@ -121,6 +121,10 @@ public:
       nvvm::fenceSharedWrites(b);
       return SmallVector<Value>();
     }
+    if (isa<AwaitEarlierOp, AdmitNextOp>(op)) {
+      (isa<AdmitNextOp>(op) ? nvvm::launchDependents : nvvm::waitForEarlierGrids)(b);
+      return SmallVector<Value>();
+    }
     if (auto uniform = dyn_cast<UniformOp>(op))
       return SmallVector<Value>{nvvm::readFirstLane(b, uniform.getValue())};
     return GpuTarget::lower(b, op);
@@ -170,6 +174,8 @@ public:
                                         /*hasEffects=*/true));
   }
 
+  void prefetch(Builder &b, Value address) const override { nvvm::prefetchToL2(b, address); }
+
   Value startMatrix(Builder &b, MatrixStartOp op, Value activations) const override {
     return startWgmma(b, op, activations);
   }
@@ -204,6 +210,7 @@ private:
     machine.matrixFeatures = chip.matrix;
     machine.computesBFloatPairs = machine.roundsToBFloat = chip.hasBFloat();
     machine.putsReadsOff = true;
+    machine.overlapsLaunches = chip.capability >= 90;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
     machine.wavesInSimd = chip.wavesInSimd;

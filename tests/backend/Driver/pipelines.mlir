@@ -12,7 +12,8 @@
 
 // PASSES:  fly-simplify,{{[[:space:]]*}}fly-merge-selects,{{[[:space:]]*}}fly-schedule{chip=gfx942},
 // PASSES:  fly-merge-loads{chip=gfx942},{{[[:space:]]*}}fly-decode-idioms{chip=gfx942},
-// PASSES:  fly-prefetch{chip=gfx942},{{[[:space:]]*}}fly-lower{chip=gfx942},{{[[:space:]]*}}fly-to-llvm
+// PASSES:  fly-prefetch{chip=gfx942},{{[[:space:]]*}}fly-overlap-launches{chip=gfx942},
+// PASSES:  fly-lower{chip=gfx942},{{[[:space:]]*}}fly-to-llvm
 // APART:   nvvm.read.ptx.sreg.tid.x
 // APART:   llvm.fmul
 // PLACE:   llvm.fmul {{.*}} loc("model.py":12:4)

@@ -11,7 +11,7 @@ STAND_IN = """
     #include <cstring>
     static thread_local long contexts[4], depth;
     extern "C" {
-    int retained, loadStatus;
+    int retained, loadStatus, version = 12030;
     char launched[256];
     int cuInit(unsigned) { return 0; }
     int cuGetErrorString(int, const char **text) { *text = "as CUDA puts it"; return 0; }
@@ -39,10 +39,14 @@ STAND_IN = """
       return 0;
     }
     int cuFuncSetAttribute(long, int, int) { return 0; }
-    int cuLaunchKernel(long function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned,
-                       unsigned, unsigned, long stream, long **arguments, void *) {
-      sprintf(launched, "%ld %ld %ld %u %u %u %ld %ld %ld %ld", function >> 8, contexts[depth],
-              function & 255, x, y, threads, stream, *arguments[0], *arguments[1], *arguments[2]);
+    int cuDriverGetVersion(int *result) { *result = version; return 0; }
+    struct Attribute { int id, padding, value; };
+    struct Config { unsigned grid[3], block[3], shared; long stream; Attribute *first; int count; };
+    int cuLaunchKernelEx(Config *it, long function, long **arguments, void *) {
+      bool early = it->count == 1 && it->first->id == 6 && it->first->value == 1;
+      sprintf(launched, "%ld %ld %ld %u %u %u %ld %ld %ld %ld %d", function >> 8, contexts[depth],
+              function & 255, it->grid[0], it->grid[1], it->block[0], it->stream, *arguments[0],
+              *arguments[1], *arguments[2], early);
       return 0;
     }
     long pushed() { return depth; }
@@ -74,10 +78,18 @@ def test_each_gpu_gets_its_own_code_in_its_own_context(with_stand_in):
             kernel(16, 1 << 40, 9, device=f"cuda:{ordinal}", stream=1 << 41)
             launched = (ctypes.c_char * 256).in_dll(cuda, "launched").value.split()
             context = 100 + ordinal
-            expected = [context, context, chip, 1, 1, 128, 1 << 41, 16, 1 << 40, 9]
+            expected = [context, context, chip, 1, 1, 128, 1 << 41, 16, 1 << 40, 9, chip == 90]
             assert list(map(int, launched)) == expected
             assert cuda.pushed() == 0
         assert retained.value == 2
+    """)
+
+
+def test_no_kernel_starts_early_under_a_driver_that_could_not_capture_it(with_stand_in):
+    with_stand_in("""
+        ctypes.c_int.in_dll(cuda, "version").value = 12020
+        kernel(16, 64, 9, device="cuda")
+        assert (ctypes.c_char * 256).in_dll(cuda, "launched").value.endswith(b" 16 64 9 0")
     """)
 
 
