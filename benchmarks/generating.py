@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import fly_torch
@@ -18,6 +19,7 @@ from plot import plot_bars
 from processes import alone, side_by_side
 from report import Row, Tables, print_table
 from torch import Tensor
+from torch.autograd import DeviceType
 
 VARIANTS = {"cuda": ["bf16", "int4", "mxfp4", "q4_k_m"], "cpu": ["bf16", "int4", "mxfp4"]}
 # Of the prompt, and new.
@@ -30,15 +32,24 @@ READY = 4
 SPEEDS = ("plain", "compile_", "bare")
 
 
+@dataclass
+class _Watcher:
+    """transformers reads a processor's signature at every token, which is slow for a function."""
+
+    prompt: int
+    after_token: Callable[[int], Any]
+
+    def __call__(self, so_far: Tensor, scores: Tensor) -> Tensor:
+        self.after_token(so_far.shape[1] - self.prompt)
+        return scores
+
+
 def _generate(model: Any, batch: int, count: int, after_token: Callable[[int], Any]) -> None:
     ids = torch.randint(1000, (batch, TOKENS[model.device.type][0]), device=model.device)
 
-    def watch(so_far: Tensor, scores: Tensor) -> Tensor:
-        after_token(so_far.shape[1] - ids.shape[1])
-        return scores
-
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": [], "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watch], **options)
+    watcher = _Watcher(ids.shape[1], after_token)
+    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watcher], **options)
 
 
 def _tokens_a_second(model: Any, batch: int) -> float:
@@ -81,11 +92,9 @@ def _bare_tokens_a_second(model: Any, batch: int) -> float:
 
 
 def _kind_of(name: str) -> str:
-    if name.startswith(("fly_", "fly::")):
-        return "ours"
-    return (
-        "attention" if any(word in name for word in ("attention", "sdpa", "fmha")) else "other ops"
-    )
+    if any(word in name for word in ("attention", "sdpa", "fmha")):
+        return "attention"
+    return "ours" if name.startswith(("fly_", "fly::")) else "other ops"
 
 
 def _where_time_goes(model: Any) -> Row:
@@ -93,15 +102,27 @@ def _where_time_goes(model: Any) -> Row:
     first, last, on_gpu = READY, READY + 8, model.device.type == "cuda"
     activity = torch.profiler.ProfilerActivity
     profiler = torch.profiler.profile(activities=[activity.CUDA if on_gpu else activity.CPU])
-    switches = {first: profiler.start, last: profiler.stop}
+
+    def switch(position: int) -> None:
+        if position in (first, last):
+            getattr(torch, model.device.type).synchronize()
+            (profiler.start if position == first else profiler.stop)()
+
     with alone():
-        _generate(model, 1, last + 1, lambda position: switches.get(position, tuple)())
+        _generate(model, 1, last + 1, switch)
     spent: Counter[str] = Counter()
-    for event in profiler.key_averages():
-        if on_gpu or event.key.startswith(("aten::", "fly::")):
-            own = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-            spent[_kind_of(event.key)] += own / (last - first)
-    return {kind: spent[kind] for kind in ("ours", "attention", "other ops")}
+    if on_gpu:
+        kernels = [it for it in profiler.events() if it.device_type == DeviceType.CUDA]
+        done = 0.0
+        # A kernel that starts early counts from the end of the one before it.
+        for kernel in sorted(kernels, key=lambda it: it.time_range.end):
+            spent[_kind_of(kernel.name)] += kernel.time_range.end - max(done, kernel.time_range.start)
+            done = kernel.time_range.end
+    else:
+        for op in profiler.key_averages():
+            if op.key.startswith(("aten::", "fly::")):
+                spent[_kind_of(op.key)] += op.self_cpu_time_total
+    return {kind: spent[kind] / (last - first) for kind in ("ours", "attention", "other ops")}
 
 
 def _seconds_to_start(model: Any) -> float:

@@ -84,6 +84,9 @@ LogicalResult verifySections(KernelOp kernel) {
     for (Value result : results)
       if (!isTensor(result) || shapeOf(storedFor(result)) != shapeOf(storedFor(results.front())))
         return kernel.emitOpError("must give tensors of one shape in each section");
+  for (AttentionOp attention : kernel.getOps<AttentionOp>())
+    if (!attention->hasOneUse() || !llvm::equal(kernel.getYielded(), attention->getResults()))
+      return attention.emitOpError("must be its kernel's only result");
   for (PutOp put : kernel.getOps<PutOp>())
     if (!put->hasOneUse() || !isa<YieldOp>(*put->user_begin()) ||
         !isa<BlockArgument>(put.getSource()) || !put.getSource().hasOneUse())

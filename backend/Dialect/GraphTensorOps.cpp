@@ -260,4 +260,28 @@ LogicalResult ProductOp::verify() {
   return getBias() ? verifyBroadcast(*this, getBias(), sizes) : success();
 }
 
+LogicalResult AttentionOp::verify() {
+  ArrayRef<AffineExpr> queries = shapeOf(getQueries()), values = shapeOf(getValues());
+  if (queries.size() != 4 || values.size() != 4 ||
+      differ(queries.take_front(2), values.take_front(2)) ||
+      differ(shapeOf(getKeys()), {queries[0], queries[1], values[2], queries[3]}) ||
+      !constantOf(queries[2]) || !constantOf(queries[3]) || !constantOf(values[3]))
+    return emitOpError("needs [b, h, m, k], [b, h, n, k] and [b, h, n, d], with constant m, k and d");
+  const DType &dtype = dtypeOf(getQueries());
+  if (!dtype.isHalf() || dtypeOf(getKeys()) != dtype || dtypeOf(getValues()) != dtype)
+    return emitOpError("needs operands of one 16-bit float");
+  Shape sizes(queries);
+  sizes.back() = values[2];
+  if (getMask() && differ(shapeOf(getMask()), sizes))
+    return emitOpError("needs a mask of [b, h, m, n]");
+  sizes.back() = values[3];
+  if (getParts() == 1)
+    return verifyResult(*this, sizes);
+  for (int64_t size : {kFigures, static_cast<int64_t>(getParts())})
+    sizes.push_back(getAffineConstantExpr(size, getContext()));
+  if (differ(sizes, getType().getSizes()) || getType().getDType() != DType::named("float32"))
+    return emitOpError("must give three float32 figures for each part");
+  return success();
+}
+
 } // namespace fly::graph

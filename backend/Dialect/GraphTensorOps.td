@@ -169,3 +169,22 @@ def Graph_ProductOp : Graph_TensorOp<"product", "$lhs `,` $rhs (`plus` $bias^)?"
     ::mlir::AffineExpr getDepth() { return getLhs().getType().getSizes().back(); }
   }];
 }
+
+def Graph_AttentionOp : Graph_TensorOp<"attention",
+    "$queries `,` $keys `,` $values (`mask` $mask^)? `scale` $scale"> {
+  let summary = "the mean of values, weighted by the softmax of queries times keys";
+  let description = [{
+    `[b, h, m, k]`, `[b, h, n, k]` and `[b, h, n, d]`, of one 16-bit float, give `[b, h, m, d]`. The
+    mask is `[b, h, m, n]`: it is added to the scaled scores, or says which count. A row in which
+    none counts gives zeros. `m`, `k` and `d` are constant.
+
+    With several `parts` the keys are dealt out among them, and the result is `[b, h, m, d, 3, parts]`
+    in `float32`: each part's sum, total and top, as `fly.attend` has them.
+
+    In a kernel it is the only result.
+  }];
+  let arguments = (ins Graph_Tensor:$queries, Graph_Tensor:$keys, Graph_Tensor:$values,
+                       Optional<Graph_Tensor>:$mask, F64Attr:$scale,
+                       DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$parts);
+  let extraClassDeclaration = [{ static constexpr int64_t kFigures = 3; }];
+}

@@ -52,8 +52,8 @@ LogicalResult verifyIndices(Operation *op, Block &body) {
   return success();
 }
 
-LogicalResult verifyRegion(ContractOp op, StringRef name, Region &region, TypeRange accumulators) {
-  SmallVector<Type> expected(ContractOp::kIndices, IndexType::get(op.getContext()));
+LogicalResult verifyRegion(OpState op, StringRef name, Region &region, TypeRange accumulators) {
+  SmallVector<Type> expected(extentsOf(region).size(), IndexType::get(op.getContext()));
   llvm::append_range(expected, accumulators);
   if (!llvm::equal(region.getArgumentTypes(), expected))
     return op.emitOpError() << "needs the arguments (" << expected << ") in its " << name;
@@ -62,8 +62,9 @@ LogicalResult verifyRegion(ContractOp op, StringRef name, Region &region, TypeRa
   return success();
 }
 
-LogicalResult verifyPrologue(ContractOp op, StringRef name, Region &region, Type storage) {
-  if (failed(verifyRegion(op, name, region, {})))
+LogicalResult verifyPrologue(OpState op, StringRef name, Region &region, Type storage,
+                             TypeRange accumulators = {}) {
+  if (failed(verifyRegion(op, name, region, accumulators)))
     return failure();
   if (!region.getOps<StoreOp>().empty())
     return op.emitOpError() << "stores in its " << name << ", which may run any number of times";
@@ -71,6 +72,14 @@ LogicalResult verifyPrologue(ContractOp op, StringRef name, Region &region, Type
   Type expected = toSSAValueType(storage);
   if (yielded.empty() || !llvm::all_equal(yielded) || yielded.front() != expected)
     return op.emitOpError() << "must yield " << expected << " from its " << name;
+  return success();
+}
+
+LogicalResult verifyEpilogue(OpState op, Region &region, TypeRange accumulators) {
+  if (failed(verifyRegion(op, "epilogue", region, accumulators)))
+    return failure();
+  if (region.front().back().getNumOperands() != 0)
+    return op.emitOpError("stores its outputs, and yields nothing from its epilogue");
   return success();
 }
 
@@ -183,14 +192,33 @@ LogicalResult ContractOp::verifyRegions() {
   if (getLhs().front().back().getNumOperands() != 1)
     return emitOpError("must yield one activation from its lhs");
   SmallVector<Type> accumulators(getWeights().size(), accumulator);
-  if (failed(verifyRegion(*this, "epilogue", getEpilogue(), accumulators)))
+  return verifyEpilogue(*this, getEpilogue(), accumulators);
+}
+
+LogicalResult AttendOp::verifyRegions() {
+  Type operands = getOperandType(), real = Float32Type::get(getContext());
+  if (!isa<Float16Type, BFloat16Type>(operands))
+    return emitOpError() << "cannot attend in " << operands;
+  if (failed(verifyPrologue(*this, "query", getQuery(), operands)) ||
+      failed(verifyPrologue(*this, "key", getKey(), operands)) ||
+      failed(verifyPrologue(*this, "score", getScore(), real, real)) ||
+      failed(verifyPrologue(*this, "value", getValue(), operands)))
     return failure();
-  if (getEpilogue().front().back().getNumOperands() != 0)
-    return emitOpError("stores its outputs, and yields nothing from its epilogue");
-  return success();
+  for (Region &region : (*this)->getRegions().drop_back())
+    if (region.front().back().getNumOperands() != 1)
+      return emitOpError("must yield one value from each region but its epilogue");
+  return verifyEpilogue(*this, getEpilogue(), {real, real, real});
 }
 
 SmallVector<Value> extentsOf(Region &region) {
+  if (auto op = dyn_cast<AttendOp>(region.getParentOp())) {
+    SmallVector<Value> byRegion[] = {{op.getGroups(), op.getM(), op.getK()},
+                                     {op.getGroups(), op.getN(), op.getK()},
+                                     {op.getGroups(), op.getM(), op.getN()},
+                                     {op.getGroups(), op.getN(), op.getD()},
+                                     {op.getGroups(), op.getM(), op.getD(), op.getParts()}};
+    return byRegion[region.getRegionNumber()];
+  }
   auto contract = dyn_cast<ContractOp>(region.getParentOp());
   if (!contract)
     return region.getParentOp()->getOperands();

@@ -87,8 +87,35 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
   }];
 }
 
-def Fly_YieldOp : Fly_Op<"yield", [ParentOneOf<["ReduceOp", "ContractOp"]>, Pure, Terminator]> {
-  let summary = "the term of a fly.reduce, the operands of a fly.contract, or an epilogue's end";
+def Fly_AttendOp : Fly_Op<"attend", [HasParent<"KernelOp">, SingleBlock, RecursiveMemoryEffects]> {
+  let summary = "two products with a softmax between them, for each of some groups";
+  let description = [{
+    `query` gives an operand for each `(group, m, k)`, `key` for each `(group, n, k)` and `value` for
+    each `(group, n, d)`, all of one 16-bit float. `score` takes `(group, m, n)` and the sum over `k`
+    of query times key, and gives an `f32`.
+
+    The schedule deals the keys out among `parts`. For each `(group, m, d, part)`, `epilogue` takes a
+    sum, a total and a top, and stores the outputs. The top is the part's highest score, or the
+    lowest finite `f32` if that is higher. A key's weight is e to the power of its score less the
+    top. The total is of the weights, and the sum is of the weights times the values. There, a weight
+    may be rounded to the operands' type.
+
+    `typical_groups` is what the schedule should suit. The kernel is right for any number.
+  }];
+  let arguments = (ins Index:$groups, Index:$m, Index:$n, Index:$k, Index:$d, Index:$parts,
+                       TypeAttr:$operand_type, ConfinedAttr<I32Attr, [IntPositive]>:$typical_groups);
+  let regions = (region SizedRegion<1>:$query, SizedRegion<1>:$key, SizedRegion<1>:$score,
+                        SizedRegion<1>:$value, SizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    `[` $groups `,` $m `,` $n `,` $k `,` $d `]` `in` $parts `for` $typical_groups `of` $operand_type
+    `query` $query `key` $key `score` $score `value` $value `epilogue` $epilogue attr-dict
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Fly_YieldOp : Fly_Op<"yield", [ParentOneOf<["ReduceOp", "ContractOp", "AttendOp"]>, Pure,
+                                   Terminator]> {
+  let summary = "the term of a fly.reduce, the operands of a product, or an epilogue's end";
   let arguments = (ins Variadic<AnyTypeOf<[AnySignlessInteger, F16, BF16, F32, F64]>>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
@@ -104,7 +131,7 @@ def Fly_LoadOp : Fly_Op<"load", [NoMemoryEffect, Fly_ValueOfStorage<"result">]> 
   let assemblyFormat = "$buffer `[` $offset `]` attr-dict `:` qualified(type($buffer))";
 }
 
-def Fly_StoreOp : Fly_Op<"store", [ParentOneOf<["MapOp", "ContractOp"]>,
+def Fly_StoreOp : Fly_Op<"store", [ParentOneOf<["MapOp", "ContractOp", "AttendOp"]>,
                                    Fly_ValueOfStorage<"value">]> {
   let summary = "sets the element at an offset, which no other index may set";
   let arguments = (ins AnyType:$value, Arg<Fly_MemRef, "", [MemWrite]>:$buffer, Index:$offset);

@@ -7,6 +7,11 @@ constexpr int64_t kWidestWave = 64, kSharedAlignment = 16;
 
 KernelOp kernelOf(Operation *op) { return op->getParentOfType<KernelOp>(); }
 
+LogicalResult verifyOnCpu(Operation *op) {
+  return kernelOf(op).getThreads() ? op->emitOpError("is for a CPU, but its kernel has threads")
+                                   : success();
+}
+
 LogicalResult verifyFields(Operation *op, ArrayRef<int64_t> positions, unsigned width) {
   Type type = op->getResult(0).getType();
   if (positions.size() != laneCount(type))
@@ -106,10 +111,9 @@ LogicalResult WriteOp::verify() {
   return verifyAccess(*this, getValue().getType(), getAlignment());
 }
 
-LogicalResult WorkRangeOp::verify() {
-  return kernelOf(*this).getThreads() ? emitOpError("is for a CPU, but its kernel has threads")
-                                      : success();
-}
+LogicalResult PrefetchOp::verify() { return verifyOnCpu(*this); }
+
+LogicalResult WorkRangeOp::verify() { return verifyOnCpu(*this); }
 
 LogicalResult SharedOp::verify() {
   if (!getType().getShared())

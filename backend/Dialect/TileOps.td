@@ -73,16 +73,16 @@ def Fly_ReadOp : Fly_TileOp<"read"> {
 }
 
 def Fly_PrefetchOp : Fly_TileOp<"prefetch"> {
-  let summary = "asks for the cache line that fly.read would start in, which need not exist";
+  let summary = "asks a CPU for the cache line that fly.read would start in, which need not exist";
   let description = [{
-    It never faults, and changes no value. A GPU puts the line in the cache that all its processors
-    share, where a later write is seen. Only a GPU that `overlapsLaunches` has it.
+    It never faults, and changes no value.
   }];
   let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement);
   let assemblyFormat = [{
     $pointer `[` $offset `]` `+` $displacement attr-dict
     `:` qualified(type($pointer)) `,` type($offset)
   }];
+  let hasVerifier = 1;
 }
 
 def Fly_AwaitEarlierOp : Fly_GpuOp<"await_earlier"> {

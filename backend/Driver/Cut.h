@@ -1,4 +1,4 @@
-// A kernel with products is right at any batch, but past some batch its parts are faster.
+// A kernel with products or attention is right at any size, but at some its parts are faster.
 #pragma once
 
 #include "Import/Specialization.h"
@@ -16,6 +16,8 @@ bool prefersUnfused(const KernelInterface::Product &product, const Specializatio
 /// Every block of a GPU normalises its activations anew, which pays only for a few.
 bool prefersStoredActivations(const Specialization &specialization, const Machine &machine);
 
+bool hasSchedule(const KernelInterface::Attention &attention, const Machine &machine);
+
 /// A kernel, in steps. Buffers are numbered: first the kernel's inputs, and then the new tensors of
 /// each step.
 struct Cut {
@@ -23,6 +25,10 @@ struct Cut {
   static Cut aroundProducts(graph::KernelOp kernel);
   /// None unless working out the activations takes a reduction.
   static std::optional<Cut> afterActivations(graph::KernelOp kernel);
+  /// Attention to each part of the keys, and then the parts' mean.
+  static Cut keysInParts(graph::KernelOp kernel, int64_t parts);
+  /// Attention as maps and reductions, which any machine can schedule.
+  static Cut aroundScores(graph::KernelOp kernel);
 
   /// A kernel that takes all the size symbols and integers of the whole.
   struct Part {

@@ -10,6 +10,10 @@ using runtime::Argument, runtime::Guard, runtime::View;
 using Stride = Specialization::Stride;
 using Formulas = std::vector<SizeFormula>;
 
+/// Up to this many keys, a second launch costs more than the idle processors that it puts to work.
+constexpr int64_t kMostKeysInOneLaunch = 2048;
+constexpr int64_t kKeyParts[] = {4, 32};
+
 SizeFormula constant(int64_t value) { return SizeFormula::constant(value); }
 
 runtime::Buffer bufferOf(const KernelInterface::Output &output) {
@@ -204,6 +208,49 @@ Division *chooseDivision(KnownRegion &known, const Specialization &whole, const 
   return nullptr;
 }
 
+/// The fewest parts that fill most of the chip, or else the most. Null if the groups do.
+Division *partsForLongAttention(KnownRegion &known, int64_t groups, const Machine &machine) {
+  Division *division = nullptr;
+  int64_t blocks = groups;
+  for (auto &[parts, each] : known.byParts) {
+    if (2 * blocks > machine.processors)
+      break;
+    division = &each;
+    blocks = groups * parts;
+  }
+  return division;
+}
+
+using Specialize = function_ref<Specialization(Fused &, ArrayRef<TensorView>)>;
+
+void divide(Choice &choice, Division &division, const runtime::Example &call,
+            Specialize specialize) {
+  choice.division = &division;
+  SmallVector<TensorView> views = viewsOf(call.inputs);
+  std::deque<std::vector<int64_t>> layouts;
+  for (const Cut::Step &step : division.cut.steps) {
+    if (const auto *part = std::get_if<Cut::Part>(&step)) {
+      auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
+      choice.parts.push_back(specialize(division.parts[choice.parts.size()], inputs));
+    }
+    for (const runtime::Buffer &buffer : buffersOf(step))
+      views.push_back({nullptr, &DType::named(buffer.type->name),
+                       layouts.emplace_back(evaluate(buffer.sizes, call.sizes)),
+                       layouts.emplace_back(evaluate(buffer.strides, call.sizes))});
+  }
+}
+
+Division *chooseForAttention(KnownRegion &known, Choice &choice, const Machine &machine,
+                             runtime::Integers sizes) {
+  const KernelInterface::Attention &attention = *known.whole.interface.attention;
+  if (!hasSchedule(attention, machine))
+    return &*known.aroundScores;
+  Division *parts = partsForLongAttention(known, choice.batch, machine);
+  if (parts)
+    choice.isLong = attention.keys.evaluate(sizes) > kMostKeysInOneLaunch;
+  return choice.isLong == true ? parts : nullptr;
+}
+
 } // namespace
 
 Division::Division(Cut cut) : cut(std::move(cut)) {
@@ -214,6 +261,11 @@ Division::Division(Cut cut) : cut(std::move(cut)) {
 
 KnownRegion::KnownRegion(StringRef description, graph::KernelOp kernel)
     : whole(description.str(), KernelInterface(kernel)) {
+  if (whole.interface.attention && (*kernel.getOps<graph::AttentionOp>().begin()).getParts() == 1) {
+    aroundScores.emplace(Cut::aroundScores(kernel));
+    for (int64_t parts : kKeyParts)
+      byParts.try_emplace(parts, Cut::keysInParts(kernel, parts));
+  }
   if (!whole.interface.product)
     return;
   unfused.emplace(Cut::aroundProducts(kernel));
@@ -236,33 +288,33 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
         return llvm::is_contained(evaluate(output.shape, call.sizes), 0);
       }))
     return choice;
-  SmallVector<TensorView> views = viewsOf(call.inputs);
-  choice.whole = specialize(known.whole, views);
-  if (!whole.product)
+  choice.whole = specialize(known.whole, viewsOf(call.inputs));
+  choice.batch = choice.whole->batch;
+  if (!whole.product && !known.aroundScores)
     return choice;
   Machine machine = createTarget(chip)->machine;
-  Division *division = chooseDivision(known, *choice.whole, machine);
-  choice.batch = choice.whole->batch;
+  Division *division = whole.product ? chooseDivision(known, *choice.whole, machine)
+                                     : chooseForAttention(known, choice, machine, call.sizes);
   // A CPU has registers for no more columns, so all larger batches share a kernel.
   constexpr int64_t kMostCpuColumns = 8;
   if (!machine.isGpu())
     choice.whole->batch = std::min(choice.batch, kMostCpuColumns);
-  if (!division)
-    return choice;
-
-  choice.division = division;
-  std::deque<std::vector<int64_t>> layouts;
-  for (const Cut::Step &step : division->cut.steps) {
-    if (const auto *part = std::get_if<Cut::Part>(&step)) {
-      auto inputs = llvm::map_to_vector(part->inputs, [&](size_t input) { return views[input]; });
-      choice.parts.push_back(specialize(division->parts[choice.parts.size()], inputs));
-    }
-    for (const runtime::Buffer &buffer : buffersOf(step))
-      views.push_back({nullptr, &DType::named(buffer.type->name),
-                       layouts.emplace_back(evaluate(buffer.sizes, call.sizes)),
-                       layouts.emplace_back(evaluate(buffer.strides, call.sizes))});
-  }
+  if (division)
+    divide(choice, *division, call, specialize);
   return choice;
+}
+
+std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
+                                      const runtime::Example &call, const Choice &choice) {
+  if (!choice.isLong || known.whole.interface.attention->keys.isConstant())
+    return std::nullopt;
+  Choice other = {.whole = choice.whole, .batch = choice.batch, .isLong = !*choice.isLong};
+  if (*other.isLong)
+    divide(other, *partsForLongAttention(known, choice.batch, createTarget(chip)->machine), call,
+           [&](Fused &fused, ArrayRef<TensorView> inputs) {
+             return fused.specializer.specialize(inputs, call.sizes, choice.whole->general);
+           });
+  return other;
 }
 
 runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::Integers sizes,
@@ -274,9 +326,13 @@ runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::I
     planner.plan.outputs = planner.addOutputs(region);
     return planner.plan;
   }
-  if (region.product) {
+  if (choice.isLong)
+    planner.require(*choice.isLong ? Guard{region.attention->keys, kMostKeysInOneLaunch + 1}
+                                   : Guard{region.attention->keys, 0, kMostKeysInOneLaunch});
+  if (region.product || region.attention) {
     int64_t batch = choice.batch;
-    Guard served = {region.product->batch, batch / 2 + 1};
+    Guard served = {region.product ? region.product->batch : region.attention->groups,
+                    batch / 2 + 1};
     if (!choice.leavesProducts(known) && batch < kLargestBatch)
       served.most = batch;
     planner.require(served);

@@ -34,14 +34,19 @@ struct KnownRegion {
   Fused whole;
   /// Only if it has products.
   std::optional<Division> unfused, afterActivations;
+  /// Only if it has attention. The keys are divided into so many parts.
+  std::optional<Division> aroundScores;
+  std::map<int64_t, Division> byParts;
 };
 
 /// What a call runs. Two calls with equal choices share a plan.
 struct Choice {
   /// None if the outputs are empty.
   std::optional<Specialization> whole;
-  /// A product's, rounded up to a power of two.
+  /// As `Specialization` has it, for the guards.
   int64_t batch = 0;
+  /// Of attention whose steps depend on its keys: whether it has many.
+  std::optional<bool> isLong;
   /// Null if the kernel runs whole.
   const Division *division = nullptr;
   std::vector<Specialization> parts;
@@ -54,6 +59,11 @@ struct Choice {
 
 /// If it `remembers`, the calls before this one decide whether it gets a general kernel.
 Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, bool remembers);
+
+/// What the same call would run with many more keys, or fewer. It is built at once, so that a cache
+/// that grows compiles nothing.
+std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
+                                      const runtime::Example &call, const Choice &choice);
 
 struct KernelRequest {
   const Fused *source;

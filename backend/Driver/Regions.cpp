@@ -22,7 +22,7 @@ static_assert(kDigestLength == runtime::kDescriptionDigestLength);
 
 /// A name that says something in a profile: the dtypes that go in and come out.
 std::string nameOf(const KernelInterface &region, StringRef text) {
-  std::string name = "fly_";
+  std::string name = region.attention ? "fly_attention_" : "fly_";
   if (!region.inputs.empty())
     name += (region.inputs.front().dtype->name + "_to_").str();
   return (name + region.outputs.front().dtype->name + "_" + digest(text).substr(0, 8)).str();
@@ -105,11 +105,18 @@ public:
     return withKernel(description, [&](graph::KernelOp kernel) {
       for (graph::ProductOp product : kernel.getOps<graph::ProductOp>()) {
         product.setTunedBatch(
-            typicalBatch(*KernelInterface(kernel).product, {sizes.data(), sizes.size()}));
+            typicalBatch(KernelInterface(kernel).product->batch, {sizes.data(), sizes.size()}));
         product.setVariant(variant);
       }
       return describe(kernel);
     });
+  }
+
+  bool attends(const std::string &chip, const std::string &dtype, int64_t queries, int64_t depth,
+               int64_t columns) override {
+    runtime::DelayFork delay;
+    return hasSchedule({{}, {}, queries, depth, columns, &DType::named(dtype)},
+                       createTarget(chip)->machine);
   }
 
   Signature signatureOf(std::string_view description) override {
@@ -169,7 +176,9 @@ public:
     Choice choice = choose(entry.known, chip, {inputs, sizes}, /*remembers=*/true);
     return entry.built.get({chip, choice}, [&] {
       std::vector<KernelRequest> requests;
-      runtime::Plan plan = planFor(entry.known, choice, sizes, requests);
+      std::vector<runtime::Plan> plans = {planFor(entry.known, choice, sizes, requests)};
+      if (std::optional<Choice> other = forOtherLengths(entry.known, chip, {inputs, sizes}, choice))
+        plans.push_back(planFor(entry.known, *other, sizes, requests));
       if (entry.known.whole.interface.product && choice.whole &&
           !choice.leavesProducts(entry.known)) {
         FirstCall call = firstCall(entry.known.whole.interface, inputs, sizes);
@@ -177,7 +186,7 @@ public:
         products.push_back({chip, &entry.known.whole, std::move(call), requests});
       }
       return std::make_shared<const Executable>(
-          assemble(entry.known.whole.interface, chip, {plan}, requests));
+          assemble(entry.known.whole.interface, chip, plans, requests));
     });
   }
 

@@ -19,6 +19,7 @@ struct Step {
 constexpr Step kSteps[] = {
     {"graph-refuse-unsupported", "Make opaque what no kernel can compute", refuseUnsupported, true},
     {"graph-open-calls", "Replace our own ops with their definitions", openCalls, true},
+    {"graph-fuse-attention", "Make kernels of attention and its decodes", fuseAttention},
     {"graph-raise-products", "Turn a multiplication and a sum into a product", raiseProducts},
     {"graph-fuse-products", "Make kernels of products, decodes and epilogues", fuseProducts},
     {"graph-fuse-glue", "Make kernels of the little work between products", fuseGlue},

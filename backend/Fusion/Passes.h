@@ -15,6 +15,9 @@ LogicalResult refuseUnsupported(FuncOp function);
 /// Puts the nodes of each call's function in its place, or else an opaque op.
 LogicalResult openCalls(FuncOp function);
 
+/// Makes a kernel of each attention, with the decodes of its keys and values.
+LogicalResult fuseAttention(FuncOp function);
+
 /// Turns a broadcast multiplication of decoded weights and its sum into a product.
 LogicalResult raiseProducts(FuncOp function);
 

@@ -1,6 +1,7 @@
 #include "Import/Importer.h"
 
 #include "Analysis/ValueFacts.h"
+#include "Import/AttentionImporter.h"
 #include "Import/ContractImporter.h"
 #include "Support/Error.h"
 
@@ -99,6 +100,11 @@ private:
   }
 
   RowUse buildSection(ElementImporter &elements, OperandRange results) {
+    if (auto attention = results.front().getDefiningOp<graph::AttentionOp>()) {
+      importAttention(b, elements, bindings, attention, specialization.batch,
+                      [&](ArrayRef<IndexExpr> at, Value value) { storeAt(0, at, value); });
+      return RowUse::Once;
+    }
     auto store = [&](ArrayRef<IndexExpr> at) { storeOutputs(elements, results, at); };
     Indices shape = bindings.shapeOf(graph::storedFor(results.front()));
     if (!productsBehind(results).empty())
@@ -120,17 +126,21 @@ private:
 
   void storeOutputs(ElementImporter &elements, OperandRange results, ArrayRef<IndexExpr> at) {
     for (auto [position, result] : llvm::enumerate(results)) {
-      auto &[buffer, strides] = outputs[results.getBeginOperandIndex() + position];
       b.setLoc(result.getDefiningOp() ? result.getLoc() : source.getLoc());
       auto put = result.getDefiningOp<graph::PutOp>();
-      IndexExpr offset;
-      for (auto [index, stride] :
-           llvm::zip_equal(put ? elements.targetOf(put, at) : Indices(at), strides))
-        offset = offset + index * stride;
+      Indices target = put ? elements.targetOf(put, at) : Indices(at);
       TypedValue element = elements.element(graph::storedFor(result), at);
-      Value value = convert(b, element, *element.dtype).value;
-      StoreOp::create(b, value, buffer, indices.emit(offset));
+      storeAt(results.getBeginOperandIndex() + position, target,
+              convert(b, element, *element.dtype).value);
     }
+  }
+
+  void storeAt(size_t output, ArrayRef<IndexExpr> at, Value value) {
+    auto &[buffer, strides] = outputs[output];
+    IndexExpr offset;
+    for (auto [index, stride] : llvm::zip_equal(at, strides))
+      offset = offset + index * stride;
+    StoreOp::create(b, value, buffer, indices.emit(offset));
   }
 
   graph::KernelOp source;

@@ -42,6 +42,12 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
     product = {formulaOfAffine(op.getBatch()), product ? product->rows + rows : rows,
                formulaOfAffine(op.getDepth()), &dtypeOf(op.getLhs()), widens};
   }
+  for (graph::AttentionOp op : kernel.getOps<graph::AttentionOp>()) {
+    ArrayRef<AffineExpr> queries = shapeOf(op.getQueries()), values = shapeOf(op.getValues());
+    attention = {formulaOfAffine(queries[0] * queries[1]), formulaOfAffine(values[2]),
+                 *graph::constantOf(queries[2]), *graph::constantOf(queries[3]),
+                 *graph::constantOf(values[3]), &dtypeOf(op.getQueries())};
+  }
 }
 
 } // namespace fly

@@ -38,6 +38,12 @@ struct KernelInterface {
     bool widens;
   };
 
+  struct Attention {
+    SizeFormula groups, keys;
+    int64_t queries, depth, columns;
+    const DType *operands;
+  };
+
   std::string device, fault;
   /// A launch passes this many size symbols, and then the run-time integers.
   int64_t symbolCount, integerCount;
@@ -46,6 +52,7 @@ struct KernelInterface {
   /// The distinct shapes of all its tensors, and those of the tensors that it indexes by data.
   std::vector<ShapeFormula> shapes, tables;
   std::optional<Product> product;
+  std::optional<Attention> attention;
 };
 
 } // namespace fly

@@ -46,9 +46,9 @@ SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t
   return llvm::map_to_vector(shape, [&](const SizeFormula &size) { return size.evaluate(sizes); });
 }
 
-int64_t typicalBatch(const KernelInterface::Product &product, ArrayRef<int64_t> sizes) {
+int64_t typicalBatch(const SizeFormula &batch, ArrayRef<int64_t> sizes) {
   return static_cast<int64_t>(
-      llvm::PowerOf2Ceil(std::clamp<int64_t>(product.batch.evaluate(sizes), 1, kLargestBatch)));
+      llvm::PowerOf2Ceil(std::clamp<int64_t>(batch.evaluate(sizes), 1, kLargestBatch)));
 }
 
 Specializer::Specializer(const KernelInterface &kernel)
@@ -71,6 +71,9 @@ Specializer::Specializer(const KernelInterface &kernel)
     forEachSymbol(product->batch, [&](int64_t symbol) { worthFixingUpTo.at(symbol) = 0; });
     worthFixing({product->rows, product->depth}, kAny);
   }
+  if (kernel.attention)
+    for (const SizeFormula &size : {kernel.attention->groups, kernel.attention->keys})
+      forEachSymbol(size, [&](int64_t symbol) { worthFixingUpTo.at(symbol) = 0; });
 }
 
 void Specializer::checkInputs(ArrayRef<TensorView> inputs, ArrayRef<int64_t> sizes) const {
@@ -113,6 +116,8 @@ Specialization Specializer::describe(ArrayRef<TensorView> inputs, ArrayRef<int64
     for (auto [dim, size] : llvm::enumerate(wanted.shape)) {
       bool isBatch =
           kernel.product && size.kind == SizeFormula::Kind::Symbol && !result.symbols[size.value];
+      // A cache's heads lie its capacity apart.
+      isBatch |= kernel.attention && dim < 2;
       strides.push_back(classifyStride(input, dim, general, isBatch));
     }
     result.wide |= input.span() >= kNarrowLimit;
@@ -137,7 +142,9 @@ Specialization Specializer::specialize(ArrayRef<TensorView> inputs, ArrayRef<int
   for (auto [wanted, input] : llvm::zip_equal(kernel.inputs, inputs))
     result.alignments.push_back(wanted.isHostScalar ? 1 : input.alignment());
   if (kernel.product)
-    result.batch = typicalBatch(*kernel.product, sizes);
+    result.batch = typicalBatch(kernel.product->batch, sizes);
+  if (kernel.attention)
+    result.batch = typicalBatch(kernel.attention->groups, sizes);
   return result;
 }
 

@@ -40,7 +40,7 @@ struct Specialization {
   bool wide = false;
   /// Whether the kernel serves all layouts, slowly.
   bool general = false;
-  /// For a product: the activations for each weight, rounded up to a power of two.
+  /// A product's activations for each weight, or attention's groups, rounded up to a power of two.
   int64_t batch = 0;
 
   auto operator<=>(const Specialization &) const = default;
@@ -51,7 +51,8 @@ struct Specialization {
 /// A symbol that is only ever an outermost size stays a symbol. The others are packing periods, row
 /// lengths and table sizes, which fast code must know, so they and the strides are built in. If
 /// they keep changing, as a sequence length does, one general kernel serves all further values.
-/// The batch of a product is never built in, nor the gap between its aligned rows.
+/// The batch of a product is never built in, nor the gap between its aligned rows, nor the
+/// groups and keys of attention.
 class Specializer {
 public:
   explicit Specializer(const KernelInterface &kernel);
@@ -75,8 +76,8 @@ private:
 /// The largest batch that has a kernel of its own, and the elements from which a kernel is `wide`.
 constexpr int64_t kLargestBatch = 1 << 20, kNarrowLimit = int64_t(1) << 31;
 
-/// The class of a product's batch: the power of two that it is rounded up to.
-int64_t typicalBatch(const KernelInterface::Product &product, ArrayRef<int64_t> sizes);
+/// The class of a batch: the power of two that it is rounded up to.
+int64_t typicalBatch(const SizeFormula &batch, ArrayRef<int64_t> sizes);
 
 SmallVector<int64_t> evaluateShape(ArrayRef<SizeFormula> shape, ArrayRef<int64_t> sizes);
 

@@ -129,6 +129,10 @@ public:
   virtual Executable buildAhead(std::string_view description, const std::string &chip,
                                 std::span<const Example> examples) = 0;
 
+  /// Whether attention with so many queries in a group, and such heads, is one fast kernel.
+  virtual bool attends(const std::string &chip, const std::string &dtype, int64_t queries,
+                       int64_t depth, int64_t columns) = 0;
+
 protected:
   ~Regions() = default;
 };

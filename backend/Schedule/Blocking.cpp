@@ -27,6 +27,10 @@ constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kO
 constexpr Fitted kInFlightRegisters = {"kInFlightRegisters", 0.225},
                  kStagedRegisters = {"kStagedRegisters", 1.7};
 
+/// What a norm adds to the staging, to a block's wait and to the registers. These were set by hand,
+/// from the times of whole layers.
+constexpr double kNormStaging = 30, kNormLatency = 1500, kNormRegisters = 24;
+
 /// A second wave in a SIMD hides the first one's waits.
 constexpr int64_t kMaxRegisters = 255, kLeastWaves = 2;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
@@ -72,15 +76,17 @@ public:
 
     double slower = kFittedLanes / machine.lanesInCycle;
     Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
+    Number staging = Number(kStaging) + ifNormalised(kNormStaging);
+    Number blockLatency = Number(kBlockLatency) + ifNormalised(kNormLatency);
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
                       (decode * slower + step<Number>() * columns / 8) +
-                  Number(kStaging) * slower * blocking.columns * termsInTurn / 256 +
+                  staging * slower * blocking.columns * termsInTurn / 256 +
                   Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators;
     Number working =
         blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident, blocksEach));
     Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
     Number computing =
-        ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * Number(kBlockLatency);
+        ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * blockLatency;
     double bytes =
         shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (machine.bytesInCycle * machine.processors);
@@ -99,10 +105,12 @@ public:
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
            Number(kInFlightRegisters) * (blocking.grouped() ? weights : 0) +
-           Number(kStagedRegisters) * staged;
+           Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters);
   }
 
 private:
+  double ifNormalised(double cost) const { return shape.normalises ? cost : 0; }
+
   /// The cycles to multiply 4,096 weights by 8 columns.
   template <typename Number>
   Number step() const {

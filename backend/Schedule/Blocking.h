@@ -41,6 +41,8 @@ struct ProductShape {
   bool compensates = false;
   /// The shared memory that each thread needs besides the product's own.
   int64_t bytesForThread = 0;
+  /// Whether each block first works out statistics, which its activations then need.
+  bool normalises = false;
   /// Of a block, if that is settled.
   std::optional<int64_t> threads;
 };

@@ -4,6 +4,8 @@
 #include "Schedule/Schedule.h"
 #include "Schedule/ThreadGroup.h"
 
+#include <deque>
+
 namespace fly {
 namespace {
 
@@ -68,15 +70,27 @@ private:
       reduced.emit(statistic);
     int64_t lanes = std::gcd(rowLength.knownDivisor(), kLanesInRow);
     IndexExpr runs = rowLength.floorDiv(lanes);
-    kernel.loop(group.member, kernel.emit(runs), groupSize, {}, [&](Value run, ValueRange) {
-      at[*rowDimension] = {kernel.bindCounter(run, runs) * lanes,
-                           PerLane<int64_t>(llvm::to_vector<1>(llvm::seq(lanes)))};
-      DecodeEmitter emitter(kernel, lanes, kernel.map.getRegion(), at);
-      for (Value statistic : statistics)
-        emitter.define(statistic, reduced.emit(statistic));
-      emitStores(emitter);
+    auto emitRuns = [&](ValueRange some) {
+      std::deque<DecodeEmitter> emitters;
+      for (Value run : some) {
+        at[*rowDimension] = {kernel.bindCounter(run, runs) * lanes,
+                             PerLane<int64_t>(llvm::to_vector<1>(llvm::seq(lanes)))};
+        DecodeEmitter &emitter = emitters.emplace_back(kernel, lanes, kernel.map.getRegion(), at);
+        for (Value statistic : statistics)
+          emitter.define(statistic, reduced.emit(statistic));
+        // No read may move ahead of a write that could be to the same place.
+        for (StoreOp store : kernel.map.getOps<StoreOp>())
+          emitter.emit(store.getValue());
+      }
+      for (DecodeEmitter &emitter : emitters)
+        emitStores(emitter);
       return SmallVector<Value>();
-    });
+    };
+    if (std::optional<SmallVector<Value>> few = group.fewJobs(runs))
+      emitRuns(*few);
+    else
+      kernel.loop(group.member, kernel.emit(runs), groupSize, {},
+                  [&](Value run, ValueRange) { return emitRuns(run); });
   }
 
   void emitStores(DecodeEmitter &emitter) {

@@ -41,11 +41,13 @@ bool prefersReduceSchedule(ScheduledKernel &kernel) {
 
 /// False if it is a product that has no schedule of its own.
 bool trySchedule(ScheduledKernel &kernel) {
-  auto contract = dyn_cast<ContractOp>(sectionsOf(kernel.algorithm).front());
-  if (llvm::any_of(extentsOf(contract ? contract.getEpilogue() : kernel.map.getRegion()),
+  Operation *section = sectionsOf(kernel.algorithm).front();
+  if (llvm::any_of(extentsOf(section->getRegions().back()),
                    [&](Value extent) { return kernel.sizeOf(extent) == 0; })) {
     kernel.finish(0, 1);
-  } else if (contract) {
+  } else if (auto attend = dyn_cast<AttendOp>(section)) {
+    scheduleAttention(kernel, attend);
+  } else if (auto contract = dyn_cast<ContractOp>(section)) {
     std::optional<Product> product = Product::of(kernel, contract);
     return product && (kernel.machine.isGpu() ? scheduleGpuProduct : scheduleCpuProduct)(*product);
   } else if (prefersReduceSchedule(kernel)) {

@@ -26,4 +26,7 @@ void scheduleReduce(ScheduledKernel &kernel);
 bool scheduleCpuProduct(Product &product);
 bool scheduleGpuProduct(Product &product);
 
+/// Throws unless `AttentionBlocking` has a choice for it.
+void scheduleAttention(ScheduledKernel &kernel, AttendOp op);
+
 } // namespace fly

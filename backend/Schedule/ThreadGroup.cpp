@@ -24,17 +24,31 @@ void ThreadGroup::reduce(DecodeEmitter &outer, Region &region,
       outer.define(op, emitReduction(outer, op));
 }
 
+std::optional<SmallVector<Value>> ThreadGroup::fewJobs(const IndexExpr &count) {
+  constexpr int64_t kMostJobs = 8;
+  int64_t jobs = count.asConstant().value_or(0);
+  if (size == 1 || jobs == 0 || jobs % size != 0 || jobs / size > kMostJobs)
+    return std::nullopt;
+  return llvm::to_vector_of<Value>(llvm::map_range(
+      llvm::seq(jobs / size), [&](int64_t turn) { return b.add(member, turn * size); }));
+}
+
 Value ThreadGroup::emitReduction(DecodeEmitter &outer, ReduceOp op) {
   Reduction reduction(kernel, op);
   reduction.emitCaptures(outer);
-  auto over = [&](const TileSpace &space, const Partial &initial) -> Partial {
-    return kernel.loop(member, kernel.emit(space.tileCount()), size, initial,
-                       [&](Value tile, ValueRange carried) {
-                         Partial partial(carried);
-                         for (auto &run : space.runsOf(kernel.bindCounter(tile, space.tileCount())))
-                           partial = reduction.accumulate(partial, outer, run, space.lanes);
-                         return partial;
-                       });
+  auto over = [&](const TileSpace &space, Partial initial) -> Partial {
+    auto addTile = [&](Value tile, ValueRange carried) {
+      Partial partial(carried);
+      for (auto &run : space.runsOf(kernel.bindCounter(tile, space.tileCount())))
+        partial = reduction.accumulate(partial, outer, run, space.lanes);
+      return partial;
+    };
+    std::optional<SmallVector<Value>> tiles = fewJobs(space.tileCount());
+    if (!tiles)
+      return kernel.loop(member, kernel.emit(space.tileCount()), size, initial, addTile);
+    for (Value tile : *tiles)
+      initial = addTile(tile, initial);
+    return initial;
   };
   Tiling tiling = planTiles(kernel, op, &outer.analysis);
   Partial partial =

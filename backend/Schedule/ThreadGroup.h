@@ -14,6 +14,10 @@ public:
   /// come here, and only once.
   void reduce(DecodeEmitter &outer, Region &region, function_ref<bool(ReduceOp)> wanted = nullptr);
 
+  /// Each member's share of `count` jobs, if they are few and come out even. With no loop, all their
+  /// reads are in flight at once.
+  std::optional<SmallVector<Value>> fewJobs(const IndexExpr &count);
+
   /// The most shared memory that each thread needs for a reduction.
   static constexpr int64_t kSharedBytes = 16;
 

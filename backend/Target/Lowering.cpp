@@ -131,7 +131,7 @@ private:
           return Results({load});
         })
         .Case([&](PrefetchOp prefetch) {
-          target.prefetch(b, addressOf(prefetch));
+          LLVM::Prefetch::create(b, addressOf(prefetch), /*rw=*/0, /*hint=*/3, /*cache=*/1);
           return Results(std::in_place);
         })
         .Case([&](WriteOp write) {
@@ -175,10 +175,6 @@ void registerLLVMDialects(DialectRegistry &registry) {
 }
 
 void Target::registerDialects(DialectRegistry &registry) const { registerLLVMDialects(registry); }
-
-void Target::prefetch(Builder &b, Value address) const {
-  LLVM::Prefetch::create(b, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
-}
 
 LogicalResult convertToLLVM(ModuleOp module) {
   MLIRContext *context = module.getContext();

@@ -26,7 +26,6 @@ public:
   virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const {
     return {};
   }
-  virtual void prefetch(Builder &builder, Value address) const;
   /// `activations` leaves out the op's displacement.
   virtual Value startMatrix(Builder & /*builder*/, MatrixStartOp /*op*/,
                             Value /*activations*/) const {

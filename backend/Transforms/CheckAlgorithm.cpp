@@ -34,9 +34,9 @@ LogicalResult checkOp(Operation *op) {
   if (isArithmetic(op))
     return respectsHalves(op) ? success()
                               : op->emitOpError("computes in 16 bits: extend to f32 and round");
-  if (isa<KernelOp>(op->getParentOp()) && !isa<MapOp, ContractOp>(op))
+  if (isa<KernelOp>(op->getParentOp()) && !isa<MapOp, ContractOp, AttendOp>(op))
     return op->emitOpError("must be inside the fly.map or fly.contract");
-  if (!isa<MapOp, ContractOp, ReduceOp, YieldOp, LoadOp, StoreOp, LookupOp, CheckIndexOp,
+  if (!isa<MapOp, ContractOp, AttendOp, ReduceOp, YieldOp, LoadOp, StoreOp, LookupOp, CheckIndexOp,
            CheckDivisorOp>(op))
     return op->emitOpError("cannot be part of a kernel before scheduling");
   return success();
@@ -46,7 +46,7 @@ LogicalResult checkOp(Operation *op) {
 
 SmallVector<Operation *> sectionsOf(KernelOp kernel) {
   return llvm::filter_to_vector(llvm::make_pointer_range(*kernel.getBody()),
-                                llvm::IsaPred<MapOp, ContractOp>);
+                                llvm::IsaPred<MapOp, ContractOp, AttendOp>);
 }
 
 LogicalResult checkAlgorithm(KernelOp kernel) {

@@ -16,7 +16,7 @@ public:
     bool depends =
         op ? isa<LoadOp, ReduceOp>(op) ||
                  llvm::any_of(op->getOperands(), [&](Value each) { return of(each); })
-           : !value.getType().isIndex() && isa<ContractOp>(value.getParentRegion()->getParentOp());
+           : !value.getType().isIndex() && isa<ContractOp, AttendOp>(value.getParentRegion()->getParentOp());
     return known[value] = depends;
   }
 

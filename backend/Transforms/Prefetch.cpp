@@ -32,8 +32,6 @@ public:
     SmallVector<Value> carried(loop.getInitArgs());
     carried.append(fetch(loop.getLowerBound()));
     putPreludeAfter(ArrayRef(carried).take_back(reads.size()));
-    if (machine.overlapsLaunches)
-      warmFirstTurns(loop, ownReads());
     // Reads are counted in order. With these in flight, each turn would wait for the next one's.
     if (!machine.putsReadsOff)
       for (Value first : ArrayRef(carried).take_back(reads.size()))
@@ -92,21 +90,13 @@ private:
     }
   }
 
-  /// What comes before the barrier is shared with other blocks.
-  SmallVector<ReadOp> ownReads() {
-    SmallVector<ReadOp> own;
-    for (Operation *read : reads)
-      if (barrier->isBeforeInBlock(read))
-        own.push_back(cast<ReadOp>(read));
-    return own;
-  }
-
-  /// Narrow reads, chunks and an odd number of wide reads share their cache lines with later reads.
+  /// What comes before the barrier is shared with other blocks. Narrow reads, chunks and an odd
+  /// number of wide reads share their cache lines with later reads.
   bool isReadOnce(ReadOp read) {
     auto alike = llvm::filter_to_vector(reads, [&](Operation *other) {
       return cast<ReadOp>(other).getPointer() == read.getPointer();
     });
-    return llvm::is_contained(ownReads(), read) && !read->hasAttr(kChunksAttribute) &&
+    return barrier->isBeforeInBlock(read) && !read->hasAttr(kChunksAttribute) &&
            llvm::isPowerOf2_64(alike.size()) && llvm::all_of(alike, [](Operation *op) {
              return totalBits(op->getResult(0).getType()) == 128;
            });

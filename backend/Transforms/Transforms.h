@@ -38,9 +38,6 @@ constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
 /// Makes such loops ask for the next turn's data from device memory at their barrier.
 void prefetchReads(KernelOp kernel, const Machine &machine);
 
-/// Asks, at the start of a loop's block, for what these reads will want in its first turns.
-void warmFirstTurns(scf::ForOp loop, ArrayRef<ReadOp> reads);
-
 /// Lets a kernel start before the one ahead of it has ended, where the chip can.
 void overlapLaunches(KernelOp kernel, const Machine &machine);
 

@@ -132,6 +132,11 @@ void bindRegions(py::module_ &module) {
       },
       WithoutGil());
   module.def(
+      "attends",
+      [](const std::string &chip, const std::string &dtype, int64_t queries, int64_t depth,
+         int64_t columns) { return regions().attends(chip, dtype, queries, depth, columns); },
+      WithoutGil());
+  module.def(
       "sources_of",
       [](const std::string &description, const std::string &chip, const Example &example) {
         return regions().sourcesOf(description, chip, example.view());

@@ -201,7 +201,6 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.wgmma.wait_group.sync.aligned", waitForGroups},
       {"llvm.nvvm.griddepcontrol.wait", noting<hazards::awaitEarlier>},
       {"llvm.nvvm.griddepcontrol.launch.dependents", nothing},
-      {"llvm.nvvm.prefetch.global.L2", nothing},
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},

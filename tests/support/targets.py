@@ -131,7 +131,8 @@ def run(function, *args, target="cpu", kernels=1, dynamic=False):
         launches.append(call)
         return runner_for(target)(call)
 
-    result, fallbacks = trace(function, place(args, target), run_kernel, dynamic)
+    chip = None if target in ("cpu", "cuda") else hip.target() if target == "hip" else target
+    result, fallbacks = trace(function, place(args, target), run_kernel, dynamic, chip=chip)
     assert not fallbacks, "\n".join(map(str, fallbacks))
     assert len(launches) == kernels if kernels is not None else launches
     return result

@@ -1,5 +1,6 @@
 #include "Schedule/Contract/Epilogue.h"
 
+#include "Analysis/Dependence.h"
 #include "Schedule/Accesses.h"
 
 namespace fly {
@@ -61,7 +62,25 @@ Epilogue::Sums Epilogue::confirm(const Place &place, const Sums &sums) {
   });
 }
 
-void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf) {
+DecodeEmitter &Epilogue::outputAt(const Place &place) {
+  return outputs.emplace_back(kernel, 1, product.op.getEpilogue(),
+                              inEveryLane({place.batch, place.column, place.row}));
+}
+
+DecodeEmitter &Epilogue::readAhead(const Place &place) {
+  DecodeEmitter &output = outputAt({place.batch, kernel.clampBelow(place.row, product.rows),
+                                    kernel.clampBelow(place.column, product.columns)});
+  Block &body = product.op.getEpilogue().front();
+  SmallVector<Value> data(product.op.getAccumulators());
+  llvm::append_range(data, body.getOps<LoadOp>());
+  DenseSet<Value> late = dependentsOf(body, data);
+  for (LoadOp load : body.getOps<LoadOp>())
+    if (!late.contains(load.getOffset()))
+      output.emit(load);
+  return output;
+}
+
+void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, DecodeEmitter *ahead) {
   Value row = kernel.emit(place.row), column = kernel.emit(place.column);
   Value exists =
       b.bitAnd(kernel.isBelow(row, product.rows), kernel.isBelow(column, product.columns));
@@ -75,11 +94,10 @@ void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf) {
     if (doubt)
       sums = confirm(inside, sums);
 
-    Region &region = product.op.getEpilogue();
-    DecodeEmitter output(kernel, 1, region, inEveryLane({inside.batch, inside.column, inside.row}));
+    DecodeEmitter &output = ahead ? *ahead : outputAt(inside);
     for (auto [accumulator, sum] : llvm::zip_equal(product.op.getAccumulators(), sums))
       output.define(accumulator, sum);
-    for (StoreOp store : region.getOps<StoreOp>())
+    for (StoreOp store : product.op.getEpilogue().getOps<StoreOp>())
       output.emitStore(store);
   });
 }

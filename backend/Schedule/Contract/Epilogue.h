@@ -2,6 +2,8 @@
 
 #include "Schedule/Contract/Product.h"
 
+#include <deque>
+
 namespace fly {
 
 /// What is left of an output once a main loop has summed its whole tiles, on any machine.
@@ -18,8 +20,13 @@ public:
   /// that replaces it.
   void doubtSums(Tiling terms, double smallest) { doubt = {std::move(terms), smallest}; }
 
-  /// If the place exists: completes each accumulator's `sumOf`, and runs the op's epilogue.
-  void emit(const Place &place, function_ref<Value(int64_t accumulator)> sumOf);
+  /// Starts the reads that an output needs besides its sums.
+  DecodeEmitter &readAhead(const Place &place);
+
+  /// If the place exists: completes each accumulator's `sumOf`, and runs the op's epilogue. `ahead`
+  /// is what `readAhead` gave for the place.
+  void emit(const Place &place, function_ref<Value(int64_t accumulator)> sumOf,
+            DecodeEmitter *ahead = nullptr);
 
 private:
   using Sums = SmallVector<Value>;
@@ -29,6 +36,7 @@ private:
   };
 
   Sums addTerms(const Place &place, const TileSpace &terms, const Sums &sums);
+  DecodeEmitter &outputAt(const Place &place);
   Sums confirm(const Place &place, const Sums &sums);
 
   Product &product;
@@ -36,6 +44,7 @@ private:
   Builder &b;
   const TermPlan &plan;
   std::optional<Doubt> doubt;
+  std::deque<DecodeEmitter> outputs;
 };
 
 /// The sum of a vector's lanes, by halves.

@@ -8,6 +8,11 @@
 namespace fly {
 namespace {
 
+int64_t knob(const char *name, int64_t otherwise) { // KNOB
+  const char *text = getenv(name);
+  return text ? atoll(text) : otherwise;
+}
+
 /// By the size of their tiles.
 using Plans = std::map<int64_t, TermPlan>;
 
@@ -41,6 +46,7 @@ ProductShape shapeOf(Product &product, const Plans &plans, bool packedAcrossRows
       // Lanes that multiply by themselves have too few sums for it to matter.
       .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands),
       .bytesForThread = product.statistics.bytesForThread(),
+      .normalises = product.statistics.bytesForThread() > 0,
       .threads = product.kernel.siblings.threads};
   DecodeEmitter longest = product.probe(plans.rbegin()->second);
   for (Factor weight : product.weights) {
@@ -74,8 +80,12 @@ void emitProduct(GpuDivision &work) {
   kernel.ifThen(kernel.isBelow(block, work.blocks()), [&] {
     work.locate(block);
     work.product.statistics.emit(work.product, work.corner, work.blocking.columns);
-    SmallVector<Value> sums = GpuMainLoop(work, activations, weights, shared).emit();
     Epilogue epilogue(work.product, work.plan);
+    exchange.readAhead(epilogue);
+    SmallVector<Value> sums = GpuMainLoop(work, activations, weights, shared).emit();
+    // Any sooner, the next kernel's blocks would crowd onto the few processors that have room.
+    if (kernel.machine.overlapsLaunches)
+      AdmitNextOp::create(kernel.b);
     if (weights.mayOverflow())
       epilogue.doubtSums({singleElements(IndexExpr(work.product.depth))}, 0);
     exchange.emit(shared, sums, epilogue);
@@ -102,7 +112,13 @@ bool scheduleGpuProduct(Product &product) {
   if (ranked.empty())
     return false;
 
-  const Blocking &blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
+  Blocking blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
+  if (int64_t code = knob("X_BLOCK", 0)) {
+    blocking.terms = code % 100;
+    blocking.termWaves = code / 100 % 100;
+    blocking.rowWaves = code / 10000 % 100;
+    blocking.rowTiles = code / 1000000;
+  }
   logBlocking(machine, shape, blocking);
   TermPlan plan = plans.at(blocking.terms);
   plan.order = cheapestOrder(product, plan);

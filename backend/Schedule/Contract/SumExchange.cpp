@@ -52,6 +52,31 @@ Value SumExchange::addShares(Value shared, int64_t accumulator, const IndexExpr 
   return total;
 }
 
+Indices SumExchange::outputsFrom(int64_t first) const {
+  int64_t tiles = std::min(tilesInRound, work.columnTiles() - first);
+  return {std::min(tiles * work.unit.columns, work.blocking.columns), work.blocking.rows()};
+}
+
+Place SumExchange::placeOf(int64_t first, const Indices &at) const {
+  const Place &corner = work.corner;
+  return {corner.batch, corner.row + at[1], corner.column + first * work.unit.columns + at[0]};
+}
+
+void SumExchange::readAhead(Epilogue &epilogue) {
+  // Each takes a register for the whole of the main loop.
+  constexpr int64_t kMostReads = 12;
+  Indices shape = outputsFrom(0);
+  int64_t outputs = product(shape).getConstant();
+  auto reads = static_cast<int64_t>(llvm::range_size(work.product.op.getEpilogue().getOps<LoadOp>()));
+  if (tilesInRound < work.columnTiles() || reads == 0 ||
+      reads * llvm::divideCeilSigned(outputs, work.threads()) > kMostReads)
+    return;
+  for (int64_t first = 0; first < outputs; first += work.threads()) {
+    Indices at = delinearize(work.kernel.clampBelow(work.thread + first, outputs), shape);
+    ahead.emplace_back(at, &epilogue.readAhead(placeOf(0, at)));
+  }
+}
+
 void SumExchange::emit(Value shared, ArrayRef<Value> sums, Epilogue &epilogue) const {
   ScheduledKernel &kernel = work.kernel;
   for (int64_t first = 0; first < work.columnTiles(); first += tilesInRound) {
@@ -64,16 +89,21 @@ void SumExchange::emit(Value shared, ArrayRef<Value> sums, Epilogue &epilogue) c
                 rowTile, columnTile);
     BarrierOp::create(kernel.b);
 
-    Indices shape = {std::min(tiles * work.unit.columns, work.blocking.columns),
-                     work.blocking.rows()};
+    auto finish = [&](const Indices &at, DecodeEmitter *prepared) {
+      epilogue.emit(
+          placeOf(first, at),
+          [&](int64_t accumulator) { return addShares(shared, accumulator, at[0], at[1]); }, prepared);
+    };
+    Indices shape = outputsFrom(first);
     IndexExpr outputs = product(shape);
+    for (auto [turn, output] : llvm::enumerate(ahead))
+      kernel.ifThen(kernel.isBelow(kernel.emit(work.thread), outputs - turn * work.threads()),
+                    [&] { finish(output.first, output.second); });
+    if (!ahead.empty())
+      continue;
     Value begin = kernel.emit(work.thread), end = kernel.emit(outputs);
     kernel.loop(begin, end, work.threads(), {}, [&](Value output, ValueRange) {
-      Indices at = delinearize(kernel.bindCounter(output, outputs), shape);
-      const Place &corner = work.corner;
-      epilogue.emit(
-          {corner.batch, corner.row + at[1], corner.column + first * work.unit.columns + at[0]},
-          [&](int64_t accumulator) { return addShares(shared, accumulator, at[0], at[1]); });
+      finish(delinearize(kernel.bindCounter(output, outputs), shape), nullptr);
       return SmallVector<Value>();
     });
   }

@@ -13,9 +13,14 @@ public:
   SumExchange(const GpuDivision &work, int64_t spareBytes);
 
   int64_t sharedBytes() const { return tilesInRound * tileBytes(); }
+  /// Before the main loop. Where each thread has few outputs, it starts their epilogues' reads.
+  void readAhead(Epilogue &epilogue);
   void emit(Value shared, ArrayRef<Value> sums, Epilogue &epilogue) const;
 
 private:
+  /// Columns and rows, of the round that starts at a tile of columns.
+  Indices outputsFrom(int64_t first) const;
+  Place placeOf(int64_t first, const Indices &at) const;
   int64_t shares() const;
   int64_t rowStride() const { return work.blocking.rows() + 1; }
   int64_t tileBytes() const;
@@ -28,6 +33,7 @@ private:
 
   const GpuDivision &work;
   int64_t tilesInRound;
+  std::vector<std::pair<Indices, DecodeEmitter *>> ahead;
 };
 
 } // namespace fly

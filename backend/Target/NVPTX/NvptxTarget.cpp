@@ -174,8 +174,6 @@ public:
                                         /*hasEffects=*/true));
   }
 
-  void prefetch(Builder &b, Value address) const override { nvvm::prefetchToL2(b, address); }
-
   Value startMatrix(Builder &b, MatrixStartOp op, Value activations) const override {
     return startWgmma(b, op, activations);
   }

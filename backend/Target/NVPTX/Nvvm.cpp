@@ -35,12 +35,6 @@ void launchDependents(ImplicitLocOpBuilder &b) {
   NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::launch_dependents);
 }
 
-void prefetchToL2(ImplicitLocOpBuilder &b, Value address) {
-  auto level = NVVM::PrefetchCacheLevelAttr::get(b.getContext(), NVVM::PrefetchCacheLevel::L2);
-  NVVM::PrefetchOp::create(b, level, /*evictPriority=*/nullptr, address, /*predicate=*/nullptr,
-                           /*tensormap=*/nullptr);
-}
-
 Value shuffleXor(ImplicitLocOpBuilder &b, Value value, int64_t mask) {
   return shuffle(b, NVVM::ShflKind::bfly, value, mask);
 }

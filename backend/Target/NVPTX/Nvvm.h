@@ -14,7 +14,6 @@ void barrier(ImplicitLocOpBuilder &builder);
 
 void waitForEarlierGrids(ImplicitLocOpBuilder &builder);
 void launchDependents(ImplicitLocOpBuilder &builder);
-void prefetchToL2(ImplicitLocOpBuilder &builder, Value address);
 
 /// The whole warp takes part in these.
 Value shuffleXor(ImplicitLocOpBuilder &builder, Value value, int64_t mask);

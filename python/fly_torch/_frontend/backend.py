@@ -123,6 +123,10 @@ def _devices_of(module: GraphModule) -> set[torch.device]:
     return {each.device for each in values if isinstance(each, torch.Tensor)}
 
 
+def _has_cpp_wrapper(patches: dict[str, Any]) -> bool:
+    return bool(patches.get("cpp_wrapper", inductor_config.cpp_wrapper))
+
+
 def with_our_pass(
     patches: dict[str, Any],
     strict: bool = False,
@@ -133,7 +137,7 @@ def with_our_pass(
     earlier = patches.get("joint_custom_pre_pass", inductor_config.joint_custom_pre_pass)
     tunes = bool(patches.get("max_autotune", inductor_config.max_autotune))
     # Code in C++, a package's too, calls only kernels that make new tensors.
-    updates = not patches.get("cpp_wrapper", inductor_config.cpp_wrapper)
+    updates = not _has_cpp_wrapper(patches)
     ours = _RegionPass(strict, stands_aside, tunes, updates, earlier, record)
     return patches | {"joint_custom_pre_pass": ours}
 
@@ -146,11 +150,12 @@ def compile_graph(
     strict: bool = False,
     stands_aside: bool = True,
     record: Callable[[list[Fallback]], None] = lambda _: None,
+    chip: str | None = None,
     **compile_options: Any,
 ) -> Any:
     _keep_negative_zeros(module, example_inputs)
     if not any(has_unknown_chip(each, raises=strict) for each in _devices_of(module)):
-        group_queries(module)
+        group_queries(module, not _has_cpp_wrapper(patches), chip)
         patches = with_our_pass(patches, strict, record, stands_aside)
     # AOTAutograd's cache is asked before our pass, and knows a user's format by its name alone.
     # Inductor's is asked after, when the graph holds the format's decode.

@@ -160,6 +160,9 @@ class Syntax:
             text = f"put {names(args)} dims {options[1:]} at {options[0]}"
         elif expr.op == "product":
             text = f"product {names(args[:2])}{''.join(f' plus {each.name}' for each in args[2:])}"
+        elif expr.op == "attention":
+            mask = "".join(f" mask {each.name}" for each in args[3:])
+            text = f"attention {names(args[:3])}{mask} scale 0x{expr.data.hex()}"
         elif expr.op in REDUCTIONS:
             text = f"reduce {expr.op} {names(args)} {options}"
         elif expr.op in _FORMS:

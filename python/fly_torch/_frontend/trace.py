@@ -77,9 +77,11 @@ def trace(
     run_kernel: RunKernel,
     dynamic: bool = False,
     stands_aside: bool = False,
+    chip: str | None = None,
 ) -> tuple[Any, list[Fallback]]:
     """Gives the function's result, and what Inductor would have compiled, which runs eagerly.
-    Unless it `stands_aside`, as the backend does, it takes all the integer work that it can."""
+    Unless it `stands_aside`, as the backend does, it takes all the integer work that it can. It
+    takes attention as it would on `chip`."""
     fallbacks: list[Fallback] = []
 
     def interpret(module: GraphModule, *_: object, **__: object) -> Any:
@@ -94,6 +96,7 @@ def trace(
                 {},
                 stands_aside=stands_aside,
                 record=fallbacks.extend,
+                chip=chip,
                 inner_compile=interpret,
             )
 

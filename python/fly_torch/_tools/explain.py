@@ -90,7 +90,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
             sources.setdefault((kernel.text, chip), kernel.located)
         return outputs
 
-    _, fallbacks = trace(fn, args, run_and_record, stands_aside=True)
+    _, fallbacks = trace(fn, args, run_and_record, stands_aside=True, chip=target)
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(_compile, sources, sources.values()))
     return Report(kernels, fallbacks + unfused)

@@ -30,6 +30,14 @@ fly.kernel @range_on_a_gpu() attributes {work = affine_map<() -> (1)>, threads =
 
 // -----
 
+fly.kernel @prefetch_on_a_gpu(%p: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  // expected-error @below {{is for a CPU, but its kernel has threads}}
+  fly.prefetch %p[%at] + 0 : !fly.ptr<ui8>, i64
+}
+
+// -----
+
 fly.kernel @few_positions(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -> (1)>} {
   // expected-error @below {{needs one position for each lane}}
   %0 = fly.read_fields %p[%at] at [0] width 4 align 1 : !fly.ptr<ui8>, i64 -> vector<2xi8>

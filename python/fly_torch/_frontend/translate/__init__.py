@@ -20,7 +20,7 @@ _DTYPES = {getattr(torch, name) for name in _DTYPE_NAMES}
 
 
 def _rule_for(target: object) -> Rule:
-    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
+    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims", "fly"):
         for name in (target.__name__, target.overloadpacket.__name__):
             if name in RULES:
                 return RULES[name]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from typing import Any
 
 import torch
@@ -95,6 +96,16 @@ def _product(out: torch.Tensor, left: Tensor, right: Tensor, *bias: Tensor) -> E
 def _product_and_bias(out: torch.Tensor, bias: Tensor, *matrices: Tensor, **factors: Any) -> Any:
     require(all(each == 1 for each in factors.values()), "it has an `alpha` or a `beta`")
     return _product(out, *matrices, bias)
+
+
+@rule("_attend")
+def _attention(
+    out: torch.Tensor, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float
+) -> Expr:
+    scores = [*out.shape[:3], shape_of(keys)[2]]
+    masks = [] if mask is None else [convert(mask, dtype_of(mask), scores)]
+    operands = [queries, keys, values, *masks]
+    return Expr("attention", out.dtype, out.shape, operands, data=struct.pack(">d", scale))
 
 
 @rule("any")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from fly_torch._integrations.generation.steps import Generation, Shared
 
@@ -38,6 +39,26 @@ def _block(shared: Shared, original: Any, *args: Any, **kwargs: Any) -> Any:
     return generation.block(original, args, kwargs) if generation else original(*args, **kwargs)
 
 
+def _counts_as_compiled(
+    shared: Shared, original: Callable[..., bool], inputs: dict[str, Any], config: Any
+) -> bool:
+    """For a compiled model transformers looks for the end one token late, so that a GPU never waits
+    for Python. It would have to take that token back out of a cache that outlives the call."""
+    if original(inputs, config):
+        return True
+    generation = current(shared)
+    caches = [each for each in inputs.values() if isinstance(each, Cache)]
+    if generation is None or config.disable_compile or config.return_dict_in_generate:
+        return False
+    generation.runs_ahead = not any(getattr(each, "_is_user_defined", False) for each in caches)
+    return generation.runs_ahead
+
+
+def _compiled_call(shared: Shared, original: Callable[..., Any], *args: Any) -> Any:
+    generation = current(shared)
+    return shared.model.__call__ if generation and generation.runs_ahead else original(*args)
+
+
 def _route(module: nn.Module, name: str, through: Callable[..., Any], shared: Shared) -> None:
     # Unlike a closure, this is copied and pickled with its module.
     original = getattr(module, name)
@@ -53,6 +74,9 @@ def speed_up_generate(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     shared = vars(model)["_fly_generation"] = Shared(model, blocks)
     _route(model, "generate", _generate, shared)
     _route(model, "forward", _forward, shared)
+    if hasattr(model, "get_compiled_call"):
+        _route(model, "_valid_auto_compile_criteria", _counts_as_compiled, shared)
+        _route(model, "get_compiled_call", _compiled_call, shared)
     for block in blocks:
         if "forward" in vars(block):
             shared.say(f"another library has replaced the forward of a {type(block).__name__}")

@@ -99,6 +99,7 @@ class _Step:
 class Generation:
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
+        self.runs_ahead = False
         self._is_prefilled = False
         # The layers of the cache that each block has been seen to write.
         self._written: dict[nn.Module, set[int]] = defaultdict(set)
