@@ -11,7 +11,7 @@ struct Losses {
   /// on any other packed data.
   double unpacking, narrowReduction, packed;
   /// Ours. Transcendental functions are computed in wider floats, float sums on a CPU too. No
-  /// schedule transposes in tiles, or has several threads of a GPU share a column.
+  /// schedule transposes in shared memory, or has several threads of a GPU share a column.
   double function, transpose, reduction, columnReduction;
 };
 

@@ -71,7 +71,7 @@ private:
     for (const Node *user : node->users) {
       if (!chains.isTaken(user)) {
         of(node).isSeen |= !chains.frameworkFusesUser(user);
-      } else if (of(user).isSeen && !anyOp(user, isApproximate)) {
+      } else if (of(user).isSeen && !of(user).isInexact) {
         of(node).isSeen = true;
         of(node).isComputedOn |= !onlyMoves(user) || of(user).isComputedOn;
       }

@@ -57,7 +57,7 @@ public:
 
 private:
   struct BoundPlan;
-  static constexpr size_t kMaxLayouts = 1024;
+  static constexpr size_t kMaxLayouts = 128;
 
   Source source;
   int64_t sizeCount, integerCount;

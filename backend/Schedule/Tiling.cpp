@@ -8,6 +8,7 @@ namespace {
 /// Digits this short are unrolled whole when that lets a tile reuse what it loads.
 constexpr int64_t kShortDigit = 16;
 constexpr int kMaxSplits = 24;
+constexpr int64_t kLineBytes = 64, kTransposedRun = 8;
 
 class Planner {
 public:
@@ -31,7 +32,10 @@ public:
       unrollTerms(*terms);
     else
       unrollDigits();
-    return build();
+    Tiling tiling = build();
+    if (const Access *load = heaviestLoad(); load && transposes(*load))
+      walkInPatches(tiling.whole, *load);
+    return tiling;
   }
 
 private:
@@ -155,9 +159,7 @@ private:
 
   /// Unrolls the digits that step through `load` most finely until it spans a wide read.
   void growLoad(const Access &load) {
-    auto strideOf = [&](const Planned &digit) {
-      return std::abs(load.offset.coefficientOf(digit.id)) * load.bytes;
-    };
+    auto strideOf = [&](const Planned &digit) { return Planner::strideOf(load, digit); };
     auto order = llvm::filter_to_vector(llvm::make_pointer_range(digits),
                                         [&](Planned *digit) { return strideOf(*digit) != 0; });
     std::ranges::sort(order, {},
@@ -183,12 +185,26 @@ private:
     return found == accesses.loads.end() ? nullptr : found;
   }
 
+  static int64_t strideOf(const Access &load, const Planned &digit) {
+    return std::abs(load.offset.coefficientOf(digit.id)) * load.bytes;
+  }
+
+  /// Whether neighbouring outputs read different lines, and other outputs read their neighbours.
+  bool transposes(const Access &load) const {
+    return isa<MapOp>(region.getParentOp()) && !digits.empty() &&
+           strideOf(load, digits.back()) >= kLineBytes &&
+           llvm::any_of(digits, [&](auto &digit) { return strideOf(load, digit) == load.bytes; });
+  }
+
   void unrollDigits() {
     int64_t elements = machine.minLanes;
     for (const Access &store : accesses.stores)
       elements = std::max<int64_t>(elements, machine.tileStoreBytes / store.bytes);
-    growInnermost(elements);
     const Access *load = heaviestLoad();
+    // A short run leaves the tile room for wide reads as well as wide writes.
+    if (load && transposes(*load))
+      elements = std::min<int64_t>(elements, kTransposedRun);
+    growInnermost(elements);
     if (!load)
       return;
     unrollRereadingDigits(*load, machine.maxTileReach);
@@ -232,6 +248,23 @@ private:
   unsigned chooseLanes(int64_t contiguous) const {
     int64_t lanes = std::gcd<int64_t>(contiguous, machine.maxLanes);
     return contiguous <= machine.maxLanes && lanes < 8 ? contiguous : lanes;
+  }
+
+  /// In a transpose, tiles that follow each other would read far apart, and use a sliver of each
+  /// line. So a few steps along the load's own rows come innermost.
+  void walkInPatches(TileSpace &space, const Access &load) const {
+    auto isFinest = [&](const Planned &digit) { return strideOf(load, digit) == load.bytes; };
+    auto finest = llvm::find_if(digits, isFinest) - digits.begin();
+    Digit whole = space.digits[finest];
+    int64_t steps = std::gcd(whole.count.knownDivisor(),
+                             std::max<int64_t>((getenv("X_LINE") ? atoi(getenv("X_LINE")) : kLineBytes) / (load.bytes * whole.unroll), 1));
+    if (steps == 1)
+      return;
+    space.digits[finest].count = 1;
+    IndexExpr step = whole.weight * whole.unroll;
+    space.digits.insert(space.digits.begin() + finest,
+                        {whole.dim, step * steps, whole.count.floorDiv(steps)});
+    space.digits.push_back({whole.dim, step, steps});
   }
 
   Tiling build() const {

@@ -11,7 +11,7 @@ struct ReadyProgram {
   std::vector<runtime::Runner *> runners;
 };
 
-auto &programs = runtime::lasting<runtime::RecentMap<ReadyProgram, 4096>>();
+auto &programs = runtime::lasting<runtime::RecentMap<ReadyProgram, 512>>();
 
 ReadyProgram prepare(Program program) {
   std::vector<runtime::Runner *> runners;

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fly_torch import _C, _formats
+from fly_torch._frontend import planner
 from support.products import assert_within_bound
 from support.targets import assert_same_bits, random_bits
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -124,3 +125,18 @@ def test_the_last_tokens_of_prompts_of_any_length_share_a_kernel():
     assert kernels_after(range(256, 4096, 128)) == before + 1
     # These rows are not aligned, which that kernel must not be given.
     assert kernels_after([260]) == before + 2
+
+
+def test_other_rows_of_a_layer_are_not_traced_again(monkeypatch):
+    parts, traces, record = cache(53), [], planner._record
+    monkeypatch.setattr(planner, "_record", lambda *args: traces.append(args[0]) or record(*args))
+    # The first has as many rows as the weight.
+    for leading in [(53,), (7,), (2, 1, 5), (1, 300)]:
+        x, ids = torch.randn(*leading, 128), torch.randint(53, leading)
+        assert_within_bound(linear(x, *parts), dense(x, *parts).double(), torch.bfloat16)
+        assert linear(x, *parts).is_contiguous()
+        rows = ops._embedding(ids, parts, "int4", torch.float32, None)
+        assert_same_bits(rows, decoded(*parts)[ids])
+    assert traces == ["linear", "_embedding"]
+    x = torch.randn(128, 9).t()
+    assert_within_bound(linear(x, *parts), dense(x, *parts).double(), torch.bfloat16)

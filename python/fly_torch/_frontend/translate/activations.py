@@ -7,23 +7,26 @@ from torch.fx import Graph, Node
 
 from fly_torch._frontend.translate.expr import apply, dtype_of
 
-aten = torch.ops.aten
-
 # A form is the activation's input, any number, or an op's name and the forms of its arguments.
 _X, _NUMBER = "x", "number"
 _HALF = ("mul", _X, _NUMBER)
 _CUBIC = ("add", _X, ("mul", ("mul", ("mul", _X, _X), _X), _NUMBER))
-_FORMS: dict[Any, list[tuple[str, Any]]] = {
-    aten.silu.default: [
+_FORMS: dict[str, list[tuple[str, Any]]] = {
+    "aten.silu.default": [
         ("silu", ("div", _X, ("add", ("exp", ("neg", _X)), _NUMBER))),
         ("silu", ("mul", _X, ("sigmoid", _X))),
     ],
-    aten.gelu.default: [
+    "aten.gelu.default": [
         ("gelu", ("mul", _HALF, ("add", ("erf", ("mul", _X, _NUMBER)), _NUMBER))),
         ("gelu_tanh", ("mul", _HALF, ("add", ("tanh", ("mul", _CUBIC, _NUMBER)), _NUMBER))),
     ],
 }
 _CAST = "convert_element_type"
+
+
+def _source_of(node: Node) -> str:
+    """The op that the user called. By name, as torch 2.11 gives each node a copy of it."""
+    return str(node.meta.get("original_aten"))
 
 
 def _with_casts(form: Any) -> Any:
@@ -50,7 +53,7 @@ def _match(last: Node, form: Any) -> tuple[Node, set[Node]] | None:
             return True
         steps.add(value)
         return (
-            value.meta.get("original_aten") is last.meta["original_aten"]
+            _source_of(value) == _source_of(last)
             and isinstance(value.target, torch._ops.OpOverload)
             and value.target.overloadpacket.__name__ == part[0]
             and all(map(fits, value.args, part[1:]))
@@ -68,7 +71,7 @@ def find_activations(graph: Graph) -> tuple[dict[Node, Any], set[Node]]:
     found: dict[Node, Any] = {}
     steps: set[Node] = set()
     for node in reversed(graph.nodes):
-        for function, form in _FORMS.get(node.meta.get("original_aten"), ()):
+        for function, form in _FORMS.get(_source_of(node), ()):
             if node not in steps and (
                 match := _match(node, form) or _match(node, _with_casts(form))
             ):
