@@ -24,6 +24,8 @@ from torch.autograd import DeviceType
 VARIANTS = {"cuda": ["bf16", "int4", "mxfp4", "q4_k_m"], "cpu": ["bf16", "int4", "mxfp4"]}
 # Of the prompt, and new.
 TOKENS = {"cuda": (512, 256), "cpu": (64, 32)}
+# Plain `generate` is bound by Python, which a few tokens show as well.
+PLAIN_TOKENS = 32
 ROUNDS = 3
 # With what each adds to a column's name.
 BATCHES = {"cuda": {1: "", 16: " 16"}, "cpu": {1: ""}}
@@ -52,9 +54,9 @@ def _generate(model: Any, batch: int, count: int, after_token: Callable[[int], A
     model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watcher], **options)
 
 
-def _tokens_a_second(model: Any, batch: int) -> float:
+def _tokens_a_second(model: Any, batch: int, count: int | None = None) -> float:
     """From the first new token to the last, so with the recording of graphs."""
-    count, times = TOKENS[model.device.type][1], []
+    count, times = count or TOKENS[model.device.type][1], []
 
     def note(position: int) -> None:
         if position in (0, count - 1):
@@ -154,7 +156,8 @@ def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
     del model
     gc.collect()
     plain = model_for(device, variant, options.layers)
-    return {"plain": median(_tokens_a_second, plain, 1)} | speeds
+    speed = functools.partial(_tokens_a_second, count=PLAIN_TOKENS)
+    return {"plain": median(speed, plain, 1)} | speeds
 
 
 def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:

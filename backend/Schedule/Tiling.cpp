@@ -257,7 +257,7 @@ private:
     auto finest = llvm::find_if(digits, isFinest) - digits.begin();
     Digit whole = space.digits[finest];
     int64_t steps = std::gcd(whole.count.knownDivisor(),
-                             std::max<int64_t>((getenv("X_LINE") ? atoi(getenv("X_LINE")) : kLineBytes) / (load.bytes * whole.unroll), 1));
+                             std::max<int64_t>(kLineBytes / (load.bytes * whole.unroll), 1));
     if (steps == 1)
       return;
     space.digits[finest].count = 1;

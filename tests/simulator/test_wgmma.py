@@ -9,16 +9,7 @@ import torch.nn.functional as F
 from fly_torch._tools.workloads import WORKLOADS
 from support.kernels import add_kernel
 from support.products import assert_within_bound
-from support.simulator import SimulatedFaultError, simulate
-
-
-def without(word):
-    def edit(ir):
-        edited, removed = re.subn(rf"(?m)^ .*call void @llvm\.nvvm\.{word}.*\n", "", ir)
-        assert removed
-        return edited
-
-    return edit
+from support.simulator import SimulatedFaultError, simulate, without_calls
 
 
 @pytest.fixture(scope="module", params=[torch.bfloat16, torch.float16], ids=str)
@@ -57,7 +48,7 @@ def test_a_product_of_many_columns_runs_on_wgmma(run_product):
 )
 def test_a_product_needs_each_step(step, fault, run_product):
     with pytest.raises(SimulatedFaultError, match=fault):
-        run_product(without(step))
+        run_product(without_calls(f"nvvm.{step}"))
 
 
 SUMS = "{float, float, float, float}"

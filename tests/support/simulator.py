@@ -1,6 +1,7 @@
 """Runs a GPU kernel on the host through tests/simulator."""
 
 import ctypes
+import re
 import functools
 
 from fly_torch import _C
@@ -54,3 +55,14 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
     )
     if fault := _library().flySimulate(ctypes.byref(launch)):
         raise SimulatedFaultError(fault.decode())
+
+
+def without_calls(intrinsic):
+    """An edit for `simulate`."""
+
+    def edit(ir):
+        edited, removed = re.subn(rf"(?m)^ .*call void @llvm\.{intrinsic}.*\n", "", ir)
+        assert removed
+        return edited
+
+    return edit

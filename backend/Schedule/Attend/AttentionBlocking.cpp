@@ -3,11 +3,6 @@
 namespace fly {
 namespace {
 
-int64_t knob(const char *name, int64_t otherwise) { // KNOB
-  const char *text = getenv(name);
-  return text ? atoll(text) : otherwise;
-}
-
 /// A lane reads its terms in whole pieces.
 constexpr int64_t kPieceTerms = 8;
 constexpr int64_t kMostRegisters = 232, kOtherRegisters = 32;
@@ -39,13 +34,12 @@ std::optional<AttentionBlocking> AttentionBlocking::choose(const Machine &machin
     return std::nullopt;
   const MatrixUnit &unit = (*found)->unit;
   AttentionBlocking blocking = {*found, 1, std::max<int64_t>(unit.terms() / unit.lines, 1), 1};
-  blocking.keyTiles *= knob("X_ATILES", 1);
 
   auto blocks = [&] { return shape.groups * shape.parts * blocking.slices; };
   auto isTooLarge = [&] { return registersOf(blocking, shape) > kMostRegisters; };
   while (shape.columns % (4 * blocking.slices * unit.lines) == 0 &&
          (isTooLarge() || (2 * blocks() <= machine.processors &&
-                           blocking.slices < knob("X_ASLICES", kMostSlices))))
+                           blocking.slices < kMostSlices)))
     blocking.slices *= 2;
   if (isTooLarge())
     return std::nullopt;
@@ -56,7 +50,6 @@ std::optional<AttentionBlocking> AttentionBlocking::choose(const Machine &machin
   int64_t wanted = std::min({resident / int64_t(llvm::divideCeil(blocks(), machine.processors)),
                              kMostThreads / machine.waveSize, machine.sharedBytes / bytesForWave});
   blocking.waves = std::max<int64_t>(wanted / machine.simds * machine.simds, 2);
-  blocking.waves = knob("X_AWAVES", blocking.waves);
   return blocking;
 }
 

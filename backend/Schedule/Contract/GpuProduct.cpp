@@ -8,11 +8,6 @@
 namespace fly {
 namespace {
 
-int64_t knob(const char *name, int64_t otherwise) { // KNOB
-  const char *text = getenv(name);
-  return text ? atoll(text) : otherwise;
-}
-
 /// By the size of their tiles.
 using Plans = std::map<int64_t, TermPlan>;
 
@@ -113,12 +108,6 @@ bool scheduleGpuProduct(Product &product) {
     return false;
 
   Blocking blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
-  if (int64_t code = knob("X_BLOCK", 0)) {
-    blocking.terms = code % 100;
-    blocking.termWaves = code / 100 % 100;
-    blocking.rowWaves = code / 10000 % 100;
-    blocking.rowTiles = code / 1000000;
-  }
   logBlocking(machine, shape, blocking);
   TermPlan plan = plans.at(blocking.terms);
   plan.order = cheapestOrder(product, plan);

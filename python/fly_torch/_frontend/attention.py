@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, Proxy, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 
 from fly_torch import _C
@@ -49,9 +49,10 @@ def _shape(node: Any) -> tuple[Any, ...]:
 
 
 def _has_shape(node: Any, *sizes: Any) -> bool:
+    """It may add guards: the lengths of keys and values are often two symbols."""
     own = _shape(node)
     return len(own) == len(sizes) and all(
-        statically_known_true(a == b) for a, b in zip(own, sizes, strict=True)
+        guard_or_false(a == b) for a, b in zip(own, sizes, strict=True)
     )
 
 

@@ -346,3 +346,70 @@ graph.func @f {
   %0 = call [0] #graph.layout<device = "cpu"> @f() : () -> !t
   yield %0 : !t
 }
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+!v = !graph.tensor<float16[1, 2, 71, 32]>
+!r = !graph.tensor<float16[1, 2, 4, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k, %v: !v):
+  // expected-error @+1 {{needs [b, h, m, k], [b, h, n, k] and [b, h, n, d]}}
+  %0 = attention %q, %k, %v scale 1.0 : (!q, !k, !v) -> !r
+  yield %0 : !r
+}
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<bfloat16[1, 2, 70, 32]>
+!v = !graph.tensor<float16[1, 2, 70, 32]>
+!r = !graph.tensor<float16[1, 2, 4, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k, %v: !v):
+  // expected-error @+1 {{needs operands of one 16-bit float}}
+  %0 = attention %q, %k, %v scale 1.0 : (!q, !k, !v) -> !r
+  yield %0 : !r
+}
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+!v = !graph.tensor<float16[1, 2, 70, 32]>
+!m = !graph.tensor<float16[1, 2, 1, 70]>
+!r = !graph.tensor<float16[1, 2, 4, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k, %v: !v, %m: !m):
+  // expected-error @+1 {{needs a mask of [b, h, m, n]}}
+  %0 = attention %q, %k, %v mask %m scale 1.0 : (!q, !k, !v, !m) -> !r
+  yield %0 : !r
+}
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+!v = !graph.tensor<float16[1, 2, 70, 32]>
+!r = !graph.tensor<float16[1, 2, 4, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k, %v: !v):
+  // expected-error @+1 {{must give three float32 figures for each part}}
+  %0 = attention %q, %k, %v scale 1.0 {parts = 4} : (!q, !k, !v) -> !r
+  yield %0 : !r
+}
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+!v = !graph.tensor<float16[1, 2, 70, 32]>
+!r = !graph.tensor<float16[1, 2, 4, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k, %v: !v):
+  // expected-error @+1 {{must be its kernel's only result}}
+  %0 = attention %q, %k, %v scale 1.0 : (!q, !k, !v) -> !r
+  %1 = elementwise add %0, %q : (!r, !q) -> !r
+  yield %1 : !r
+}

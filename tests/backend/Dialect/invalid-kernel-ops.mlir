@@ -232,3 +232,49 @@ fly.kernel @k(%n: index) {
   // expected-error @below {{must give one table entry for each code}}
   %0 = fly.lookup %table[%n] : vector<4xi8>, index -> i16
 }
+
+// -----
+
+fly.kernel @k(%out: !fly.memref<bf16, (1):(1), align 2>, %n: index) {
+  %one = arith.constant 1.0 : f32
+  // expected-error @below {{cannot attend in 'f32'}}
+  fly.attend [%n, %n, %n, %n, %n] in %n for 1 of f32 query {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f32
+  } key {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f32
+  } score {
+  ^bb0(%g: index, %i: index, %t: index, %dot: f32):
+    fly.yield %dot : f32
+  } value {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f32
+  } epilogue {
+  ^bb0(%g: index, %i: index, %t: index, %part: index, %sum: f32, %total: f32, %top: f32):
+    fly.yield
+  }
+}
+
+// -----
+
+fly.kernel @k(%out: !fly.memref<bf16, (1):(1), align 2>, %n: index) {
+  %one = arith.constant 1.0 : f16
+  // expected-error @below {{must yield one value from each region but its epilogue}}
+  fly.attend [%n, %n, %n, %n, %n] in %n for 1 of f16 query {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f16
+  } key {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f16
+  } score {
+  ^bb0(%g: index, %i: index, %t: index, %dot: f32):
+    fly.yield %dot, %dot : f32, f32
+  } value {
+  ^bb0(%g: index, %i: index, %t: index):
+    fly.yield %one : f16
+  } epilogue {
+  ^bb0(%g: index, %i: index, %t: index, %part: index, %sum: f32, %total: f32, %top: f32):
+    fly.yield
+  }
+}

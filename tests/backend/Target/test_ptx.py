@@ -1,7 +1,11 @@
 import re
 
 import fly_torch
+import pytest
 import torch
+import torch.nn.functional as F
+from fly_torch._tools.workloads import WORKLOADS
+from support.simulator import SimulatedFaultError, simulate, without_calls
 
 
 def test_sixteen_bit_negations_are_done_in_32_bits():
@@ -13,3 +17,27 @@ def test_sixteen_bit_negations_are_done_in_32_bits():
     )
     ptx = "".join(kernel.asm for kernel in report.kernels)
     assert set(re.findall(r"\b(?:neg|abs)\.s\d+", ptx)) == {"neg.s32", "abs.s32"}
+
+
+def product_for(target):
+    make, decode = WORKLOADS["int4"]
+    args = torch.ones(1, 256).bfloat16(), *make(64, 256, "cpu")
+    linear = lambda x, *parts: F.linear(x, decode(*parts).bfloat16())  # noqa: E731
+    (kernel,) = fly_torch.explain(linear, *args, target=target).kernels
+    return kernel, args
+
+
+def test_a_kernel_that_starts_early_waits_before_it_reads():
+    kernel, args = product_for("sm_90")
+    steps = re.findall(r"griddepcontrol\.\w+|ld\.global|mma", kernel.asm)
+    assert steps[0] == "griddepcontrol.wait"
+    assert "mma" not in steps[steps.index("griddepcontrol.launch_dependents") :]
+    # NVIDIA's assembler may move a read-only load above the wait.
+    assert ".nc" not in kernel.asm
+    out, edit = torch.zeros(1, 64).bfloat16(), without_calls("nvvm.griddepcontrol.wait")
+    with pytest.raises(SimulatedFaultError, match="touches a tensor before"):
+        simulate(kernel.mlir, "sm_90", list(args), [out], [], edit)
+
+
+def test_no_kernel_starts_early_before_sm_90():
+    assert "griddepcontrol" not in product_for("sm_89")[0].asm

@@ -5,7 +5,6 @@ import gc
 import io
 import warnings
 import weakref
-from collections import Counter
 
 import fly_torch
 import peft
@@ -158,25 +157,56 @@ def test_no_new_length_compiles_a_kernel(device, count_compiled, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "ours"), [("llama", 4), ("qwen3", 5), ("gemma3_text", 7)])
 def test_a_layer_is_at_most_eight_launches(kind, ours):
-    model, steps, launches = tiny(kind).bfloat16(), [], Counter()
+    """`ours` leaves out attention, which on a CPU is torch's."""
+    model, steps = tiny(kind).bfloat16(), []
 
     def run_block(block, args, kwargs, _):
         steps.append(lambda: type(block).forward(block, *args, **kwargs))
         return steps[-1]()
 
-    def run_kernel(call):
-        for target in ("cpu", "gfx942"):
-            launches[target] += len(_C.sources_of(call.description, target, call.example()).kernels)
-        return runner_for("gfx942")(call)
+    @torch.no_grad()
+    def launches_on(target):
+        kernels = []
+
+        def run_kernel(call):
+            kernels.extend(_C.sources_of(call.description, target, call.example()).kernels)
+            return runner_for(target)(call)
+
+        result, fallbacks = trace(steps[0], (), run_kernel, chip=target)
+        expected = steps[0]().float()
+        assert (result - expected).norm() < 0.03 * expected.norm()
+        return len(kernels), ["attention" in each.op for each in fallbacks]
 
     fly_torch.compile_(model)._fly_generation.compiler.run = run_block
     generate(model, prompt(1), max_new_tokens=2)
-    with torch.no_grad():
-        result, fallbacks = trace(steps[0], (), run_kernel)
-        expected = steps[0]().float()
-    assert (result - expected).norm() < 0.03 * expected.norm()
-    assert launches == {"cpu": ours, "gfx942": ours}
-    assert ["attention" in each.op for each in fallbacks] == [True], fallbacks
+    assert launches_on("cpu") == (ours, [True])
+    assert launches_on("gfx942") == (ours + 1, [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_end_is_looked_for_late_unless_the_cache_outlives_the_call(device, monkeypatch):
+    library = transformers.generation.utils
+    if not hasattr(library, "DeferredStopCheck"):
+        pytest.skip("this transformers always waits for the device")
+    (fast, plain), inputs, asked = pair("llama", device), prompt(3, 1, device), []
+    tokens = generate(plain, inputs).sequences[:, :7]
+    options = {"max_new_tokens": 9, "eos_token_id": int(tokens[0, -1])}
+    expected = plain.generate(**inputs, **options)
+    assert expected.shape[1] <= 7
+
+    def is_supported(*args, original=library.DeferredStopCheck.is_supported, **kwargs):
+        asked.append(kwargs["is_compiled"])
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(library.DeferredStopCheck, "is_supported", is_supported)
+    assert torch.equal(fast.generate(**inputs, **options), expected)
+    kept = generate(fast, inputs, **options)
+    assert torch.equal(kept.sequences, expected)
+    name = next(k for k, v in kept.items() if isinstance(v, transformers.Cache))
+    cache = transformers.DynamicCache()
+    assert torch.equal(fast.generate(**inputs, **options, **{name: cache}), expected)
+    assert cache.get_seq_length() == expected.shape[1] - 1
+    assert asked == [True, False, False]
 
 
 @pytest.mark.long
