@@ -25,17 +25,22 @@ Value asIntegerRamp(Builder &b, Table table, Value codes) {
 }
 
 /// Evenly spaced floats. Under the exponent of 2^23 a code is its own value, with no conversion.
+/// Signed codes count up once their top bit is flipped.
 Value asMagicExponent(Builder &b, Table table, Value codes) {
   constexpr float kMagic = 0x1p23F;
-  float step = asFloat(table[1]) - asFloat(table[0]), zero = kMagic - asFloat(table[0]) / step;
-  if (!reproduces(table, [&](uint32_t code) {
-        return asBits((asFloat(asBits(kMagic) | code) - zero) * step);
-      }))
-    return {};
-  Type f32 = b.getF32Type();
-  Value centred =
-      b.binary<arith::SubFOp>(b.bitcast(b.bitOr(codes, asBits(kMagic)), f32), b.real(f32, zero));
-  return b.asBits(b.binary<arith::MulFOp>(centred, b.real(f32, step)));
+  for (uint32_t flip : {0U, static_cast<uint32_t>(table.size() / 2)}) {
+    float step = asFloat(table[flip ^ 1]) - asFloat(table[flip]);
+    float zero = kMagic - asFloat(table[flip]) / step;
+    if (!reproduces(table, [&](uint32_t code) {
+          return asBits((asFloat((asBits(kMagic) | flip) ^ code) - zero) * step);
+        }))
+      continue;
+    Type f32 = b.getF32Type();
+    Value raised = flip ? b.bitXor(codes, asBits(kMagic) | flip) : b.bitOr(codes, asBits(kMagic));
+    Value centred = b.binary<arith::SubFOp>(b.bitcast(raised, f32), b.real(f32, zero));
+    return b.asBits(b.binary<arith::MulFOp>(centred, b.real(f32, step)));
+  }
+  return {};
 }
 
 /// A small sign-and-magnitude float. Its bits move to the bottom of a float32's exponent, where

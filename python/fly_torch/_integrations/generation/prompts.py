@@ -10,7 +10,8 @@ from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.packed import layout_of
 
 # A product has a kernel for each power of two, up to the largest that is fused, and one beyond.
-_ROWS = [1, *((1 << power) + 1 for power in range(9))]
+# `tune` times these very sizes.
+_ROWS = [1 << power for power in range(10)]
 
 
 def compile_for_prompts(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
