@@ -77,8 +77,9 @@ const LaneInfo &LaneAnalysis::of(Value value) {
 
 LaneInfo LaneAnalysis::analyze(Value value) {
   if (auto argument = dyn_cast<BlockArgument>(value)) {
+    // Each lane has its own accumulators.
     if (!value.getType().isIndex())
-      return {.uniform = true};
+      return {.uniform = lanes == 1 || !isa<ContractOp>(argument.getOwner()->getParentOp())};
     auto kernel = cast<KernelOp>(argument.getOwner()->getParentOp());
     SmallVector<Value> symbols = kernel.getSizeSymbols();
     return {.index = LaneIndex::of(IndexExpr::variable(llvm::find(symbols, value) - symbols.begin(),

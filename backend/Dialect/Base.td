@@ -63,6 +63,13 @@ def Fly_Fault : I32EnumAttr<"Fault", "why a kernel stopped", [
   let cppNamespace = "::fly";
 }
 
+def Fly_Phase : I32EnumAttr<"Phase", "which of a product's launches a kernel is", [
+    I32EnumAttrCase<"Stage", 0, "stage">,
+    I32EnumAttrCase<"Multiply", 1, "multiply">,
+    I32EnumAttrCase<"Finish", 2, "finish">]> {
+  let cppNamespace = "::fly";
+}
+
 class Fly_Op<string mnemonic, list<Trait> traits = []> : Op<Fly_Dialect, mnemonic, traits>;
 
 #endif // FLY_BASE

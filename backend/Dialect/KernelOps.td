@@ -68,13 +68,21 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
 
     `typical_m` is the `m` that the schedule should suit, and `variant` picks a schedule other than
     the default. Neither limits the sizes that the kernel is right for.
+
+    With a `phase`, it is one of several launches that do all this between them. They share the
+    `workspace`: the activations, staged in panels of `panel` columns, and with several `splits` of
+    `k` the sums of each.
   }];
   let arguments = (ins Index:$batches, Index:$m, Index:$n, Index:$k, TypeAttr:$lhs_type,
                        TypeAttr:$rhs_type, ConfinedAttr<I32Attr, [IntPositive]>:$typical_m,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant);
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant,
+                       Variadic<Fly_MemRef>:$workspace, OptionalAttr<Fly_Phase>:$phase,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$panel,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$splits);
   let regions = (region SizedRegion<1>:$lhs, SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    `[` $batches `,` $m `,` $n `,` $k `]` `for` $typical_m `lhs` $lhs_type $lhs `rhs` $rhs_type $rhs
+    `[` $batches `,` $m `,` $n `,` $k `]` `for` $typical_m
+    (`phase` $phase^ `in` $workspace `:` type($workspace))? `lhs` $lhs_type $lhs `rhs` $rhs_type $rhs
     `epilogue` $epilogue attr-dict
   }];
   let hasRegionVerifier = 1;

@@ -48,6 +48,11 @@ LogicalResult verifyWords(Operation *op, StringRef operand, Value words, unsigne
   return success();
 }
 
+LogicalResult verifySignal(auto op) {
+  return op.getShared().getType().getShared() ? success()
+                                              : op.emitOpError("needs its signal in shared memory");
+}
+
 /// What fly.matrix_step and fly.matrix_start have in common.
 LogicalResult verifyMultiply(auto op, bool inBackground) {
   const MatrixInstruction *row = findMatrixInstruction(op.getInstruction());
@@ -123,6 +128,19 @@ LogicalResult SharedOp::verify() {
   if (!kernel.getThreads() && kernel.walk(isAnother).wasInterrupted())
     return emitOpError("must be the only one in a CPU's kernel");
   return success();
+}
+
+LogicalResult SignalInitOp::verify() { return verifySignal(*this); }
+
+LogicalResult SignalArriveOp::verify() { return verifySignal(*this); }
+
+LogicalResult SignalWaitOp::verify() { return verifySignal(*this); }
+
+LogicalResult BulkCopyOp::verify() {
+  if (getSource().getType().getShared() || getBytes() % kSharedAlignment != 0)
+    return emitOpError() << "copies a multiple of " << kSharedAlignment
+                         << " bytes from device memory";
+  return verifySignal(*this);
 }
 
 LogicalResult ShuffleXorOp::verify() {

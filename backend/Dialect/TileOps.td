@@ -186,6 +186,65 @@ def Fly_BarrierOp : Fly_GpuOp<"barrier"> {
   let assemblyFormat = "attr-dict";
 }
 
+class Fly_SignalOp<string mnemonic> : Fly_GpuOp<mnemonic> {
+  code signalFormat = "$shared `[` $signal `]`";
+  code typesFormat = "attr-dict `:` qualified(type($shared)) `,` type($signal)";
+  let hasVerifier = 1;
+}
+
+def Fly_SignalInitOp : Fly_SignalOp<"signal_init"> {
+  let summary = "makes eight bytes of shared memory a signal, which ends a lap after some arrivals";
+  let description = [{
+    `signal` is their offset, a multiple of eight. One thread runs this and then a fly.matrix_fence.
+    The others may use the signal after a fly.barrier.
+  }];
+  let arguments = (ins Fly_Pointer:$shared, Fly_Offset:$signal,
+                       ConfinedAttr<I32Attr, [IntPositive]>:$arrivals);
+  let assemblyFormat = signalFormat # " `for` $arrivals " # typesFormat;
+}
+
+def Fly_SignalArriveOp : Fly_SignalOp<"signal_arrive"> {
+  let summary = "counts one arrival, and goes on";
+  let description = [{
+    What this thread has done so far comes before the end of the lap.
+  }];
+  let arguments = (ins Fly_Pointer:$shared, Fly_Offset:$signal);
+  let assemblyFormat = signalFormat # " " # typesFormat;
+}
+
+def Fly_SignalWaitOp : Fly_SignalOp<"signal_wait"> {
+  let summary = "waits until a lap has ended";
+  let description = [{
+    `lap` is its number modulo 2, so it must be the current lap or the one before.
+  }];
+  let arguments = (ins Fly_Pointer:$shared, Fly_Offset:$signal, I32:$lap);
+  let assemblyFormat = signalFormat # " `lap` $lap " # typesFormat;
+}
+
+def Fly_BulkCopyOp : Fly_SignalOp<"bulk_copy"> {
+  let summary = "starts copying device memory to shared memory, and arrives at a signal when done";
+  let description = [{
+    One thread starts it. `from` and `to` are elements at multiples of 16 bytes, and `bytes` is such a
+    multiple. Until a thread has waited for that lap, it must leave the bytes at `to` alone.
+  }];
+  let arguments = (ins Fly_Pointer:$source, Fly_Offset:$from, Fly_Pointer:$shared, Fly_Offset:$to,
+                       Fly_Offset:$signal, ConfinedAttr<I32Attr, [IntPositive]>:$bytes);
+  let assemblyFormat = [{
+    $bytes `from` $source `[` $from `]` `to` $shared `[` $to `]` `signal` $signal attr-dict
+    `:` qualified(type($source)) `,` type($from) `,` qualified(type($shared)) `,` type($to) `,`
+    type($signal)
+  }];
+}
+
+def Fly_PauseOp : Fly_GpuOp<"pause"> {
+  let summary = "does nothing for about so many cycles";
+  let description = [{
+    It changes no value, and orders nothing.
+  }];
+  let arguments = (ins I32:$cycles);
+  let assemblyFormat = "$cycles attr-dict";
+}
+
 def Fly_ShuffleXorOp : Fly_GpuOp<"shuffle_xor"> {
   let summary = "the value of the thread whose id differs by `mask`; the whole wave takes part";
   let description = [{

@@ -1,7 +1,11 @@
 #include "Driver/RegionPlan.h"
 
+#include "Driver/Description.h"
 #include "Driver/Targets.h"
+#include "Driver/Threads.h"
 #include "Driver/Views.h"
+#include "Import/Importer.h"
+#include "Schedule/Blocking.h"
 
 namespace fly {
 namespace {
@@ -54,9 +58,9 @@ SizeFormula storedElements(const KernelInterface &kernel) {
 
 class Planner {
 public:
-  Planner(const KernelInterface &region, runtime::Integers sizes,
+  Planner(const KernelInterface &region, const Phases &phases, runtime::Integers sizes,
           std::vector<KernelRequest> &kernels)
-      : sizes(sizes), kernels(kernels) {
+      : phases(phases), sizes(sizes), kernels(kernels) {
     int64_t symbol = region.symbolCount;
     for (const KernelInterface::Input &input : region.inputs) {
       View &view = views.emplace_back(View{std::ssize(views)});
@@ -103,6 +107,9 @@ public:
     }
     for (int64_t output : outputs)
       arguments.push_back({Argument::Kind::Address, output});
+    bool hasPhases = phases && region.product;
+    for (int64_t buffer : hasPhases ? addWorkspace(*region.product) : SmallVector<int64_t>())
+      arguments.push_back({Argument::Kind::Address, buffer});
     Formulas passed = guardSizes(region, specialization);
     for (auto [position, buffer] : llvm::enumerate(inputs))
       llvm::append_range(passed, guardLayout(specialization, position, buffer));
@@ -111,8 +118,10 @@ public:
     for (int64_t integer = 0; integer < region.integerCount; ++integer)
       arguments.push_back({Argument::Kind::Integer, integer});
     llvm::append_range(arguments, scalars);
-    plan.steps.emplace_back(runtime::Launch{std::ssize(kernels), arguments});
-    kernels.push_back({&source, specialization});
+    for (Phase phase : hasPhases ? phases.launches() : SmallVector<Phase>{Phase::Multiply}) {
+      plan.steps.emplace_back(runtime::Launch{std::ssize(kernels), arguments});
+      kernels.push_back({&source, specialization, hasPhases ? phases : Phases(), phase});
+    }
     return outputs;
   }
 
@@ -121,6 +130,21 @@ public:
   std::vector<View> views;
 
 private:
+  SmallVector<int64_t> addWorkspace(const KernelInterface::Product &product) {
+    SmallVector<int64_t> buffers;
+    auto addFlat = [&](StringRef dtype, const SizeFormula &count) {
+      buffers.push_back(add({&runtime::ScalarType::named(dtype), {count}, {constant(1)}}));
+    };
+    for (auto [panel, depth, sums] : phases.sections) {
+      SizeFormula panels = SizeFormula::combine(SizeFormula::Kind::FloorDivide,
+                                                product.batch + constant(panel - 1), constant(panel));
+      addFlat(product.operands->name, panels * constant(panel * depth));
+      if (phases.splits > 1)
+        addFlat("float32", product.batch * constant(sums));
+    }
+    return buffers;
+  }
+
   void requireEqual(const SizeFormula &left, const SizeFormula &right) {
     require({left - right, 0, 0});
   }
@@ -177,6 +201,7 @@ private:
     return passed;
   }
 
+  const Phases &phases;
   runtime::Integers sizes;
   std::vector<KernelRequest> &kernels;
   /// By buffer.
@@ -200,12 +225,45 @@ void planSteps(Planner &planner, const Division &division, ArrayRef<Specializati
   planner.plan.outputs.assign(division.cut.outputs.begin(), division.cut.outputs.end());
 }
 
-Division *chooseDivision(KnownRegion &known, const Specialization &whole, const Machine &machine) {
-  if (prefersUnfused(*known.whole.interface.product, whole, machine))
-    return &*known.unfused;
-  if (known.afterActivations && prefersStoredActivations(whole, machine))
-    return &*known.afterActivations;
-  return nullptr;
+/// Larger batches share its kernels.
+constexpr int64_t kLargestPhasedBatch = 2048;
+
+/// With them, `specialization` may get a smaller batch.
+Phases phasesOf(Fused &fused, Specialization &specialization, StringRef chip,
+                const Machine &machine) {
+  const KernelInterface::Product &product = *fused.interface.product;
+  if (!machine.copiesInBulk || specialization.batch < kLeastPanel || specialization.general ||
+      !product.operands->isHalf())
+    return {};
+  Specialization capped = specialization;
+  capped.batch = std::min(capped.batch, kLargestPhasedBatch);
+  Phases phases = fused.phases.get({chip.str(), capped}, [&] {
+    Phases chosen;
+    onCompilerThread([&] {
+      Compilation compilation;
+      chosen = choosePhases(kernelOf(*importRequest(compilation, {&fused, capped})), machine,
+                            prefersUnfused(product, capped, machine));
+    });
+    return chosen;
+  });
+  // A workspace must not be what makes a kernel's indices wide.
+  if (llvm::any_of(phases.sections, [&](const Phases::Section &each) {
+        int64_t size = std::max(each.stagedDepth, phases.splits > 1 ? each.sums : 0);
+        return specialization.batch >= std::min(kLargestBatch, kNarrowLimit / size);
+      }))
+    return {};
+  if (phases)
+    specialization = capped;
+  return phases;
+}
+
+Division *chooseForProduct(KnownRegion &known, Choice &choice, StringRef chip,
+                           const Machine &machine) {
+  bool isLarge = prefersUnfused(*known.whole.interface.product, *choice.whole, machine);
+  if (known.afterActivations && prefersStoredActivations(*choice.whole, machine))
+    return isLarge ? &*known.unfused : &*known.afterActivations;
+  choice.phases = phasesOf(known.whole, *choice.whole, chip, machine);
+  return isLarge && !choice.phases ? &*known.unfused : nullptr;
 }
 
 /// The fewest parts that fill most of the chip, or else the most. Null if the groups do.
@@ -293,7 +351,7 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
   if (!whole.product && !known.aroundScores)
     return choice;
   Machine machine = createTarget(chip)->machine;
-  Division *division = whole.product ? chooseDivision(known, *choice.whole, machine)
+  Division *division = whole.product ? chooseForProduct(known, choice, chip, machine)
                                      : chooseForAttention(known, choice, machine, call.sizes);
   // A CPU has registers for no more columns, so all larger batches share a kernel.
   constexpr int64_t kMostCpuColumns = 8;
@@ -301,6 +359,8 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
     choice.whole->batch = std::min(choice.batch, kMostCpuColumns);
   if (division)
     divide(choice, *division, call, specialize);
+  if (division && division->parts.back().interface.product)
+    choice.phases = phasesOf(division->parts.back(), choice.parts.back(), chip, machine);
   return choice;
 }
 
@@ -308,7 +368,7 @@ std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
                                       const runtime::Example &call, const Choice &choice) {
   if (!choice.isLong || known.whole.interface.attention->keys.isConstant())
     return std::nullopt;
-  Choice other = {.whole = choice.whole, .batch = choice.batch, .isLong = !*choice.isLong};
+  Choice other = {.whole = choice.whole, .batch = choice.batch, .isLong = !*choice.isLong, .parts = {}, .phases = {}};
   if (*other.isLong)
     divide(other, *partsForLongAttention(known, choice.batch, createTarget(chip)->machine), call,
            [&](Fused &fused, ArrayRef<TensorView> inputs) {
@@ -317,10 +377,20 @@ std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
   return other;
 }
 
+OwningOpRef<ModuleOp> importRequest(Compilation &compilation, const KernelRequest &request) {
+  OwningOpRef<ModuleOp> module = importKernel(
+      *parseDescription(compilation.context, request.source->description), request.specialization);
+  compilation.verify(*module, "import");
+  compilation.run(*module, buildKernelPipeline);
+  if (request.phases)
+    assignPhase(kernelOf(*module), request.phases, request.phase);
+  return module;
+}
+
 runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::Integers sizes,
                       std::vector<KernelRequest> &kernels) {
   const KernelInterface &region = known.whole.interface;
-  Planner planner(region, sizes, kernels);
+  Planner planner(region, choice.phases, sizes, kernels);
   if (!choice.whole) {
     planner.require({storedElements(region), 0, 0});
     planner.plan.outputs = planner.addOutputs(region);

@@ -2,8 +2,11 @@
 // share it.
 #pragma once
 
+#include "Driver/Compilation.h"
 #include "Driver/Cut.h"
 #include "Runtime/Regions.h"
+#include "Runtime/Threads.h"
+#include "Schedule/Contract/Phases.h"
 
 #include <deque>
 
@@ -18,6 +21,8 @@ struct Fused {
   const std::string description;
   const KernelInterface interface;
   Specializer specializer;
+  /// By chip.
+  runtime::OnceMap<std::pair<std::string, Specialization>, Phases> phases;
 };
 
 /// A cut, and the kernels among its steps.
@@ -50,6 +55,8 @@ struct Choice {
   /// Null if the kernel runs whole.
   const Division *division = nullptr;
   std::vector<Specialization> parts;
+  /// Of the kernel that has the products, be it the whole or a part.
+  Phases phases;
 
   bool leavesProducts(const KnownRegion &known) const {
     return known.unfused && division == &*known.unfused;
@@ -68,9 +75,14 @@ std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
 struct KernelRequest {
   const Fused *source;
   Specialization specialization;
+  Phases phases = {};
+  Phase phase = Phase::Multiply;
 
   bool operator==(const KernelRequest &) const = default;
 };
+
+/// The `fly.kernel`, which is the same for every chip.
+OwningOpRef<ModuleOp> importRequest(Compilation &compilation, const KernelRequest &request);
 
 /// Adds the kernels that it launches to `kernels`.
 runtime::Plan planFor(const KnownRegion &known, const Choice &choice, runtime::Integers sizes,

@@ -9,7 +9,6 @@
 #include "Driver/Targets.h"
 #include "Driver/Threads.h"
 #include "Driver/Views.h"
-#include "Import/Importer.h"
 #include "Support/Digest.h"
 #include "Support/Error.h"
 
@@ -28,17 +27,12 @@ std::string nameOf(const KernelInterface &region, StringRef text) {
   return (name + region.outputs.front().dtype->name + "_" + digest(text).substr(0, 8)).str();
 }
 
-/// The text of each `fly.kernel`, which is the same for every chip.
 std::vector<KernelText> importKernels(ArrayRef<KernelRequest> requests) {
   std::vector<KernelText> texts(requests.size());
   onCompilerThreads(requests.size(), [&](size_t position) {
-    const auto &[source, specialization] = requests[position];
     Compilation compilation;
-    OwningOpRef<ModuleOp> module =
-        importKernel(*parseDescription(compilation.context, source->description), specialization);
-    compilation.verify(*module, "import");
-    compilation.run(*module, buildKernelPipeline);
-    kernelOf(*module).setSymName(nameOf(source->interface, print(*module)));
+    OwningOpRef<ModuleOp> module = importRequest(compilation, requests[position]);
+    kernelOf(*module).setSymName(nameOf(requests[position].source->interface, print(*module)));
     texts[position] = {print(*module), printWithLocations(*module)};
   });
   return texts;
@@ -151,6 +145,9 @@ public:
     std::vector<KernelText> texts = importKernels(requests);
     std::vector<int64_t> symbols = runtime::symbolsOf(example.inputs, example.sizes);
     Sources sources = {.unfused = choice.leavesProducts(known)};
+    if (choice.phases && !choice.division)
+      for (const runtime::Buffer &buffer : ArrayRef(plan.buffers).drop_front(plan.outputs.size()))
+        sources.workspace.push_back(buffer.sizes.front().evaluate(symbols) * buffer.type->bytes);
     if (choice.division && !sources.unfused)
       for (const Cut::Step &step : choice.division->cut.steps)
         sources.parts.emplace_back(std::get<Cut::Part>(step).description,

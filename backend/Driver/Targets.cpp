@@ -17,6 +17,8 @@ void fitToDevice(Target &target, StringRef settings) {
     auto [name, digits] = setting.split('=');
     unsigned *field = name == "processors" ? &target.machine.processors
                       : name == "shared"   ? &target.machine.sharedBytes
+                      : name == "panel"    ? &target.machine.trialPanel
+                      : name == "splits"   ? &target.machine.trialSplits
                                            : nullptr;
     unsigned number = 0;
     if (!field || digits.getAsInteger(10, number) || number == 0 || number == *field)

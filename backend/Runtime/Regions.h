@@ -81,6 +81,8 @@ public:
     std::vector<Kernel> kernels;
     /// Whether they stand around the framework's own product.
     bool unfused = false;
+    /// If they are one region's phases: the bytes of each buffer that they take after its tensors.
+    std::vector<int64_t> workspace;
     /// If it runs as several regions and nothing else: each one's description and inputs. Those are
     /// numbered on from the call's, through the new tensors of each.
     std::vector<std::pair<std::string, std::vector<size_t>>> parts;

@@ -21,6 +21,18 @@ constexpr Fitted kTurnLatency = {"kTurnLatency", 270}, kBlockLatency = {"kBlockL
 constexpr Fitted kWaveShare = {"kWaveShare", 0.65}, kBlockShare = {"kBlockShare", 0.25},
                  kLastShare = {"kLastShare", 0.5};
 
+// With staged activations. A turn takes the longest of multiplying, decoding and the wait for its
+// weights, and a little more.
+constexpr Fitted kRingStep = {"kRingStep", 16.5}, kRingDecodeShare = {"kRingDecodeShare", 0.8},
+                 kRingTurnLatency = {"kRingTurnLatency", 850},
+                 kRingBlockLatency = {"kRingBlockLatency", 2500};
+/// For each KiB that a multiprocessor takes from the cache that all share.
+constexpr Fitted kRingBytes = {"kRingBytes", 28};
+/// For each 1,024 sums of a block.
+constexpr Fitted kRingOutputs = {"kRingOutputs", 100};
+/// The other phases: a launch, and each KiB of the workspace for one multiprocessor.
+constexpr Fitted kPhaseLatency = {"kPhaseLatency", 3200}, kPhaseBytes = {"kPhaseBytes", 45};
+
 // Registers of a thread, fitted to what NVIDIA's assembler gives it (benchmarks/fit_registers.py).
 constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kOtherRegisters", 70};
 /// For each weight of a turn that started steps still read, and for each staged word.
@@ -37,6 +49,8 @@ constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
 constexpr int64_t kMaxColumns = 256, kMaxScalarColumns = 8;
 /// With fewer columns, waves do as well on their own.
 constexpr int64_t kGroupColumns = 32;
+/// One place is in use, one is about to be free, and the others fill.
+constexpr int64_t kLeastRingTurns = 3, kMostRingTurns = 4;
 
 double ceilDiv(int64_t dividend, int64_t divisor) {
   return static_cast<double>(llvm::divideCeil(dividend, divisor));
@@ -66,8 +80,8 @@ public:
   Number cycles() const {
     using std::pow;
     int64_t rows = blocking.rows();
-    double blocks =
-        shape.batches * ceilDiv(shape.rows, rows) * ceilDiv(shape.columns, blocking.columns);
+    double blocks = shape.batches * shape.splits * ceilDiv(shape.rows, rows) *
+                    ceilDiv(shape.columns, blocking.columns);
     double blocksEach = std::ceil(blocks / machine.processors);
     int64_t resident = std::min({machine.registerFile / (threads * wholeRegisters()),
                                  machine.sharedBytes / sharedBytes(),
@@ -76,6 +90,12 @@ public:
 
     double slower = kFittedLanes / machine.lanesInCycle;
     Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
+    double bytes =
+        shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
+    double reading = bytes / (machine.bytesInCycle * machine.processors);
+    if (shape.panel)
+      return ringCycles(decode * slower, blocksEach, rounds, reading);
+
     Number staging = Number(kStaging) + ifNormalised(kNormStaging);
     Number blockLatency = Number(kBlockLatency) + ifNormalised(kNormLatency);
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
@@ -87,9 +107,6 @@ public:
     Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
     Number computing =
         ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * blockLatency;
-    double bytes =
-        shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
-    double reading = bytes / (machine.bytesInCycle * machine.processors);
     // The two overlap, though not wholly.
     return pow(pow(computing, 4) + pow(reading, 4), 0.25) + Number(kLastShare) * turn;
   }
@@ -101,14 +118,39 @@ public:
     int64_t tiles = shape.accumulators * blocking.rowTiles;
     double weights = tiles * unit.rowsPerLine * blocking.terms;
     int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
-    double staged = 4 * ceilDiv(blocking.columns * termsInTurn * shape.elementBytes, 16 * threads);
+    double staged = shape.panel ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
            Number(kInFlightRegisters) * (blocking.grouped() ? weights : 0) +
            Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters);
   }
 
+  int64_t turnBytes() const { return blocking.columns * termsInTurn * shape.elementBytes; }
+
 private:
+  template <typename Number>
+  Number ringCycles(Number decode, double blocksEach, double rounds, double reading) const {
+    using std::pow;
+    double turns = ceilDiv(shape.depth, termsInTurn * shape.splits);
+    double weights = shape.accumulators * blocking.rows() * termsInTurn / 4096.0;
+    Number multiplying = Number(kRingStep) * (kFittedMatrixTerms / machine.matrixTermsInCycle) *
+                         (weights * columns / 8);
+    Number decoding = Number(kRingDecodeShare) * decode * weights;
+    // With one group in a processor, nothing hides its decoding.
+    double groups = waves / blocking.instruction->waves * blocksEach / rounds;
+    Number working = blocksEach * (multiplying + decoding * (0.15 + 1 / (groups * groups)));
+    Number copying = Number(kRingBytes) * (turnBytes() / 1024.0 + weights * shape.codeBits / 2);
+    Number loop = pow(pow(turns * working, 4) + pow(turns * blocksEach * decoding, 4) + pow(turns * blocksEach * copying, 4) +
+                          pow(turns * rounds * Number(kRingTurnLatency), 4) + pow(reading, 4),
+                      0.25);
+    double sums = shape.accumulators * blocking.rows() * columns * blocking.termWaves / 1024.0;
+    double finished = shape.splits > 1 ? 4 * shape.splits * shape.accumulators * shape.rows : 0;
+    double moved = shape.columns * (2 * shape.depth * shape.elementBytes + finished) / 1024;
+    return loop + rounds * Number(kRingBlockLatency) + Number(kRingOutputs) * (blocksEach * sums) +
+           Number(kPhaseLatency) * (shape.splits > 1 ? 2 : 1) +
+           Number(kPhaseBytes) * (moved / machine.processors);
+  }
+
   double ifNormalised(double cost) const { return shape.normalises ? cost : 0; }
 
   /// The cycles to multiply 4,096 weights by 8 columns.
@@ -121,12 +163,14 @@ private:
   }
 
   int64_t sharedBytes() const {
-    constexpr int64_t kMostPadding = 32;
+    constexpr int64_t kMostPadding = 32, kSignalsBytes = 128;
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
-    int64_t staged = 2 * (blocking.columns * termsInTurn * shape.elementBytes +
+    int64_t staged = 2 * (turnBytes() +
                           pieces * kMostPadding + 128 * blocking.termWaves);
+    if (shape.panel)
+      staged = blocking.ringTurns * turnBytes() + kSignalsBytes;
     int64_t sums = shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
-                   (blocking.rows() + 1) * 4;
+                   (blocking.rows() + 4) * 4;
     return std::max(staged, sums) + threads * shape.bytesForThread;
   }
 
@@ -145,7 +189,7 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
   if (shape.packedAcrossRows)
     return {8 / unit.rowsPerLine};
   // More rows save reading the activations again, which matters only if there are many.
-  if (columns <= 2 * unit.columns)
+  if (columns <= 2 * unit.columns && !shape.panel)
     return {std::max<int64_t>(2 / unit.rowsPerLine / shape.accumulators, 1)};
   return {1, 2, 4};
 }
@@ -161,37 +205,70 @@ MatrixUnit scalarUnit(const Machine &machine, const ProductShape &shape) {
 
 /// The first of a group of waves if it suits this many columns, or else the first of one wave.
 const MatrixInstruction *instructionFor(ArrayRef<const MatrixInstruction *> instructions,
-                                        int64_t columns) {
-  for (const MatrixInstruction *each : instructions)
-    if (each->waves > 1 && columns >= kGroupColumns && columns <= each->mostColumns)
-      return each;
+                                        const ProductShape &shape, int64_t columns) {
+  const MatrixInstruction *grouped = groupInstructionOf(instructions);
+  if (grouped && (shape.panel || (columns >= kGroupColumns && columns <= grouped->mostColumns)))
+    return grouped;
   const auto *single = llvm::find_if(instructions, [](auto *each) { return each->waves == 1; });
   return single == instructions.end() ? nullptr : *single;
 }
 
-} // namespace
-
-std::vector<Blocking> rankBlockings(const Machine &machine,
-                                    ArrayRef<const MatrixInstruction *> instructions,
-                                    const ProductShape &shape) {
+std::multimap<double, Blocking> estimateAll(const Machine &machine,
+                                            ArrayRef<const MatrixInstruction *> instructions,
+                                            const ProductShape &shape) {
   std::multimap<double, Blocking> ranked;
+  auto consider = [&](Blocking blocking) {
+    Estimate estimate(machine, shape, blocking);
+    if (shape.panel)
+      blocking.ringTurns = std::clamp((machine.sharedBytes - 1) / estimate.turnBytes(),
+                                      kLeastRingTurns, kMostRingTurns);
+    if (estimate.fits())
+      ranked.emplace(estimate.cycles<double>(), blocking);
+  };
   for (int64_t columns = 1; columns <= shape.columns; columns *= 2) {
-    const MatrixInstruction *instruction = instructionFor(instructions, columns);
+    const MatrixInstruction *instruction = instructionFor(instructions, shape, columns);
     MatrixUnit unit = instruction ? instruction->unit : scalarUnit(machine, shape);
     if (columns < std::min<int64_t>(shape.columns, unit.columns) ||
-        columns > (instruction ? kMaxColumns : kMaxScalarColumns))
+        columns > (instruction ? kMaxColumns : kMaxScalarColumns) ||
+        (shape.panel && columns != shape.panel))
       continue;
     for (int64_t tiles : rowTilesFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
         for (int64_t termWaves : {1, 2, 4, 8, 16})
-          for (int64_t terms : shape.tileSizes) {
-            Blocking blocking = {instruction, unit, columns, tiles, rowWaves, termWaves, terms};
-            if (Estimate estimate(machine, shape, blocking); estimate.fits())
-              ranked.emplace(estimate.cycles<double>(), blocking);
-          }
+          for (int64_t terms : shape.tileSizes)
+            consider({instruction, unit, columns, tiles, rowWaves, termWaves, terms});
   }
+  return ranked;
+}
+
+} // namespace
+
+const MatrixInstruction *groupInstructionOf(ArrayRef<const MatrixInstruction *> instructions) {
+  const auto *found = llvm::find_if(instructions, [](auto *each) { return each->waves > 1; });
+  return found == instructions.end() ? nullptr : *found;
+}
+
+std::vector<Blocking> rankBlockings(const Machine &machine,
+                                    ArrayRef<const MatrixInstruction *> instructions,
+                                    const ProductShape &shape) {
+  std::multimap<double, Blocking> ranked = estimateAll(machine, instructions, shape);
   auto blockings = llvm::make_second_range(ranked);
   return {blockings.begin(), blockings.end()};
+}
+
+double leastCycles(const Machine &machine, ArrayRef<const MatrixInstruction *> instructions,
+                   const ProductShape &shape) {
+  std::multimap<double, Blocking> ranked = estimateAll(machine, instructions, shape);
+  return ranked.empty() ? INFINITY : ranked.begin()->first;
+}
+
+double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
+  // The share of the matrix unit's rate that it reaches.
+  constexpr double kVendorShare = 0.85;
+  double weights = shape.accumulators * shape.rows * shape.depth;
+  double decoding = weights * (shape.codeBits / 8.0 + shape.elementBytes) / machine.bytesInCycle;
+  double multiplying = weights * shape.columns / (kVendorShare * machine.matrixTermsInCycle);
+  return (decoding + multiplying) / machine.processors + 2 * double(kPhaseLatency);
 }
 
 void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking) {

@@ -17,6 +17,8 @@ struct Blocking {
   int64_t rowWaves = 1, termWaves = 1;
   /// The terms of each row that a lane takes in one turn.
   int64_t terms = 32;
+  /// The turns whose staged activations shared memory holds.
+  int64_t ringTurns = 0;
 
   /// Whether groups of waves run the matrix instruction together.
   bool grouped() const { return instruction && instruction->waves > 1; }
@@ -45,13 +47,28 @@ struct ProductShape {
   bool normalises = false;
   /// Of a block, if that is settled.
   std::optional<int64_t> threads;
+  /// Of a product in phases: the columns of a block, and the blocks that share each sum's terms.
+  int64_t panel = 0, splits = 1;
+  /// Whether decoding may take far longer than the estimates say.
+  bool isCostly = false;
 };
+
+constexpr int64_t kLeastPanel = 16;
+
+/// The first that several waves run together, or null.
+const MatrixInstruction *groupInstructionOf(ArrayRef<const MatrixInstruction *> instructions);
 
 /// The blockings that fit the machine, with the one that should be fastest first. Each uses one
 /// of `instructions`, or the lanes' own arithmetic if there are none.
 std::vector<Blocking> rankBlockings(const Machine &machine,
                                     ArrayRef<const MatrixInstruction *> instructions,
                                     const ProductShape &shape);
+
+/// The first one's estimate, through all phases; infinity if there is none.
+double leastCycles(const Machine &machine, ArrayRef<const MatrixInstruction *> instructions,
+                   const ProductShape &shape);
+/// For one decode into scratch, and the vendor's product.
+double cyclesWithVendor(const Machine &machine, const ProductShape &shape);
 
 /// Logs the blocking that was chosen, and the formulas of its estimates.
 void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking);

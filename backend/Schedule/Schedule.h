@@ -12,7 +12,12 @@ class Product;
 /// Replaces a kernel's sections with vector code for the machine's threads.
 void scheduleKernel(KernelOp kernel, const Machine &machine);
 
-/// The same for a kernel of one section. Gives the kernel that takes its place.
+/// A copy beside the kernel, with just one of its sections.
+KernelOp copyWithOnly(KernelOp kernel, size_t kept);
+/// As `Siblings::rows`, for the section at a position.
+int64_t siblingRows(KernelOp kernel, size_t position);
+
+/// As `scheduleKernel`, for a kernel of one section. Gives the kernel that takes its place.
 KernelOp scheduleSection(KernelOp kernel, const Machine &machine, const Siblings &siblings);
 
 /// Neighbouring outputs side by side: a tile to a thread.

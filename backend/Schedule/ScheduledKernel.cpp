@@ -105,6 +105,15 @@ void ScheduledKernel::ifThen(Value condition, function_ref<void()> onTrue,
     b.ifThen(condition, scoped(onTrue));
 }
 
+void ScheduledKernel::forEachThread(ArrayRef<IndexExpr> extents,
+                                    function_ref<void(const Indices &)> body) {
+  IndexExpr jobs = product(extents);
+  Value first = b.mul(toIndex(BlockIdOp::create(b)), threads);
+  Value job = b.add(first, toIndex(ThreadIdOp::create(b)));
+  ifThen(isBelow(job, jobs), [&] { body(delinearize(bindCounter(job, jobs), extents)); });
+  finish(jobs.ceilDiv(threads), 1);
+}
+
 SmallVector<Value> ScheduledKernel::loop(Value begin, Value end, int64_t step, ValueRange initial,
                                          Builder::LoopBody body) {
   IndexEmitter::Scope scope(indices);

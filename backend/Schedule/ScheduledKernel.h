@@ -48,6 +48,9 @@ struct ScheduledKernel {
   SmallVector<Value> loop(Value begin, Value end, int64_t step, ValueRange initial,
                           Builder::LoopBody body);
 
+  /// Makes the whole kernel one GPU thread for each index below the extents.
+  void forEachThread(ArrayRef<IndexExpr> extents, function_ref<void(const Indices &)> body);
+
   KernelOp algorithm;
   /// The algorithm's first section, or null if that is a product.
   MapOp map;

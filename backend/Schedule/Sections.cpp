@@ -16,14 +16,6 @@ int64_t rowsOf(Operation *section) {
   return rows.getSExtValue() * std::ssize(contract.getWeights());
 }
 
-KernelOp copyWithOnly(KernelOp kernel, size_t kept) {
-  auto copy = cast<KernelOp>(OpBuilder(kernel).clone(*kernel));
-  for (auto [position, section] : llvm::enumerate(sectionsOf(copy)))
-    if (position != kept)
-      section->erase();
-  return copy;
-}
-
 /// The largest product chooses the threads of a block, unless they are given. Nothing if another
 /// section cannot do with them.
 SmallVector<KernelOp> scheduleEach(KernelOp kernel, const Machine &machine,
@@ -34,7 +26,7 @@ SmallVector<KernelOp> scheduleEach(KernelOp kernel, const Machine &machine,
              [&](size_t a, size_t b) { return std::pair(rows[b], a) < std::pair(rows[a], b); });
   SmallVector<KernelOp> parts;
   for (size_t position : order) {
-    Siblings siblings = {llvm::sum_of(rows) - rows[position], threads};
+    Siblings siblings = {siblingRows(kernel, position), threads};
     parts.push_back(scheduleSection(copyWithOnly(kernel, position), machine, siblings));
     threads = parts.front().getThreads();
   }
@@ -102,6 +94,19 @@ void join(KernelOp algorithm, const Machine &machine, ArrayRef<KernelOp> parts) 
 }
 
 } // namespace
+
+KernelOp copyWithOnly(KernelOp kernel, size_t kept) {
+  auto copy = cast<KernelOp>(OpBuilder(kernel).clone(*kernel));
+  for (auto [position, section] : llvm::enumerate(sectionsOf(copy)))
+    if (position != kept)
+      section->erase();
+  return copy;
+}
+
+int64_t siblingRows(KernelOp kernel, size_t position) {
+  SmallVector<int64_t> rows = llvm::map_to_vector(sectionsOf(kernel), rowsOf);
+  return llvm::sum_of(rows) - rows[position];
+}
 
 void scheduleKernel(KernelOp kernel, const Machine &machine) {
   if (sectionsOf(kernel).size() == 1) {

@@ -82,11 +82,13 @@ private:
       original.replaceAllUsesWith(lowered);
   }
 
-  Value elementOf(auto access) {
-    Value base = pointers.at(access.getPointer());
-    Type element = b.getIntegerType(elementBytes(access.getPointer()) * 8);
-    return LLVM::GEPOp::create(b, base.getType(), element, base, access.getOffset());
+  Value elementAt(Value pointer, Value offset) {
+    Value base = pointers.at(pointer);
+    Type element = b.getIntegerType(elementBytes(pointer) * 8);
+    return LLVM::GEPOp::create(b, base.getType(), element, base, offset);
   }
+
+  Value elementOf(auto access) { return elementAt(access.getPointer(), access.getOffset()); }
 
   Value addressOf(auto access) {
     Value address = elementOf(access);
@@ -107,6 +109,12 @@ private:
                              ? addGlobal(b, type, Attribute(), kSharedAddressSpace)
                              : hostParameter(op, HostParameter::Shared);
       allocations.push_back(op);
+      return;
+    }
+    if (isa<SignalInitOp, SignalArriveOp, SignalWaitOp, BulkCopyOp>(op)) {
+      if (!target.lowerCopy(b, op, [&](Value base, Value at) { return elementAt(base, at); }))
+        fail("{0} has no bulk copies", target.identity);
+      op->erase();
       return;
     }
     std::optional<SmallVector<Value>> results = target.lower(b, op);

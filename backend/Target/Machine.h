@@ -51,6 +51,10 @@ struct Machine {
   bool putsReadsOff = false;
   /// Whether a kernel can start while the one before it drains.
   bool overlapsLaunches = false;
+  /// Whether it has signals, and copies into shared memory that end at one.
+  bool copiesInBulk = false;
+  /// If not 0, tests and fitting have settled these of a product's `Phases`.
+  unsigned trialPanel = 0, trialSplits = 0;
   /// Whether it lowers a lookup `across_wave`.
   bool looksUpAcrossWave = false;
   /// The multiprocessors of a GPU, and the shared memory of one block.

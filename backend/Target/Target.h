@@ -32,6 +32,13 @@ public:
     fail("{0} has no matrix instruction for a group of waves", identity);
   }
 
+  /// Of the element at an offset from a pointer.
+  using AddressOf = function_ref<Value(Value pointer, Value offset)>;
+  /// Builds a signal's op or a bulk copy, if it is one and the chip `copiesInBulk`.
+  virtual bool lowerCopy(Builder & /*builder*/, Operation * /*op*/, AddressOf /*addressOf*/) const {
+    return false;
+  }
+
   virtual std::unique_ptr<llvm::TargetMachine> createTargetMachine() const = 0;
 
   /// Makes `entry` launchable, and gives the LLVM passes to run, in `opt`'s syntax.

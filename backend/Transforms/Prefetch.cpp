@@ -22,7 +22,8 @@ bool isPlain(Operation *op) { return op->getNumRegions() == 0 && isMemoryEffectF
 
 class Prefetcher {
 public:
-  Prefetcher(scf::ForOp loop, BarrierOp barrier, const Machine &machine)
+  /// `barrier` is where a turn waits for its activations.
+  Prefetcher(scf::ForOp loop, Operation *barrier, const Machine &machine)
       : loop(loop), barrier(barrier), machine(machine), b(loop) {}
 
   /// Gives the loop that takes the old one's place.
@@ -145,7 +146,7 @@ private:
     SmallVector<Value> coming =
         b.valuesIf(b.compare(Builder::Predicate::slt, next, loop.getUpperBound()), unused,
                    [&] { return fetch(next); });
-    b.clone(*barrier);
+    b.clone(*barrier, mapping);
     auto compute = [&] {
       copy(std::next(barrier->getIterator()), std::prev(loop.getBody()->end()));
       return llvm::map_to_vector(loop.getYieldedValues(),
@@ -158,7 +159,7 @@ private:
   }
 
   scf::ForOp loop;
-  BarrierOp barrier;
+  Operation *barrier;
   const Machine &machine;
   Builder b;
   llvm::SetVector<Operation *> reads;
@@ -180,9 +181,10 @@ bool takeTurnsInPairs(scf::ForOp loop, const Machine &machine) {
 void prefetchReads(KernelOp kernel, const Machine &machine) {
   SmallVector<scf::ForOp> loops;
   kernel.walk([&](scf::ForOp loop) {
-    auto barriers = loop.getOps<BarrierOp>();
-    if (loop->hasAttr(kPrefetchAttribute) && !barriers.empty() && loop.getNumResults() != 0)
-      loops.push_back(Prefetcher(loop, *barriers.begin(), machine).run());
+    auto barrier = llvm::find_if(*loop.getBody(), llvm::IsaPred<BarrierOp, SignalWaitOp>);
+    if (loop->hasAttr(kPrefetchAttribute) && barrier != loop.getBody()->end() &&
+        loop.getNumResults() != 0)
+      loops.push_back(Prefetcher(loop, &*barrier, machine).run());
   });
   if (loops.size() == 1 && takeTurnsInPairs(loops.front(), machine))
     kernel.setTurnSize(2 * kernel.getTurnSize().value_or(0));

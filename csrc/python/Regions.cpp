@@ -94,6 +94,7 @@ void bindRegions(py::module_ &module) {
   py::class_<Regions::Sources>(module, "Sources")
       .def_readonly("kernels", &Regions::Sources::kernels)
       .def_readonly("unfused", &Regions::Sources::unfused)
+      .def_readonly("workspace", &Regions::Sources::workspace)
       .def_readonly("parts", &Regions::Sources::parts);
   using FirstCall = Regions::FirstCall;
   py::class_<FirstCall::Input>(module, "FirstInput")

@@ -100,6 +100,7 @@ class Source:
 class Sources:
     kernels: list[Source]
     unfused: bool
+    workspace: list[int]
     parts: list[tuple[str, list[int]]]
 
 class FirstInput:

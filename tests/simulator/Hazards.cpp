@@ -1,5 +1,6 @@
 #include "Hazards.h"
 
+#include "Signals.h"
 #include "Threads.h"
 
 #include <algorithm>
@@ -70,6 +71,7 @@ void start(uint64_t site) {
 void readShared(uint64_t offset, uint64_t bytes) {
   if (offset + bytes > memory.size())
     fault("a wgmma reads out of bounds");
+  signals::readShared(offset);
   for (uint64_t word = offset / 4; word < (offset + bytes) / 4; ++word) {
     if (words[word].visibleAfter == kNever)
       fault("a wgmma reads shared memory with no fence.proxy.async after its write");

@@ -3,11 +3,13 @@
 
 #include "Hazards.h"
 #include "Matrices.h"
+#include "Signals.h"
 #include "Threads.h"
 
 #include "llvm/ADT/APFloat.h"
 
 #include <cmath>
+#include <cstring>
 #include <map>
 
 namespace fly::simulator {
@@ -179,7 +181,25 @@ template <void (*Note)()>
 void noting(const uint32_t *, uint32_t *) {
   Note();
 }
-void waitForGroups(const uint32_t *in, uint32_t *) { hazards::wait(*in); }
+void waitForGroups(const uint32_t *in, uint32_t *) {
+  hazards::wait(*in);
+  shareInWave({});
+}
+
+/// An address in shared memory counts by its low word. A pointer takes two.
+uint64_t placeOf(uint32_t address) {
+  return address - static_cast<uint32_t>(reinterpret_cast<uintptr_t>(hazards::sharedMemory().data()));
+}
+void initSignal(const uint32_t *in, uint32_t *) { signals::init(placeOf(in[0]), in[2]); }
+void arriveAtSignal(const uint32_t *in, uint32_t *) { signals::arrive(placeOf(in[0]), 0); }
+void expectBytes(const uint32_t *in, uint32_t *) { signals::arrive(placeOf(in[0]), in[2]); }
+void waitForSignal(const uint32_t *in, uint32_t *) { signals::wait(placeOf(in[0]), in[1]); }
+void copyInBulk(const uint32_t *in, uint32_t *) {
+  const void *from = nullptr;
+  std::memcpy(static_cast<void *>(&from), in + 4, sizeof(from));
+  signals::copy(placeOf(in[0]), from, in[6], placeOf(in[2]));
+}
+
 void nothing(const uint32_t *, uint32_t *) {}
 void trap(const uint32_t *, uint32_t *) { fault("the kernel trapped"); }
 
@@ -201,6 +221,10 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.wgmma.wait_group.sync.aligned", waitForGroups},
       {"llvm.nvvm.griddepcontrol.wait", noting<hazards::awaitEarlier>},
       {"llvm.nvvm.griddepcontrol.launch.dependents", nothing},
+      {"llvm.nvvm.mbarrier.init.shared", initSignal},
+      {"llvm.nvvm.mbarrier.arrive.shared", arriveAtSignal},
+      {"llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta", expectBytes},
+      {"llvm.nvvm.cp.async.bulk.global.to.shared.cluster", copyInBulk},
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},
@@ -235,6 +259,8 @@ Model findModel(std::string_view name) {
       {"", nothing},
       {"round.bfloat", roundPair<llvm::APFloat::BFloat>},
   };
+  if (name.find("mbarrier.try_wait.parity") != std::string_view::npos)
+    return waitForSignal;
   auto found = kModels.find(name);
   return found == kModels.end() ? findMatrixModel(name) : found->second;
 }

@@ -3,6 +3,7 @@
 // with the IR is not covered.
 #include "Hazards.h"
 #include "Intrinsics.h"
+#include "Signals.h"
 #include "Threads.h"
 
 #include "llvm/ADT/SetVector.h"
@@ -91,6 +92,8 @@ public:
       else if (auto *call = dyn_cast<CallInst>(each);
                call && nameOf(*call).starts_with("ld.global"))
         replaceWithLoad(*call);
+      else if (call && nameOf(*call).starts_with("llvm.nvvm.cp.async.bulk"))
+        replaceBulkCopy(*call);
       else if (call && needsModel(*call))
         replace(*call, nameOf(*call), to_vector_of<Value *>(call->args()));
       else if (isa<FPTruncInst>(each) && each->getType()->isBFloatTy())
@@ -173,6 +176,15 @@ private:
     call.eraseFromParent();
     b.SetInsertPoint(load);
     guard(*load);
+  }
+
+  void replaceBulkCopy(CallInst &call) {
+    constexpr uint64_t kAlignment = 16;
+    callHost(reinterpret_cast<uintptr_t>(checkAccess),
+             {b.CreatePtrToInt(call.getArgOperand(2), b.getInt64Ty()),
+              b.CreateZExt(call.getArgOperand(3), b.getInt64Ty()), b.getInt64(kAlignment),
+              b.getInt64(0)});
+    replace(call, nameOf(call), to_vector_of<Value *>(call.args()));
   }
 
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
@@ -262,6 +274,7 @@ std::string simulate(const Launch &launch) {
     for (std::span<char> memory : shared)
       std::ranges::fill(memory, '\xCD');
     hazards::startBlock(shared.empty() ? std::span<char>() : shared.front(), launch.threads);
+    signals::startBlock(launch.threads, launch.threads / launch.waveSize);
     std::string fault = runBlock([&] { entry(launch.arguments); }, launch.threads, launch.waveSize,
                                  block % kGridWidth, block / kGridWidth);
     if (!fault.empty())

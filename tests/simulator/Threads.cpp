@@ -9,12 +9,13 @@ namespace {
 
 constexpr size_t kStackBytes = size_t(256) << 10;
 
-enum class State : uint8_t { Ready, WaitsForWave, WaitsForBlock, Done };
+enum class State : uint8_t { Ready, WaitsForWave, WaitsForBlock, Polls, Done };
 
 struct Fiber {
   ucontext_t context = {};
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
   State state = State::Ready;
+  std::function<bool()> awaited;
   /// What it passes to its wave, and what it passed when the wave last met.
   std::vector<uint32_t> offered, shared;
 };
@@ -78,6 +79,9 @@ std::string runBlock(const std::function<void()> &kernel, uint32_t threads, uint
     if (!block.fault.empty())
       return block.fault;
     woken = release(block.fibers, State::WaitsForBlock);
+    for (Fiber &fiber : block.fibers)
+      if (fiber.state == State::Polls && fiber.awaited())
+        woken |= release({&fiber, 1}, State::Polls);
     for (uint32_t first = 0; first < threads; first += waveSize)
       woken |= release(std::span(block.fibers).subspan(first, waveSize), State::WaitsForWave);
   }
@@ -95,6 +99,13 @@ void fault(std::string message) {
 }
 
 void waitForBlock() { suspend(State::WaitsForBlock); }
+
+void waitUntil(std::function<bool()> holds) {
+  if (holds())
+    return;
+  block.fibers[block.position.thread].awaited = std::move(holds);
+  suspend(State::Polls);
+}
 
 void shareInWave(std::span<const uint32_t> words) {
   block.fibers[block.position.thread].offered.assign(words.begin(), words.end());

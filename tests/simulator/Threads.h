@@ -29,6 +29,7 @@ uint32_t waveSize();
 [[noreturn]] void fault(std::string message);
 
 void waitForBlock();
+void waitUntil(std::function<bool()> holds);
 
 /// Waits until every lane of the wave has shared: the basis of shuffles and matrix instructions.
 void shareInWave(std::span<const uint32_t> words);

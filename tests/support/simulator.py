@@ -4,6 +4,7 @@ import ctypes
 import re
 import functools
 
+import torch
 from fly_torch import _C
 
 from support.paths import BUILD
@@ -57,11 +58,18 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
         raise SimulatedFaultError(fault.decode())
 
 
+def simulate_phases(sources, chip, inputs, outputs, integers=(), edit=lambda ir: ir):
+    """The workspace starts as NaNs."""
+    workspace = [torch.full((size,), 0xFF, dtype=torch.uint8) for size in sources.workspace]
+    for each in sources.kernels:
+        simulate(each.text, chip, inputs, [*outputs, *workspace], [*each.sizes, *integers], edit)
+
+
 def without_calls(intrinsic):
     """An edit for `simulate`."""
 
     def edit(ir):
-        edited, removed = re.subn(rf"(?m)^ .*call void @llvm\.{intrinsic}.*\n", "", ir)
+        edited, removed = re.subn(rf"(?m)^ .*call void .*{intrinsic}.*\n", "", ir)
         assert removed
         return edited
 

@@ -9,7 +9,7 @@ from fly_torch._frontend.trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support import hip
-from support.simulator import simulate
+from support.simulator import simulate, simulate_phases
 
 # One of each family with matrix instructions of full speed, and an APU.
 AMD_CHIPS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
@@ -70,9 +70,12 @@ def runner_for(target):
             return outputs
         for output in outputs:
             output.untyped_storage().fill_(SENTINEL)
-        mlir, numbers = import_kernel(call, chip)
         read = len(call.tensors) - call.interface.target_count
         inputs, written = call.tensors[:read], [*call.tensors[read:], *outputs]
+        if sources.workspace:
+            simulate_phases(sources, chip, inputs, written, call.numbers[call.symbol_count :])
+            return outputs
+        mlir, numbers = import_kernel(call, chip)
         if target == "hip":
             simulated = [each.clone() for each in written]
             simulate(mlir, chip, inputs, simulated, numbers)

@@ -4,6 +4,30 @@
 #include "Schedule/Accesses.h"
 
 namespace fly {
+namespace {
+
+constexpr unsigned kSumBytes = 4, kSumsInAccess = 4;
+
+/// The splits' sums lie by split, then by accumulator, column and row.
+Value splitSumAt(Product &product, const IndexExpr &split, int64_t accumulator,
+                 const Place &place) {
+  return product.kernel.emit(
+      linearize({split, accumulator, place.column, place.row},
+                {product.splits(), product.accumulators(), product.columns, product.rows}));
+}
+
+void storeSplit(Product &product, const IndexExpr &split, const Place &place, ArrayRef<Value> sums) {
+  Builder &b = product.kernel.b;
+  unsigned lanes = laneCount(sums.front().getType()), together = std::min(lanes, kSumsInAccess);
+  for (auto [accumulator, sum] : llvm::enumerate(sums)) {
+    Value offset = splitSumAt(product, split, static_cast<int64_t>(accumulator), place);
+    for (unsigned first = 0; first < lanes; first += together)
+      WriteOp::create(b, b.slice(b.asBits(sum), first, together), product.splitSums(), offset,
+                      first * kSumBytes, together * kSumBytes);
+  }
+}
+
+} // namespace
 
 Value addLanes(Builder &b, Value vector) {
   for (unsigned half = laneCount(vector.getType()) / 2; half > 0; half /= 2) {
@@ -62,14 +86,30 @@ Epilogue::Sums Epilogue::confirm(const Place &place, const Sums &sums) {
   });
 }
 
-DecodeEmitter &Epilogue::outputAt(const Place &place) {
-  return outputs.emplace_back(kernel, 1, product.op.getEpilogue(),
-                              inEveryLane({place.batch, place.column, place.row}));
+unsigned Epilogue::lanesUpTo(unsigned most) const {
+  bool addsTerms = plan.tiling.ragged || doubt;
+  if (!split && (addsTerms || !product.op.getEpilogue().getOps<ReduceOp>().empty()))
+    return 1;
+  return std::gcd<int64_t>(product.rows.knownDivisor(), most);
 }
 
-DecodeEmitter &Epilogue::readAhead(const Place &place) {
-  DecodeEmitter &output = outputAt({place.batch, kernel.clampBelow(place.row, product.rows),
-                                    kernel.clampBelow(place.column, product.columns)});
+int64_t Epilogue::reads() const {
+  auto loads = product.op.getEpilogue().getOps<LoadOp>();
+  return split ? 0 : static_cast<int64_t>(llvm::range_size(loads));
+}
+
+DecodeEmitter &Epilogue::outputAt(const Place &place, unsigned lanes) {
+  auto rows = llvm::map_to_vector(llvm::seq<int64_t>(lanes),
+                                  [&](int64_t lane) { return place.row + lane; });
+  return outputs.emplace_back(
+      kernel, lanes, product.op.getEpilogue(),
+      Run{*LaneIndex::of(place.batch), *LaneIndex::of(place.column), *LaneIndex::of(rows)});
+}
+
+DecodeEmitter &Epilogue::readAhead(const Place &place, unsigned lanes) {
+  IndexExpr group = kernel.clampBelow(place.row.floorDiv(lanes), product.rows.floorDiv(lanes));
+  DecodeEmitter &output = outputAt(
+      {place.batch, group * lanes, kernel.clampBelow(place.column, product.columns)}, lanes);
   Block &body = product.op.getEpilogue().front();
   SmallVector<Value> data(product.op.getAccumulators());
   llvm::append_range(data, body.getOps<LoadOp>());
@@ -80,25 +120,52 @@ DecodeEmitter &Epilogue::readAhead(const Place &place) {
   return output;
 }
 
-void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, DecodeEmitter *ahead) {
-  Value row = kernel.emit(place.row), column = kernel.emit(place.column);
-  Value exists =
-      b.bitAnd(kernel.isBelow(row, product.rows), kernel.isBelow(column, product.columns));
+void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, DecodeEmitter *ahead,
+                    unsigned lanes) {
+  IndexExpr groups = product.rows.floorDiv(lanes);
+  Value group = kernel.emit(place.row.floorDiv(lanes)), column = kernel.emit(place.column);
+  Value exists = b.bitAnd(kernel.isBelow(group, groups), kernel.isBelow(column, product.columns));
   kernel.ifThen(exists, [&] {
-    Place inside = {place.batch, kernel.bindCounter(row, product.rows),
+    Place inside = {place.batch, kernel.bindCounter(group, groups) * lanes,
                     kernel.bindCounter(column, product.columns)};
     Sums sums =
         llvm::to_vector_of<Value>(llvm::map_range(llvm::seq(product.accumulators()), sumOf));
+    if (split) {
+      storeSplit(product, *split, inside, sums);
+      return;
+    }
     if (plan.tiling.ragged)
       sums = addTerms(inside, *plan.tiling.ragged, sums);
     if (doubt)
       sums = confirm(inside, sums);
 
-    DecodeEmitter &output = ahead ? *ahead : outputAt(inside);
+    DecodeEmitter &output = ahead ? *ahead : outputAt(inside, lanes);
     for (auto [accumulator, sum] : llvm::zip_equal(product.op.getAccumulators(), sums))
       output.define(accumulator, sum);
     for (StoreOp store : product.op.getEpilogue().getOps<StoreOp>())
       output.emitStore(store);
+  });
+}
+
+void scheduleFinish(Product &product, const TermPlan &plan) {
+  Builder &b = product.kernel.b;
+  Epilogue epilogue(product, plan);
+  unsigned lanes = epilogue.lanesUpTo(kSumsInAccess);
+  Indices shape = {product.columns, product.rows.floorDiv(lanes)};
+  product.kernel.forEachThread(shape, [&](const Indices &at) {
+    Place place = {0, at[1] * lanes, at[0]};
+    auto addSplits = [&](int64_t accumulator) {
+      Value total;
+      for (int64_t split = 0; split < product.splits(); ++split) {
+        Value bits =
+            ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), product.splitSums(),
+                           splitSumAt(product, split, accumulator, place), 0, lanes * kSumBytes);
+        Value sum = b.bitcast(bits, b.getF32Type());
+        total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
+      }
+      return total;
+    };
+    epilogue.emit(place, addSplits, nullptr, lanes);
   });
 }
 

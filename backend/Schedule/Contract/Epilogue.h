@@ -20,13 +20,21 @@ public:
   /// that replaces it.
   void doubtSums(Tiling terms, double smallest) { doubt = {std::move(terms), smallest}; }
 
-  /// Starts the reads that an output needs besides its sums.
-  DecodeEmitter &readAhead(const Place &place);
+  /// The neighbouring rows that it can take side by side, up to `most`.
+  unsigned lanesUpTo(unsigned most) const;
+  /// Those of each lane, besides its sums.
+  int64_t reads() const;
+
+  /// Starts the reads that the outputs from a place on need besides their sums.
+  DecodeEmitter &readAhead(const Place &place, unsigned lanes);
 
   /// If the place exists: completes each accumulator's `sumOf`, and runs the op's epilogue. `ahead`
-  /// is what `readAhead` gave for the place.
+  /// is what `readAhead` gave for the place. A split's sums are only stored.
   void emit(const Place &place, function_ref<Value(int64_t accumulator)> sumOf,
-            DecodeEmitter *ahead = nullptr);
+            DecodeEmitter *ahead = nullptr, unsigned lanes = 1);
+
+  /// Set where a block has only a split of the terms.
+  std::optional<IndexExpr> split;
 
 private:
   using Sums = SmallVector<Value>;
@@ -36,7 +44,7 @@ private:
   };
 
   Sums addTerms(const Place &place, const TileSpace &terms, const Sums &sums);
-  DecodeEmitter &outputAt(const Place &place);
+  DecodeEmitter &outputAt(const Place &place, unsigned lanes);
   Sums confirm(const Place &place, const Sums &sums);
 
   Product &product;
@@ -46,6 +54,9 @@ private:
   std::optional<Doubt> doubt;
   std::deque<DecodeEmitter> outputs;
 };
+
+/// The launch that adds the splits' sums, and runs the epilogue.
+void scheduleFinish(Product &product, const TermPlan &plan);
 
 /// The sum of a vector's lanes, by halves.
 Value addLanes(Builder &b, Value vector);

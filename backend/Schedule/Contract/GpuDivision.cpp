@@ -5,7 +5,7 @@ namespace fly {
 /// Blocks with the same weights run together, and share them in the cache.
 Indices GpuDivision::grid() const {
   return {product.batches, product.rows.ceilDiv(blocking.rows()),
-          product.columns.ceilDiv(blocking.columns)};
+          product.splits(), product.columns.ceilDiv(blocking.columns)};
 }
 
 void GpuDivision::locate(Value block) {
@@ -15,7 +15,9 @@ void GpuDivision::locate(Value block) {
   };
   Builder &b = kernel.b;
   Indices inGrid = delinearize(kernel.bindCounter(block, blocks()), grid());
-  corner = {inGrid[0], inGrid[1] * blocking.rows(), inGrid[2] * blocking.columns};
+  corner = {inGrid[0], inGrid[1] * blocking.rows(), inGrid[3] * blocking.columns};
+  split = inGrid[2];
+  firstTurn = split * turns();
 
   int64_t wave = kernel.machine.waveSize, lanesInLine = wave / unit.lines;
   thread = kernel.bindCounter(kernel.toIndex(ThreadIdOp::create(b)), threads());

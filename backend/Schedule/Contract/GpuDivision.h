@@ -20,7 +20,10 @@ struct GpuDivision {
     return blocking.rowWaves * blocking.termWaves * kernel.machine.waveSize;
   }
   int64_t tilesInTurn() const { return blocking.termWaves * unit.slots; }
-  int64_t turns() const { return llvm::divideCeilSigned(plan.tiles(), tilesInTurn()); }
+  /// Of one block.
+  int64_t turns() const {
+    return llvm::divideCeilSigned(plan.tiles(), tilesInTurn() * product.splits());
+  }
   int64_t columnTiles() const { return llvm::divideCeilSigned(blocking.columns, unit.columns); }
   int64_t rowsInLane() const { return blocking.rowTiles * unit.rowsPerLine; }
   int64_t elementBytes() const { return product.operandType().getWidth() / 8; }
@@ -44,6 +47,8 @@ struct GpuDivision {
 
   /// The block's first output.
   Place corner;
+  /// Which split of the terms it has, and the turns that earlier ones take.
+  IndexExpr split, firstTurn;
   IndexExpr thread, rowWave, termWave, line, inLine, slot;
   /// Of this lane.
   Indices rows;

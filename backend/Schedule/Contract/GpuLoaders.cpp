@@ -5,8 +5,21 @@
 
 namespace fly {
 
+Value activationWords(Product &product, const TermPlan &plan, const Place &place,
+                      const IndexExpr &tile, const IndexExpr &first, int64_t lanes) {
+  ScheduledKernel &kernel = product.kernel;
+  Builder &b = kernel.b;
+  LaneIndex terms = plan.termsAt(kernel.clampBelow(tile, plan.tiles()), first, lanes);
+  Value words =
+      b.regroup(b.asBits(product.emitActivations(product.activation.narrow, place, terms, lanes)), 32);
+  if (tile.isBelow(plan.tiles()))
+    return words;
+  return b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,
+                  b.integer(words.getType(), 0));
+}
+
 ActivationLoader::ActivationLoader(const GpuDivision &work)
-    : work(work), piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
+    : ActivationSource(work), piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
   // The padding spreads the pieces that neighbouring threads write over the banks.
   constexpr int64_t kBankRowBytes = 128;
   const Blocking &blocking = work.blocking;
@@ -34,8 +47,7 @@ int64_t ActivationLoader::displacementOf(int64_t word) const {
          word % kPieceWords * work.blocking.columns * work.unit.slots * 4;
 }
 
-/// Tiles past the last one are staged as zeros, so their weights do not count.
-void ActivationLoader::stage(Value shared, const IndexExpr &turn) const {
+void ActivationLoader::acquire(const IndexExpr &turn) const {
   ScheduledKernel &kernel = work.kernel;
   Builder &b = kernel.b;
   const TermPlan &plan = work.plan;
@@ -48,19 +60,13 @@ void ActivationLoader::stage(Value shared, const IndexExpr &turn) const {
     IndexExpr tile = turn * work.tilesInTurn() + job[1];
     Place place = {work.corner.batch, 0,
                    kernel.clampBelow(work.corner.column + job[0], work.product.columns)};
-    Value values = work.product.emitActivations(
-        work.product.activation.narrow, place,
-        plan.termsAt(kernel.clampBelow(tile, plan.tiles()), job[2] * lanes, lanes), lanes);
-    Value words = b.regroup(b.asBits(values), 32);
-    if (!tile.isBelow(plan.tiles()))
-      words = b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,
-                       b.integer(words.getType(), 0));
+    Value words = activationWords(work.product, plan, place, tile, job[2] * lanes, lanes);
 
     auto write = [&] {
       IndexExpr offset = stagedAt(turn, job[1], job[2] * pieces, job[0]);
       int64_t together = work.blocking.grouped() ? 1 : kPieceWords;
       for (int64_t word = 0; word < pieces * kPieceWords; word += together)
-        WriteOp::create(b, b.slice(words, word, together), shared,
+        WriteOp::create(b, b.slice(words, word, together), kernel.shared,
                         kernel.emit(offset.withoutConstant()),
                         offset.getConstant() + displacementOf(word), together * 4);
     };
@@ -69,9 +75,12 @@ void ActivationLoader::stage(Value shared, const IndexExpr &turn) const {
     else
       kernel.ifThen(kernel.isBelow(kernel.emit(work.thread), jobs - first), write);
   }
+  if (work.blocking.grouped())
+    MatrixFenceOp::create(b);
+  BarrierOp::create(b);
 }
 
-Value ActivationLoader::read(Value shared, const IndexExpr &turn, int64_t columnTile,
+Value ActivationLoader::read(const IndexExpr &turn, int64_t columnTile,
                              int64_t firstPiece, int64_t pieces) const {
   Builder &b = work.kernel.b;
   IndexExpr column = work.line.mod(std::min<int64_t>(work.unit.columns, work.blocking.columns)) +
@@ -79,7 +88,7 @@ Value ActivationLoader::read(Value shared, const IndexExpr &turn, int64_t column
   SmallVector<Value> parts;
   for (int64_t piece = firstPiece; piece < firstPiece + pieces; ++piece) {
     IndexExpr offset = stagedAt(turn, work.tileInTurn(), piece, column);
-    parts.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kPieceWords), shared,
+    parts.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kPieceWords), work.kernel.shared,
                                    work.kernel.emit(offset.withoutConstant()), offset.getConstant(),
                                    kPieceBytes));
   }

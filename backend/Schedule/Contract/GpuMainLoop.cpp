@@ -27,7 +27,7 @@ void GpuMainLoop::startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<
   Value offset = kernel.emit(activations.startOfGroup(turn));
   for (int64_t word = 0; word < laneCount(decoded.front().getType()); word += wordsInStep())
     for (auto [rowTile, sum] : llvm::enumerate(sums))
-      sum = MatrixStartOp::create(b, weightsOfStep(decoded, rowTile, word), shared, offset,
+      sum = MatrixStartOp::create(b, weightsOfStep(decoded, rowTile, word), kernel.shared, offset,
                                   activations.displacementOf(firstWord + word), sum,
                                   work.blocking.instruction->name);
 }
@@ -35,11 +35,13 @@ void GpuMainLoop::startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<
 void GpuMainLoop::runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded,
                            Sums &sums) {
   constexpr int64_t kPieceWords = ActivationLoader::kPieceWords;
+  // Only groups of waves have another source.
+  const auto &loader = static_cast<const ActivationLoader &>(activations);
   int64_t columnTiles = work.columnTiles(), rowTiles = std::ssize(sums) / columnTiles;
   int64_t readWords = llvm::alignTo(wordsInStep(), kPieceWords);
   for (int64_t first = 0; first < laneCount(decoded.front().getType()); first += readWords) {
     for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
-      Value staged = activations.read(shared, turn, columnTile, (firstWord + first) / kPieceWords,
+      Value staged = loader.read(turn, columnTile, (firstWord + first) / kPieceWords,
                                       readWords / kPieceWords);
       for (int64_t word = 0; word < readWords; word += wordsInStep()) {
         for (int64_t rowTile = 0; rowTile < rowTiles; ++rowTile) {
@@ -54,12 +56,9 @@ void GpuMainLoop::runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Va
 
 GpuMainLoop::Sums GpuMainLoop::emitTurn(const IndexExpr &turn, Sums sums) {
   bool grouped = work.blocking.grouped();
-  activations.stage(shared, turn);
-  if (grouped)
-    MatrixFenceOp::create(b);
-  BarrierOp::create(b);
-  IndexExpr tile =
-      kernel.clampBelow(turn * work.tilesInTurn() + work.tileInTurn(), work.plan.tiles());
+  activations.acquire(turn);
+  IndexExpr tile = kernel.clampBelow(
+      (work.firstTurn + turn) * work.tilesInTurn() + work.tileInTurn(), work.plan.tiles());
 
   // A few weights at a time, so that decoding and multiplying overlap.
   int64_t count = std::max(work.plan.lanes(), work.unit.depth);
@@ -74,6 +73,7 @@ GpuMainLoop::Sums GpuMainLoop::emitTurn(const IndexExpr &turn, Sums sums) {
   if (grouped)
     for (Value &sum : sums)
       sum = MatrixWaitOp::create(b, sum);
+  activations.release(turn);
   return sums;
 }
 
@@ -103,6 +103,7 @@ SmallVector<Value> GpuMainLoop::emit() {
   bool sumsByTurn = turns * work.plan.tileSize() / work.unit.depth > longest;
   Sums initial(zeros.size() * (turns > longest ? 2 : 1), zeros.front());
 
+  activations.begin();
   Value begin = kernel.emit(0), end = kernel.emit(turns);
   Sums sums = kernel.loop(begin, end, 1, initial, [&](Value counter, ValueRange carried) {
     IndexExpr turn = kernel.bindCounter(counter, turns);

@@ -4,14 +4,12 @@
 
 namespace fly {
 
-/// The loop over a block's turns: stage, meet, decode and multiply. It is a plain loop, and
+/// The loop over a block's turns: get the activations, decode and multiply. It is a plain loop, and
 /// `fly-prefetch` later starts its loads a turn early.
 class GpuMainLoop {
 public:
-  GpuMainLoop(const GpuDivision &work, const ActivationLoader &activations, WeightLoader &weights,
-              Value shared)
-      : work(work), kernel(work.kernel), b(kernel.b), activations(activations), weights(weights),
-        shared(shared) {}
+  GpuMainLoop(const GpuDivision &work, ActivationSource &activations, WeightLoader &weights)
+      : work(work), kernel(work.kernel), b(kernel.b), activations(activations), weights(weights) {}
 
   /// This lane's sums, in the order of `GpuDivision::sumTile`.
   SmallVector<Value> emit();
@@ -30,9 +28,8 @@ private:
   const GpuDivision &work;
   ScheduledKernel &kernel;
   Builder &b;
-  const ActivationLoader &activations;
+  ActivationSource &activations;
   WeightLoader &weights;
-  Value shared;
 };
 
 } // namespace fly

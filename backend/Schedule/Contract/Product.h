@@ -69,6 +69,11 @@ public:
   FloatType operandType() const { return cast<FloatType>(activation.narrow.getType()); }
   int64_t accumulators() const { return std::ssize(weights); }
 
+  /// Of a product in phases: the blocks that share each sum's terms, and the workspace.
+  int64_t splits() { return op.getSplits().value_or(1); }
+  Value stagedActivations() { return kernel.argument(op.getWorkspace().front()); }
+  Value splitSums() { return kernel.argument(op.getWorkspace().back()); }
+
   ScheduledKernel &kernel;
   ContractOp op;
   Factor activation;

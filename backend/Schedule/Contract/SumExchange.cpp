@@ -1,9 +1,16 @@
 #include "Schedule/Contract/SumExchange.h"
 
 namespace fly {
+namespace {
+
+constexpr unsigned kMostLanes = 8, kSumsInRead = 4;
+
+} // namespace
 
 SumExchange::SumExchange(const GpuDivision &work, int64_t spareBytes)
     : work(work),
+      hasManyOutputs(work.blocking.rows() % kMostLanes == 0 &&
+                     work.blocking.rows() * work.blocking.columns >= kMostLanes * work.threads()),
       tilesInRound(std::clamp<int64_t>(spareBytes / tileBytes(), 1, work.columnTiles())) {}
 
 /// A matrix instruction adds up its slots by itself.
@@ -21,40 +28,48 @@ IndexExpr SumExchange::sumAt(int64_t accumulator, const IndexExpr &share, const 
   return ((matrix * tilesInRound * work.unit.columns + column) * rowStride() + row) * 4;
 }
 
-void SumExchange::write(Value shared, Value sums, int64_t accumulator, int64_t rowTile,
+void SumExchange::write(Value sums, int64_t accumulator, int64_t rowTile,
                         int64_t columnTile) const {
   const MatrixUnit &unit = work.unit;
   Builder &b = work.kernel.b;
   int64_t sumsInRow = unit.sumsPerLane / unit.rowsPerLine;
   IndexExpr share = work.blocking.instruction ? work.termWave : work.tileInTurn();
-  for (int64_t position = 0; position < unit.sumsPerLane; ++position) {
+  // A lane's rows are neighbours, so its sums for one column are too.
+  int64_t together = hasManyOutputs ? unit.rowsPerLine : 1;
+  for (int64_t position = 0; position < unit.sumsPerLane / together; ++position) {
     IndexExpr other = work.inLine * unit.laneStep + position % sumsInRow * unit.sumStep;
     auto [rowLine, column] =
         unit.lanesShareRows ? std::pair(work.line, other) : std::pair(other, work.line);
     IndexExpr row = (work.rowWave * unit.lines + rowLine) * work.rowsInLane() +
                     rowTile * unit.rowsPerLine + position / sumsInRow;
     IndexExpr offset = sumAt(accumulator, share, column + columnTile * unit.columns, row);
-    WriteOp::create(b, b.asBits(b.lane(sums, position)), shared,
-                    work.kernel.emit(offset.withoutConstant()), offset.getConstant(), 4);
+    auto own = llvm::map_to_vector(llvm::seq(together), [&](int64_t next) {
+      return b.lane(sums, position + next * sumsInRow);
+    });
+    WriteOp::create(b, b.asBits(b.fromLanes(own)), work.kernel.shared,
+                    work.kernel.emit(offset.withoutConstant()), offset.getConstant(), together * 4);
   }
 }
 
-Value SumExchange::addShares(Value shared, int64_t accumulator, const IndexExpr &column,
-                             const IndexExpr &row) const {
+Value SumExchange::addShares(int64_t accumulator, const Indices &at, unsigned lanes) const {
   Builder &b = work.kernel.b;
-  Value total, offset = work.kernel.emit(sumAt(0, 0, column, row));
+  unsigned together = std::min(lanes, kSumsInRead);
+  Value total, offset = work.kernel.emit(sumAt(0, 0, at[0], at[1]));
   for (int64_t share = 0; share < shares(); ++share) {
-    Value bits = ReadOp::create(b, b.getI32Type(), shared, offset,
-                                sumAt(accumulator, share, 0, 0).getConstant(), 4);
-    Value sum = b.bitcast(bits, b.getF32Type());
+    SmallVector<Value> pieces;
+    for (unsigned first = 0; first < lanes; first += together)
+      pieces.push_back(
+          ReadOp::create(b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared, offset,
+                         sumAt(accumulator, share, 0, first).getConstant(), together * 4));
+    Value sum = b.bitcast(b.concatenate(pieces), b.getF32Type());
     total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
   }
   return total;
 }
 
-Indices SumExchange::outputsFrom(int64_t first) const {
+Indices SumExchange::outputsFrom(int64_t first, unsigned lanes) const {
   int64_t tiles = std::min(tilesInRound, work.columnTiles() - first);
-  return {std::min(tiles * work.unit.columns, work.blocking.columns), work.blocking.rows()};
+  return {std::min(tiles * work.unit.columns, work.blocking.columns), work.blocking.rows() / lanes};
 }
 
 Place SumExchange::placeOf(int64_t first, const Indices &at) const {
@@ -62,50 +77,66 @@ Place SumExchange::placeOf(int64_t first, const Indices &at) const {
   return {corner.batch, corner.row + at[1], corner.column + first * work.unit.columns + at[0]};
 }
 
+SumExchange::Job SumExchange::prepare(Epilogue &epilogue, int64_t first, const IndexExpr &output,
+                                      unsigned lanes) const {
+  Indices shape = outputsFrom(first, lanes);
+  Indices at = delinearize(work.kernel.clampBelow(output, product(shape)), shape);
+  at[1] = at[1] * lanes;
+  return {at, epilogue.reads() > 0 ? &epilogue.readAhead(placeOf(first, at), lanes) : nullptr};
+}
+
 void SumExchange::readAhead(Epilogue &epilogue) {
   // Each takes a register for the whole of the main loop.
   constexpr int64_t kMostReads = 12;
-  Indices shape = outputsFrom(0);
-  int64_t outputs = product(shape).getConstant();
-  auto reads = static_cast<int64_t>(llvm::range_size(work.product.op.getEpilogue().getOps<LoadOp>()));
-  if (tilesInRound < work.columnTiles() || reads == 0 ||
+  int64_t outputs = product(outputsFrom(0, 1)).getConstant(), reads = epilogue.reads();
+  if (hasManyOutputs || tilesInRound < work.columnTiles() || reads == 0 ||
       reads * llvm::divideCeilSigned(outputs, work.threads()) > kMostReads)
     return;
-  for (int64_t first = 0; first < outputs; first += work.threads()) {
-    Indices at = delinearize(work.kernel.clampBelow(work.thread + first, outputs), shape);
-    ahead.emplace_back(at, &epilogue.readAhead(placeOf(0, at)));
-  }
+  for (int64_t first = 0; first < outputs; first += work.threads())
+    ahead.push_back(prepare(epilogue, 0, work.thread + first, 1));
 }
 
-void SumExchange::emit(Value shared, ArrayRef<Value> sums, Epilogue &epilogue) const {
+void SumExchange::finishRound(Epilogue &epilogue, int64_t first) const {
+  // No read moves past a store, so a thread starts those of several outputs before it ends any.
+  constexpr int64_t kMostReadsAtOnce = 4;
   ScheduledKernel &kernel = work.kernel;
+  unsigned lanes = epilogue.lanesUpTo(hasManyOutputs ? kMostLanes : 1);
+  int64_t outputs = product(outputsFrom(first, lanes)).getConstant(), threads = work.threads();
+  auto finish = [&](const IndexExpr &output, ArrayRef<Job> jobs) {
+    for (auto [turn, job] : llvm::enumerate(jobs))
+      kernel.ifThen(kernel.isBelow(kernel.emit(output), outputs - turn * threads), [&] {
+        auto sumOf = [&](int64_t accumulator) { return addShares(accumulator, job.at, lanes); };
+        epilogue.emit(placeOf(first, job.at), sumOf, job.ahead, lanes);
+      });
+  };
+  if (!ahead.empty()) {
+    finish(work.thread, ahead);
+    return;
+  }
+  int64_t reads = epilogue.reads(), atOnce = 1;
+  if (reads > 0 && lanes > 1)
+    atOnce = std::max<int64_t>(std::min(kMostReadsAtOnce / reads, outputs / threads), 1);
+  Value begin = kernel.emit(work.thread), end = kernel.emit(outputs);
+  kernel.loop(begin, end, threads * atOnce, {}, [&](Value counter, ValueRange) {
+    IndexExpr output = kernel.bindCounter(counter, outputs);
+    finish(output, llvm::map_to_vector<1>(llvm::seq(atOnce), [&](int64_t turn) {
+             return prepare(epilogue, first, output + turn * threads, lanes);
+           }));
+    return SmallVector<Value>();
+  });
+}
+
+void SumExchange::emit(ArrayRef<Value> sums, Epilogue &epilogue) const {
   for (int64_t first = 0; first < work.columnTiles(); first += tilesInRound) {
     int64_t tiles = std::min(tilesInRound, work.columnTiles() - first);
-    BarrierOp::create(kernel.b);
+    BarrierOp::create(work.kernel.b);
     for (int64_t accumulator = 0; accumulator < work.product.accumulators(); ++accumulator)
       for (int64_t columnTile = 0; columnTile < tiles; ++columnTile)
         for (int64_t rowTile = 0; rowTile < work.blocking.rowTiles; ++rowTile)
-          write(shared, sums[work.sumTile(accumulator, rowTile, first + columnTile)], accumulator,
-                rowTile, columnTile);
-    BarrierOp::create(kernel.b);
-
-    auto finish = [&](const Indices &at, DecodeEmitter *prepared) {
-      epilogue.emit(
-          placeOf(first, at),
-          [&](int64_t accumulator) { return addShares(shared, accumulator, at[0], at[1]); }, prepared);
-    };
-    Indices shape = outputsFrom(first);
-    IndexExpr outputs = product(shape);
-    for (auto [turn, output] : llvm::enumerate(ahead))
-      kernel.ifThen(kernel.isBelow(kernel.emit(work.thread), outputs - turn * work.threads()),
-                    [&] { finish(output.first, output.second); });
-    if (!ahead.empty())
-      continue;
-    Value begin = kernel.emit(work.thread), end = kernel.emit(outputs);
-    kernel.loop(begin, end, work.threads(), {}, [&](Value output, ValueRange) {
-      finish(delinearize(kernel.bindCounter(output, outputs), shape), nullptr);
-      return SmallVector<Value>();
-    });
+          write(sums[work.sumTile(accumulator, rowTile, first + columnTile)], accumulator, rowTile,
+                columnTile);
+    BarrierOp::create(work.kernel.b);
+    finishRound(epilogue, first);
   }
 }
 

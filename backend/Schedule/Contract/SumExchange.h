@@ -5,8 +5,9 @@
 
 namespace fly {
 
-/// Takes a block's sums from the lanes that made them to threads with one output each. The waves'
-/// shares meet in shared memory and are added in a fixed order, so nothing is atomic.
+/// Takes a block's sums from the lanes that made them to threads with one output each, or with a few
+/// neighbours if there are many. The waves' shares meet in shared memory and are added in a fixed
+/// order, so nothing is atomic.
 class SumExchange {
 public:
   /// It works in rounds, of as many columns as fit in `spareBytes`.
@@ -15,25 +16,33 @@ public:
   int64_t sharedBytes() const { return tilesInRound * tileBytes(); }
   /// Before the main loop. Where each thread has few outputs, it starts their epilogues' reads.
   void readAhead(Epilogue &epilogue);
-  void emit(Value shared, ArrayRef<Value> sums, Epilogue &epilogue) const;
+  void emit(ArrayRef<Value> sums, Epilogue &epilogue) const;
 
 private:
-  /// Columns and rows, of the round that starts at a tile of columns.
-  Indices outputsFrom(int64_t first) const;
+  /// A thread's outputs: their column and their first row in the round, and what has been read.
+  struct Job {
+    Indices at;
+    DecodeEmitter *ahead;
+  };
+
+  /// Columns and groups of rows, of the round that starts at a tile of columns.
+  Indices outputsFrom(int64_t first, unsigned lanes) const;
   Place placeOf(int64_t first, const Indices &at) const;
   int64_t shares() const;
-  int64_t rowStride() const { return work.blocking.rows() + 1; }
+  /// The padding spreads columns over the banks.
+  int64_t rowStride() const { return work.blocking.rows() + (hasManyOutputs ? 4 : 1); }
   int64_t tileBytes() const;
   IndexExpr sumAt(int64_t accumulator, const IndexExpr &share, const IndexExpr &column,
                   const IndexExpr &row) const;
-  void write(Value shared, Value sums, int64_t accumulator, int64_t rowTile,
-             int64_t columnTile) const;
-  Value addShares(Value shared, int64_t accumulator, const IndexExpr &column,
-                  const IndexExpr &row) const;
+  void write(Value sums, int64_t accumulator, int64_t rowTile, int64_t columnTile) const;
+  Value addShares(int64_t accumulator, const Indices &at, unsigned lanes) const;
+  Job prepare(Epilogue &epilogue, int64_t first, const IndexExpr &output, unsigned lanes) const;
+  void finishRound(Epilogue &epilogue, int64_t first) const;
 
   const GpuDivision &work;
+  bool hasManyOutputs;
   int64_t tilesInRound;
-  std::vector<std::pair<Indices, DecodeEmitter *>> ahead;
+  std::vector<Job> ahead;
 };
 
 } // namespace fly

@@ -3,6 +3,7 @@
 #include "Runtime/KernelBinary.h"
 #include "Target/Codegen.h"
 #include "Target/GpuTarget.h"
+#include "Target/NVPTX/BulkCopies.h"
 #include "Target/NVPTX/Nvvm.h"
 #include "Target/NVPTX/Operands.h"
 #include "Target/NVPTX/TensorCores.h"
@@ -125,6 +126,13 @@ public:
       (isa<AdmitNextOp>(op) ? nvvm::launchDependents : nvvm::waitForEarlierGrids)(b);
       return SmallVector<Value>();
     }
+    if (auto pause = dyn_cast<PauseOp>(op)) {
+      b.assembly("{ .reg .pred soon; .reg .u32 start, now; mov.u32 start, %clock; again: "
+                 "mov.u32 now, %clock; sub.u32 now, now, start; setp.lt.u32 soon, now, $0; "
+                 "@soon bra again; }",
+                 "r", Type(), pause.getCycles(), /*hasEffects=*/true);
+      return SmallVector<Value>();
+    }
     if (auto uniform = dyn_cast<UniformOp>(op))
       return SmallVector<Value>{nvvm::readFirstLane(b, uniform.getValue())};
     return GpuTarget::lower(b, op);
@@ -178,6 +186,10 @@ public:
     return startWgmma(b, op, activations);
   }
 
+  bool lowerCopy(Builder &b, Operation *op, AddressOf addressOf) const override {
+    return machine.copiesInBulk && lowerBulkCopies(b, op, addressOf);
+  }
+
   /// The assembler would not merge two ops that each have a constant, and NVVM has no lop3.
   Value maskAndFlip(Builder &b, Value word, Value mask, Value flip) const override {
     APInt earlier, bits;
@@ -208,7 +220,7 @@ private:
     machine.matrixFeatures = chip.matrix;
     machine.computesBFloatPairs = machine.roundsToBFloat = chip.hasBFloat();
     machine.putsReadsOff = true;
-    machine.overlapsLaunches = chip.capability >= 90;
+    machine.overlapsLaunches = machine.copiesInBulk = chip.capability >= 90;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
     machine.wavesInSimd = chip.wavesInSimd;

@@ -35,6 +35,27 @@ void launchDependents(ImplicitLocOpBuilder &b) {
   NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::launch_dependents);
 }
 
+void initBarrier(ImplicitLocOpBuilder &b, Value barrier, Value arrivals) {
+  NVVM::MBarrierInitOp::create(b, barrier, arrivals, /*predicate=*/Value());
+}
+
+void arriveAtBarrier(ImplicitLocOpBuilder &b, Value barrier) {
+  NVVM::MBarrierArriveOp::create(b, b.getI64Type(), barrier, /*count=*/Value());
+}
+
+void copyInBulk(ImplicitLocOpBuilder &b, Value to, Value from, Value barrier, Value bytes) {
+  NVVM::MBarrierArriveExpectTxOp::create(b, b.getI64Type(), barrier, bytes, NVVM::MemScopeKind::CTA,
+                                         /*relaxed=*/false, /*predicate=*/Value());
+  // Before PTX 8.6 the target must be an address in the cluster.
+  auto inCluster = LLVM::LLVMPointerType::get(
+      b.getContext(), static_cast<unsigned>(NVVM::NVVMMemorySpace::SharedCluster));
+  Value target = LLVM::IntToPtrOp::create(
+      b, inCluster, LLVM::PtrToIntOp::create(b, b.getI32Type(), to).getResult());
+  NVVM::CpAsyncBulkGlobalToSharedClusterOp::create(b, target, from, barrier, bytes,
+                                                   /*multicastMask=*/Value(),
+                                                   /*l2CacheHint=*/Value());
+}
+
 Value shuffleXor(ImplicitLocOpBuilder &b, Value value, int64_t mask) {
   return shuffle(b, NVVM::ShflKind::bfly, value, mask);
 }

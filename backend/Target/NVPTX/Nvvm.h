@@ -15,6 +15,12 @@ void barrier(ImplicitLocOpBuilder &builder);
 void waitForEarlierGrids(ImplicitLocOpBuilder &builder);
 void launchDependents(ImplicitLocOpBuilder &builder);
 
+/// Of an `mbarrier`.
+void initBarrier(ImplicitLocOpBuilder &builder, Value barrier, Value arrivals);
+void arriveAtBarrier(ImplicitLocOpBuilder &builder, Value barrier);
+/// The copy's end is one arrival.
+void copyInBulk(ImplicitLocOpBuilder &builder, Value to, Value from, Value barrier, Value bytes);
+
 /// The whole warp takes part in these.
 Value shuffleXor(ImplicitLocOpBuilder &builder, Value value, int64_t mask);
 Value readFirstLane(ImplicitLocOpBuilder &builder, Value value);

@@ -1,0 +1,76 @@
+#include "Schedule/Contract/ProductShape.h"
+
+#include "Decode/WeightEmitter.h"
+
+namespace fly {
+namespace {
+
+/// With more, each weight needs reads of its own.
+constexpr size_t kMostPlanes = 2;
+
+} // namespace
+
+TermPlans possiblePlans(Product &product) {
+  TermPlans plans;
+  bool packedAcrossRows = product.isPackedAcrossRows();
+  for (int64_t elements : {16, 32, 64}) {
+    std::optional<TermPlan> plan = product.planTerms(elements);
+    // Where each weight needs reads of its own, only a short tile fits the registers.
+    if (plan && (plans.empty() || (!packedAcrossRows && plan->varyingLoads <= kMostPlanes)))
+      plans.try_emplace(plan->tileSize(), *plan);
+  }
+  return plans;
+}
+
+TermPlans planForPhases(const TermPlans &plans) {
+  // A lane then reads 16 bytes of 4-bit codes at once.
+  constexpr int64_t kBestTile = 32;
+  auto beyond = plans.upper_bound(kBestTile);
+  return {beyond == plans.begin() ? *beyond : *std::prev(beyond)};
+}
+
+/// All weights meet the same activations, so the first that cares decides.
+TermPlan inCheapestOrder(Product &product, TermPlan plan) {
+  DecodeEmitter probe = product.probe(plan);
+  for (Factor weight : product.weights) {
+    plan.order = WeightEmitter(probe, weight.narrow).cheapestOrder();
+    if (plan.order.size() > 1)
+      break;
+  }
+  return plan;
+}
+
+ProductShape shapeOf(Product &product, const TermPlans &plans) {
+  constexpr int64_t kManyRows = 1 << 14, kSomeBatches = 8, kTermsInStep = 16;
+  Type operands = product.operandType();
+  ProductShape shape = {
+      .batches = product.batches.asConstant().value_or(kSomeBatches),
+      .rows = product.rows.asConstant().value_or(kManyRows) +
+              product.kernel.siblings.rows / product.accumulators(),
+      .columns = static_cast<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM())),
+      .depth = product.depth,
+      .elementBytes = elementBits(operands) / 8,
+      .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
+      .packedAcrossRows = product.isPackedAcrossRows(),
+      .codeBits = 0,
+      .decodesPairs = true,
+      .hasDot = product.kernel.machine.hasDot(operands),
+      .accumulators = product.accumulators(),
+      // Lanes that multiply by themselves have too few sums for it to matter.
+      .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands),
+      .bytesForThread = product.statistics.bytesForThread(),
+      .normalises = product.statistics.bytesForThread() > 0,
+      .threads = product.kernel.siblings.threads,
+      .panel = product.op.getPanel().value_or(0),
+      .splits = product.splits()};
+  shape.isCostly = shape.packedAcrossRows || plans.begin()->second.varyingLoads > kMostPlanes;
+  DecodeEmitter longest = product.probe(plans.rbegin()->second);
+  for (Factor weight : product.weights) {
+    WeightEmitter emitter(longest, weight.narrow);
+    shape.codeBits = std::max<int64_t>(shape.codeBits, emitter.storedBits());
+    shape.decodesPairs &= emitter.decodesPairs();
+  }
+  return shape;
+}
+
+} // namespace fly

@@ -1,0 +1,20 @@
+// What a GPU's blocking is chosen from.
+#pragma once
+
+#include "Schedule/Blocking.h"
+#include "Schedule/Contract/Product.h"
+
+namespace fly {
+
+/// By the size of their tiles.
+using TermPlans = std::map<int64_t, TermPlan>;
+
+TermPlans possiblePlans(Product &product);
+/// The one that all of a product's phases take. There must be some.
+TermPlans planForPhases(const TermPlans &plans);
+/// Gives the lanes of a run the order that is cheapest to decode.
+TermPlan inCheapestOrder(Product &product, TermPlan plan);
+
+ProductShape shapeOf(Product &product, const TermPlans &plans);
+
+} // namespace fly

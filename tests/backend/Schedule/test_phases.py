@@ -1,0 +1,134 @@
+"""Products in several launches: staged activations, their ring, and splits of the terms."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fly_torch import _C
+from fly_torch._frontend.trace import trace
+from fly_torch._tools.workloads import WORKLOADS
+from support.layouts import LAYOUTS
+from support.products import assert_within_bound
+from support.simulator import SimulatedFaultError, simulate_phases
+from support.targets import assert_same_bits, needs_gpu, place, runner_for
+
+pytestmark = pytest.mark.sampled
+needs_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="no sm_90"
+)
+# On a GPU the compiler chooses for itself: with few rows and many terms, it takes all three.
+TARGETS = [
+    pytest.param("sm_90:splits=3", 3840, id="simulated"),
+    pytest.param("cuda", 25600, marks=[needs_gpu, needs_hopper], id="cuda"),
+]
+ALL_THREE = ["stage", "multiply", "finish"]
+make, decode = WORKLOADS["int4"]
+
+
+def phases_in(call, chip):
+    kernels = _C.sources_of(call.description, chip, call.example()).kernels
+    return [[*re.findall(r"phase (\w+)", each.text), "whole"][0] for each in kernels]
+
+
+def run_in(phases, function, *args, target, **options):
+    seen = []
+
+    def run_kernel(call):
+        seen.extend(phases_in(call, "sm_90" if target == "cuda" else target))
+        return runner_for(target)(call)
+
+    result, fallbacks = trace(function, place(args, target), run_kernel, **options)
+    assert not fallbacks and seen == phases
+    return result
+
+
+def linear(x, parts, decode=decode):
+    return F.linear(x, decode(*parts).to(x.dtype))
+
+
+def check(phases, x, parts, decode, target, **options):
+    actual = run_in(phases, lambda x, p: linear(x, p, decode), x, parts, target=target, **options)
+    weight = decode(*parts)
+    assert_within_bound(actual, F.linear(x.double(), weight.to(x.dtype).double()), weight.dtype)
+
+
+@pytest.mark.parametrize(("target", "depth"), TARGETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", [*WORKLOADS, *LAYOUTS])
+def test_any_layout(name, dtype, target, depth):
+    make, decode = (WORKLOADS | LAYOUTS)[name]
+    check(ALL_THREE, torch.randn(19, depth).to(dtype), make(64, depth, "cpu"), decode, target)
+
+
+@pytest.mark.parametrize(("target", "depth"), TARGETS)
+@pytest.mark.parametrize(("m", "n", "extra"), [(17, 35, 7), (40, 66, 40)])
+def test_sizes_that_fill_nothing(m, n, extra, target, depth):
+    k = depth + extra
+    parts = torch.randint(-128, 128, (n, k), dtype=torch.int8), torch.rand(n, 1).bfloat16()
+    check(ALL_THREE, torch.randn(m, k).bfloat16(), parts, torch.mul, target)
+
+
+@pytest.mark.parametrize(("m", "n", "panel"), [(100, 136, 64), (300, 64, 256)])
+def test_a_ring_goes_round_several_times(m, n, panel):
+    x, parts = torch.randn(m, 2304).bfloat16(), make(n, 2304, "cpu")
+    check(ALL_THREE[:2], x, parts, decode, f"sm_90:processors=2:splits=1:panel={panel}")
+
+
+@pytest.mark.parametrize(("target", "depth"), TARGETS)
+def test_sections_and_epilogues_are_exact_where_the_sums_are(target, depth):
+    make_other, decode_other = WORKLOADS["mxfp4"]
+
+    def function(x, gate, up, other, residual):
+        gated = linear(x, gate).relu() * linear(x, up) + residual
+        return gated, linear(x, other, decode_other)
+
+    x = F.one_hot(torch.randint(depth, (20,)), depth).bfloat16()
+    weights = make(64, depth, "cpu"), make(64, depth, "cpu"), make_other(40, depth, "cpu")
+    args = x, *weights, torch.randn(20, 64).bfloat16()
+    assert_same_bits(run_in(ALL_THREE, function, *args, target=target), function(*args))
+
+
+@pytest.mark.parametrize(("target", "depth"), TARGETS)
+def test_a_norm_comes_first(target, depth):
+    def function(x, parts):
+        return linear(F.rms_norm(x, [depth]), parts)
+
+    x, parts = torch.randn(20, depth).bfloat16(), make(64, depth, "cpu")
+    actual = run_in(["whole", *ALL_THREE], function, x, parts, target=target)
+    assert_within_bound(actual, function(x.double(), parts))
+
+
+@pytest.mark.parametrize("chip", ["sm_89", "gfx942", "cpu"])
+def test_a_chip_with_no_bulk_copies_takes_one_launch(chip):
+    def run_kernel(call):
+        assert phases_in(call, chip) == ["whole"]
+        return call.allocate_outputs()
+
+    args = torch.ones(20, 25600).bfloat16(), make(64, 25600, "cpu")
+    assert trace(linear, args, run_kernel)[0].shape == (20, 64)
+
+
+@pytest.mark.parametrize(
+    ("removed", "fault"),
+    [
+        (0, "no wait for its mbarrier"),
+        (1, "overwrites what a wave may still read|shared memory that a wgmma reads"),
+    ],
+    ids=["full", "free"],
+)
+def test_the_simulator_misses_neither_wait(removed, fault):
+    def edit(ir):
+        waits = re.findall(r"(?m)^ .*mbarrier\.try_wait.*\n", ir)
+        assert len(waits) in (0, 2)
+        return ir.replace(waits[removed], "") if waits else ir
+
+    def run_kernel(call):
+        chip, outputs = "sm_90:processors=1:splits=1:panel=32", call.allocate_outputs()
+        sources = _C.sources_of(call.description, chip, call.example())
+        with pytest.raises(SimulatedFaultError, match=fault):
+            simulate_phases(sources, chip, call.tensors, outputs, edit=edit)
+        return outputs
+
+    args = torch.ones(32, 4096).bfloat16(), make(128, 4096, "cpu")
+    assert trace(linear, args, run_kernel)[0].shape == (32, 128)
