@@ -29,6 +29,20 @@ bool holdsIntegers(FloatType type, double low, double high) {
   return low >= -limit && high <= limit && low == std::floor(low);
 }
 
+/// An `f16`, perhaps times a whole number.
+bool isFarFromUnderflow(Value scale) {
+  auto isHalf = [](Value value) {
+    auto extend = value.getDefiningOp<arith::ExtFOp>();
+    return extend && extend.getIn().getType().isF16();
+  };
+  auto isWhole = [](Value value) {
+    return isa_and_present<arith::SIToFPOp, arith::UIToFPOp>(value.getDefiningOp());
+  };
+  auto product = scale.getDefiningOp<arith::MulFOp>();
+  return isHalf(scale) || (product && llvm::any_of(product->getOperands(), isHalf) &&
+                           llvm::any_of(product->getOperands(), isWhole));
+}
+
 } // namespace
 
 WeightEmitter::WeightEmitter(DecodeEmitter &emitter, Value weight)
@@ -126,7 +140,9 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
     while (Value alias = analysis.of(source).alias)
       source = alias;
     Recipe recipe = pairsOfArithmetic(source.getDefiningOp());
-    return recipe ? recipe : pairsOf(source);
+    if (!recipe)
+      recipe = pairsOf(source);
+    return recipe || value != weight ? recipe : pairsOfLongScale(source.getDefiningOp());
   }
   return emitter.tables().isExact(value, format) ? pairsOfArithmetic(value.getDefiningOp())
                                                  : nullptr;
@@ -144,6 +160,32 @@ WeightEmitter::Recipe WeightEmitter::pairsOfArithmetic(Operation *op) {
     Value constant = splat(isa<arith::MulFOp>(op) ? -0.0 : isa<arith::AddFOp>(op) ? 1 : -1);
     for (auto [word, other] : llvm::zip_equal(words, right()))
       word = isa<arith::MulFOp>(op) ? fma(word, other, constant) : fma(other, constant, word);
+    return words;
+  };
+}
+
+/// A scale of more bits than a `bf16` is the sum of two. The smaller product is all but exact, so
+/// the result is eager's or, near a tie, the next value.
+WeightEmitter::Recipe WeightEmitter::pairsOfLongScale(Operation *op) {
+  if (!format.isBF16() || !isa_and_present<arith::MulFOp>(op))
+    return nullptr;
+  unsigned side = analysis.of(op->getOperand(0)).uniform ? 0 : 1;
+  Value scale = op->getOperand(side);
+  Recipe codes = analysis.of(scale).uniform && isFarFromUnderflow(scale)
+                     ? pairsOf(op->getOperand(1 - side))
+                     : nullptr;
+  if (!codes)
+    return nullptr;
+  return [this, scale, codes] {
+    Value whole = emitter.emit(scale), high = b.topHalves(whole);
+    Value rest = b.binary<arith::SubFOp>(
+        whole, b.bitcast(b.bitAnd(b.asBits(whole), 0xFFFF0000), whole.getType()));
+    // An infinity leaves NaN.
+    Value low = splat(b.select(b.isNaN(rest), b.real(rest.getType(), 0), rest));
+    Words words = codes();
+    Value both = splat(high);
+    for (Value &word : words)
+      word = fma(word, both, fma(word, low, splat(-0.0)));
     return words;
   };
 }

@@ -52,6 +52,7 @@ private:
 
   Recipe pairsOf(Value value);
   Recipe pairsOfArithmetic(Operation *op);
+  Recipe pairsOfLongScale(Operation *op);
   Recipe movedBits(const CodeTable &table);
   void defineRampInFloats();
 

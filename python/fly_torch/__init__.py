@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fly_torch._nn.layers import PackedLinear
     from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
     from fly_torch._nn.quantizing import quantize_
+    from fly_torch._nn.repacking import repack_
     from fly_torch._tools.explain import explain
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "from_pretrained",
     "quantize_",
     "register_format",
+    "repack_",
 ]
 __version__ = "0.1.0"
 
@@ -49,6 +51,7 @@ _MODULES = {
     "from_pretrained": "_checkpoints",
     "quantize_": "_nn.quantizing",
     "register_format": "_formats",
+    "repack_": "_nn.repacking",
 }
 
 # `Kernel` works where torch is not installed.

@@ -26,6 +26,7 @@ PARAMETERS = {
     "from_pretrained": "name_or_path gguf_file repack",
     "quantize_": "model format skip",
     "register_format": "name decode quantize",
+    "repack_": "model",
 }
 FIRST_FORMATS = """
     mxfp4 mxfp6_e2m3 mxfp6_e3m2 mxfp8_e4m3 mxfp8_e5m2 nvfp4 nvfp4_ct int4 int8 nf4 fp4 awq bitnet

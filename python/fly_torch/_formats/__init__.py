@@ -18,6 +18,8 @@ FORMATS = microscaling.FORMATS | integer.FORMATS | codebook.FORMATS | ggml.FORMA
 # An expert that a checkpoint left as it was stands among the packed ones as "fly.dense".
 FORMATS |= float8.FORMATS | offset.FORMATS | {"fly.dense": Format(_decode_dense)}
 _BUILT_IN = frozenset(FORMATS)
+# Those of repacked layers. No file holds their names.
+_DERIVED: dict[str, Format] = {}
 
 
 def register_format(
@@ -42,12 +44,21 @@ def register_format(
     FORMATS[name] = Format(decode, quantize, stacks=False)
 
 
+def add_derived(digest: str, decode: Callable[..., Tensor]) -> str:
+    """The digest must tell the decode from all others: caches know a format by its name."""
+    name = f"fly.repacked.{digest}"
+    _DERIVED.setdefault(name, Format(decode, stacks=False))
+    return name
+
+
 def any_registered() -> bool:
     """Whether the user has added a format."""
     return not _BUILT_IN.issuperset(FORMATS)
 
 
 def find_format(name: str) -> Format:
+    if name in _DERIVED:
+        return _DERIVED[name]
     if name not in FORMATS:
         raise ValueError(f"expected one of the formats {', '.join(FORMATS)}, but got {name!r}")
     return FORMATS[name]

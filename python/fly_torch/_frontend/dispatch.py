@@ -7,12 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._guards import TracingContext
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.autograd.function import _SingleLevelFunction
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 is_transformed = torch._C._are_functorch_transforms_active
+
+
+def is_dynamo_at_work() -> bool:
+    """For code that Dynamo calls, and does not trace. An export does not count."""
+    return TracingContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
 def never_traced(function: Function) -> Function:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Interpreter
@@ -46,15 +47,17 @@ class _Kernels(Interpreter):
         return outputs if returns_list(target) else outputs[0]
 
 
+def run_body(
+    body: Body, tensors: Sequence[Tensor], device: torch.device, run_kernel: RunKernel
+) -> Any:
+    module, settings = graph_for(body, tensors, _as_kernels)
+    kernels = _Kernels(module, lambda call: run_kernel(call.on_device(device)))
+    return kernels.run(*tensors, *settings)
+
+
 def run_definition(op: DirectOp, run_kernel: RunKernel, *args: Any, **kwargs: Any) -> Any:
     """Gives what the op would, with a say in how each kernel runs."""
     expected = op.check(*args, **kwargs)
-    device = tree_leaves(expected)[0].device
-
-    def run(body: Body, tensors: Sequence[Tensor]) -> Any:
-        module, settings = graph_for(body, tensors, _as_kernels)
-        kernels = _Kernels(module, lambda call: run_kernel(call.on_device(device)))
-        return kernels.run(*tensors, *settings)
-
+    run = functools.partial(run_body, device=tree_leaves(expected)[0].device, run_kernel=run_kernel)
     results = op.compute(run, tree_leaves(expected), *args, **kwargs)
     return results if isinstance(expected, list) else results[0]

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from fly_torch._frontend.blocks import compile_module
+from fly_torch._nn.repacking import repack_
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,6 +51,6 @@ def compile_(model: Model) -> Model:
 
         speed_up_generate(generator, list(_listed(generator)))
     else:
-        for block in repeated_blocks(model) or [model]:
+        for block in repeated_blocks(repack_(model)) or [model]:
             compile_module(block)
     return model

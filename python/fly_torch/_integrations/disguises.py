@@ -23,7 +23,7 @@ def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def blank_weight(layer: Packed) -> Tensor:
     """It has the weight's shape, dtype and device, and costs no decode."""
-    return _nan(layer._dtype, layer.parts[0].device).expand(layer._shape)
+    return _nan(layer._dtype, layer._device).expand(layer._shape)
 
 
 class _Weightless(_Disguise):

@@ -123,7 +123,7 @@ def _or_of_a_layer(name: str, of_layer: Callable[[Packed], object]) -> None:
     setattr(ModuleUtilsMixin, name, property(get, doc=of_parameters.__doc__))
 
 
-_or_of_a_layer("device", lambda layer: layer.parts[0].device)
+_or_of_a_layer("device", lambda layer: layer._device)
 _or_of_a_layer("dtype", lambda layer: layer._dtype)
 PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
 PreTrainedConfig.to_diff_dict = to_diff_dict  # type: ignore[method-assign]

@@ -166,8 +166,9 @@ def _tiles(chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, T
 
 
 def _gathered(layer: PackedLinear, x: Tensor, ids: Tensor) -> Tensor:
-    x, bias = layer._operands(layer._in_order(x, layer.in_features), layer.bias)
-    result: Tensor = torch.ops.fly.moe_linear(x, layer.parts, layer.format, ids, bias, layer._shape)
+    parts, format, order = layer._operand()
+    x, bias = layer._operands(layer._in_order(x, order), layer.bias)
+    result: Tensor = torch.ops.fly.moe_linear(x, parts, format, ids, bias, layer._shape)
     return result
 
 

@@ -39,7 +39,7 @@ class PackedLinear(Packed):
         return self._shape[-2]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(self._in_order(x, self._shape[-1]), self.bias)
+        return self._multiply(x, self.bias)
 
     def _dense_class(self) -> type[nn.Module]:
         return (

@@ -21,7 +21,9 @@ RECORD = "packing"
 # With nothing to decode, its products are torch's own.
 DENSE = "fly.dense"
 _LINEAR, _FORWARD_LINEAR = torch.ops.fly.linear.default, torch.ops.fly._forward_linear.default._op
-_OPTIONAL = ("_transposed", "_takes_dense")
+_OPTIONAL = ("_transposed", "_takes_dense", "_repacking")
+# Parts, their format, and the order of the columns.
+Operand = tuple[list[Tensor], str, Tensor | None]
 
 
 class Record(NamedTuple):
@@ -71,6 +73,9 @@ class Packed(nn.Module):
     _transposed = False
     # Whether it packs a dense weight that it finds in a state dict.
     _takes_dense = False
+    # From `repack_` on: what decides when to repack, and while it is repacked, its tensors.
+    _repacking: Any = None
+    _repacked: Any = None
 
     def __init__(
         self,
@@ -120,22 +125,44 @@ class Packed(nn.Module):
         return [buffers[f"part{position}"] for position in range(self._count)]
 
     @property
+    def _device(self) -> torch.device:
+        return (self._repacked or self).parts[0].device  # type: ignore[no-any-return]
+
+    def _operand(self) -> Operand:
+        """What its products read."""
+        if self._repacking is not None and not torch.compiler.is_compiling():
+            self._repacking.before_call(self)
+        if (repacked := self._repacked) is not None:
+            return repacked.parts, repacked.format, repacked.order
+        return self.parts, self.format, self._buffers["order"]
+
+    def _restore(self) -> None:
+        if self._repacking is not None:
+            self._repacking.restore(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._restore()
+        return {key: it for key, it in super().__getstate__().items() if key != "_repacking"}
+
+    @property
     def weight(self) -> Tensor:
         """Decoded anew each time, for code that reads a layer's weight itself."""
         return self._decode()
 
     def _decode(self) -> Tensor:
-        weight = self._decode_parts()
-        return weight if self.order is None else weight[..., self.order.argsort()]
+        parts, format, order = self._operand()
+        weight: Tensor = torch.ops.fly.dequantize(parts, format, self._dtype, self._shape)
+        return weight if order is None else weight[..., order.argsort()]
 
     def _decode_parts(self) -> Tensor:
         """With the columns in the order in which they are stored."""
         weight: Tensor = torch.ops.fly.dequantize(self.parts, self.format, self._dtype, self._shape)
         return weight
 
-    def _in_order(self, x: Tensor, depth: int) -> Tensor:
-        if (order := self._buffers["order"]) is None:
+    def _in_order(self, x: Tensor, order: Tensor | None, depth: int | None = None) -> Tensor:
+        if order is None:
             return x
+        depth = depth or self._shape[-1]
         if x.shape[-1:] != (depth,):
             raise RuntimeError(f"expected x to have {depth} columns, but got {describe(x)}")
         # Inductor 2.11 gets the batched gradient of `index_select` wrong. Eagerly it is the faster.
@@ -152,12 +179,14 @@ class Packed(nn.Module):
             bias = bias.to(x.dtype)
         return x, bias
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        x, bias = self._operands(x, bias)
-        if self.format == DENSE:
-            return nn.functional.linear(x, self.parts[0].to(x.dtype), bias)
+    def _multiply(self, x: Tensor, bias: Tensor | None, depth: int | None = None) -> Tensor:
+        """`depth` is that of `x`, if the layer has only a share of its columns."""
+        parts, format, order = self._operand()
+        x, bias = self._operands(self._in_order(x, order, depth), bias)
+        if format == DENSE:
+            return nn.functional.linear(x, parts[0].to(x.dtype), bias)
         op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
-        result: Tensor = op(x, self.parts, self.format, bias, self._shape)
+        result: Tensor = op(x, parts, format, bias, self._shape)
         return result
 
     def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -33,7 +33,7 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
 
 
 def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> PackedLinear:
-    depth = layer.in_features
+    depth = None if layer.order is None else layer.in_features
     _keep_share(layer, dim, mesh)
     bias = layer.bias
     if bias is not None and dim == 0:
@@ -47,7 +47,7 @@ def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> Pack
     def forward(x: Tensor) -> Tensor:
         spread = style._prepare_input_fn(style.input_layouts, (wanted_input,), layer, (x,), mesh)
         local = spread.to_local(grad_placements=[Partial()] if needs_all else None)
-        product = layer._multiply(layer._in_order(local, depth), layer.bias if dim == 0 else None)
+        product = layer._multiply(local, layer.bias if dim == 0 else None, depth)
         result: Any = DTensor.from_local(product, mesh, [own_output], run_check=False)
         if dim == 1 and layer.bias is not None:
             # It is added once, after the ranks' products have been summed.

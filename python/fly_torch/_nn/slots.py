@@ -185,9 +185,11 @@ def packed_twin(old: Any, layer: PackedLinear) -> Packed:
     is_embedding = isinstance(old, nn.Embedding | PackedEmbedding)
     packed, base = (PackedEmbedding, nn.Embedding) if is_embedding else (PackedLinear, nn.Linear)
     if isinstance(old, Packed):
+        old._restore()
         twin = heir_of(old, object.__new__(type(old)))
         twin._drop_parts()
-        vars(twin).pop("_tied", None)
+        for name in ("_tied", "_repacking"):
+            vars(twin).pop(name, None)
         old._untie()
         dtype = old._dtype
     else:

@@ -35,7 +35,7 @@ class StandIn:
 
     @property
     def device(self) -> torch.device:
-        return self._layer.parts[0].device
+        return self._layer._device
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
@@ -58,8 +58,7 @@ class StandIn:
         return self.to(torch.float32)
 
     def _linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        layer = self._layer
-        return layer._multiply(layer._in_order(x, layer._shape[-1]), bias)
+        return self._layer._multiply(x, bias)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return self._decoded() @ other

@@ -13,6 +13,7 @@ from fly_torch._frontend.calls import Call
 from fly_torch._frontend.chips import target_of
 from fly_torch._frontend.rewrite import Fallback
 from fly_torch._frontend.trace import run_natively, trace
+from fly_torch._nn.repacking import reasons_for
 from fly_torch._tools.figures import Figures, read_figures
 
 
@@ -35,6 +36,8 @@ class KernelReport:
 class Report:
     kernels: list[KernelReport]
     fallbacks: list[Fallback]
+    # Of the layers that `repack_` has left as they were.
+    _reasons: Sequence[str] = ()
 
     def __repr__(self) -> str:
         lines = [f"kernels: {len(self.kernels)}, fallbacks: {len(self.fallbacks)}"]
@@ -43,6 +46,8 @@ class Report:
             lines.append(kernel._located.rstrip())
         if self.fallbacks:
             lines += ["\nNot in our kernels:", *(f"  {fallback}" for fallback in self.fallbacks)]
+        if self._reasons:
+            lines += ["\nNot repacked:", *(f"  {reason}" for reason in self._reasons)]
         return "\n".join(lines)
 
 
@@ -78,9 +83,11 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     # Each is IR and a chip, once and in order.
     sources: dict[tuple[str, str], str] = {}
     unfused: list[Fallback] = []
+    addresses: set[int] = set()
 
     def run_and_record(call: Call) -> list[torch.Tensor]:
         outputs, chip = run_natively(call), target or target_of(call.device)
+        addresses.update(each.data_ptr() for each in call.tensors)
         ordered = _in_order_of(args, call)
         imported = _C.sources_of(ordered.description, chip, ordered.example())
         if imported.unfused:
@@ -93,4 +100,4 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> Re
     _, fallbacks = trace(fn, args, run_and_record, stands_aside=True, chip=target)
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(_compile, sources, sources.values()))
-    return Report(kernels, fallbacks + unfused)
+    return Report(kernels, fallbacks + unfused, reasons_for(addresses))

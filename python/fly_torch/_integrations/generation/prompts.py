@@ -14,9 +14,14 @@ from fly_torch._nn.packed import layout_of
 _ROWS = [1 << power for power in range(10)]
 
 
+def _kind_of(layer: PackedLinear) -> str:
+    parts, format, _ = layer._operand()
+    return repr((format, layout_of(*parts, layer.bias)))
+
+
 def compile_for_prompts(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:
     distinct = {
-        repr((layer.format, layout_of(*layer.parts, layer.bias))): layer
+        _kind_of(layer): layer
         for block in blocks
         for layer in block.modules()
         if isinstance(layer, PackedLinear) and len(layer._shape) == 2
@@ -24,7 +29,7 @@ def compile_for_prompts(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None
 
     @torch.no_grad()
     def run(layer: PackedLinear, rows: int) -> None:
-        x = torch.zeros(1, rows, layer.in_features, dtype=dtype, device=layer.parts[0].device)
+        x = torch.zeros(1, rows, layer.in_features, dtype=dtype, device=layer._device)
         PackedLinear.forward(layer, x)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:

@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache
 from fly_torch._frontend.blocks import BlockCompiler, UntraceableError, let_vary
 from fly_torch._integrations.generation import caches, prompts, replay
 from fly_torch._integrations.generation.tapes import Recorder
+from fly_torch._nn.repacking import keep_repacked
 
 Inputs = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Shared:
         self._said: set[str] = set()
 
     def prepare(self) -> None:
+        keep_repacked(self.model)
         if self._prepared_for != (place := (self.model.device, self.model.dtype)):
             prompts.compile_for_prompts(self._blocks, self.model.dtype)
             self._prepared_for = place
