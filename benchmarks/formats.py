@@ -10,7 +10,6 @@ import fly_torch
 import gguf
 import torch
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
-from fly_torch._checkpoints.repacking import repack_all
 from fly_torch._formats import FORMATS
 from fly_torch._tools.timing import gpu_time, host_times, rotation
 from report import Row, Tables, main, print_table
@@ -26,7 +25,6 @@ class Case(NamedTuple):
     # Takes N and K, and gives parts on the default device.
     make: Callable[[int, int], list[Tensor]]
     dtype: torch.dtype = torch.bfloat16
-    # As `from_pretrained` does.
     repack: bool = False
 
 
@@ -89,22 +87,14 @@ CASES = {
         name: Case(name, functools.partial(random_gguf, name)) for name in FORMATS if "gguf" in name
     },
 }
-CASES |= {
-    f"{name}+repack": CASES[name]._replace(repack=True)
-    for name in ("gptq_int4", "gptq_act_order", "awq")
-}
+CASES |= {f"{name}+repack": case._replace(repack=True) for name, case in CASES.items()}
 
 
 def make_layer(name: str, n: int, k: int) -> Any:
     if name == "dense":
         return torch.nn.Linear(k, n, bias=False, dtype=torch.bfloat16)
     case = CASES[name]
-    layers: dict[str, Any] = {
-        name: fly_torch.PackedLinear(case.make(n, k), case.format, None, (n, k))
-    }
-    if case.repack:
-        repack_all(layers)
-    return layers[name].to(case.dtype)
+    return fly_torch.PackedLinear(case.make(n, k), case.format, None, (n, k)).to(case.dtype)
 
 
 def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor]]]:
@@ -115,6 +105,8 @@ def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor
     weight, copies = layer.weight, [layer]
     if device == "cuda":
         copies = rotation(lambda: copy.deepcopy(layer), total_bytes(layer.state_dict().values()))
+    if name != "dense" and CASES[name].repack:
+        layer, *_ = [fly_torch.repack_(each) for each in copies]
     inputs = [weight.new_empty(m, k).normal_() for m in BATCHES[device]]
     for x in inputs:
         exact = x[:16].double() @ weight.double().t()

@@ -24,8 +24,8 @@ from torch.autograd import DeviceType
 VARIANTS = {"cuda": ["bf16", "int4", "mxfp4", "q4_k_m"], "cpu": ["bf16", "int4", "mxfp4"]}
 # Of the prompt, and new.
 TOKENS = {"cuda": (512, 256), "cpu": (64, 32)}
-# Plain `generate` is bound by Python, which a few tokens show as well.
-PLAIN_TOKENS = 32
+# Plain `generate` is bound by Python, and a bare step is the same each time: a few tokens will do.
+FEW_TOKENS = 32
 ROUNDS = 3
 # With what each adds to a column's name.
 BATCHES = {"cuda": {1: "", 16: " 16"}, "cpu": {1: ""}}
@@ -71,7 +71,7 @@ def _tokens_a_second(model: Any, batch: int, count: int | None = None) -> float:
 def _bare_tokens_a_second(model: Any, batch: int) -> float:
     """The recorded step and an argmax, with none of transformers' loop. The position stays the
     same, which saves nothing: attention reads the whole buffer."""
-    count, took = TOKENS[model.device.type][1], []
+    count, took = FEW_TOKENS, []
 
     def repeat_step(position: int) -> None:
         if position != READY:
@@ -142,8 +142,7 @@ def _use_caches(folder: str) -> None:
 
 def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
     def median(speed: Callable[[Any, int], float], model: Any, batch: int) -> float:
-        with alone():
-            _generate(model, batch, READY, int)
+        _generate(model, batch, READY, int)
         return statistics.median(speed(model, batch) for _ in range(ROUNDS))
 
     _use_caches(folder)
@@ -152,19 +151,23 @@ def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
     for batch, suffix in BATCHES[device].items():
         speeds[f"compile_{suffix}"] = median(_tokens_a_second, model, batch)
         speeds[f"bare{suffix}"] = median(_bare_tokens_a_second, model, batch)
-    speeds["GB"] = sum(it.nbytes for k, it in model.state_dict().items() if "embed" not in k) / 1e9
     del model
     gc.collect()
     plain = model_for(device, variant, options.layers)
-    speed = functools.partial(_tokens_a_second, count=PLAIN_TOKENS)
-    return {"plain": median(speed, plain, 1)} | speeds
+    speeds["GB"] = sum(it.nbytes for k, it in plain.state_dict().items() if "embed" not in k) / 1e9
+    speed = functools.partial(_tokens_a_second, count=FEW_TOKENS)
+    speeds = {"plain": median(speed, plain, 1)} | speeds
+    print(variant, {name: round(value, 2) for name, value in speeds.items()}, flush=True)
+    return speeds
 
 
 def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:
     """The profiler comes last, as it may slow all later launches."""
     _use_caches(folder)
     model = model_for(device, variant, options.layers)
-    return {"warm s": _seconds_to_start(model)} | _where_time_goes(model)
+    seconds = _seconds_to_start(model)
+    print(variant, f"starts warm in {seconds:.1f} s", flush=True)
+    return {"warm s": seconds} | _where_time_goes(model)
 
 
 def missed(device: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:

@@ -1,8 +1,8 @@
 """Runs a GPU kernel on the host through tests/simulator."""
 
 import ctypes
-import re
 import functools
+import re
 
 import torch
 from fly_torch import _C

@@ -1,9 +1,6 @@
 """The `torch.compile` backend: Inductor, with our kernels in place of the integer regions."""
 
-import functools
-import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,20 +14,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_leaves
 
-from fly_torch import _C, _formats, _native
+from fly_torch import _formats, _native
 from fly_torch._frontend.attention import group_queries
 from fly_torch._frontend.chips import has_unknown_chip
+from fly_torch._frontend.records import build_identity
 from fly_torch._frontend.rewrite import Fallback, rewrite_graph
 from fly_torch._frontend.updates import mark_writable
-
-
-@functools.cache
-def _build_identity() -> str:
-    """Changes whenever our kernels may, or the built-in formats that they hold."""
-    digest = hashlib.sha256(_C.build_id().encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
 
 
 class _RegionPass(CustomGraphPass):
@@ -68,7 +57,7 @@ class _RegionPass(CustomGraphPass):
         if None in earlier or _native.logging_enabled():
             return None
         settings = self._strict, self._stands_aside, self._tunes, self._updates
-        return repr((_build_identity(), settings, earlier))
+        return repr((build_identity(), settings, earlier))
 
 
 def _keep_negative_zeros(module: GraphModule, example_inputs: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Writes the program of a call of a direct op (csrc/Interpreter.h)."""
+"""Writes the program of a call of a direct op (csrc/Interpreter.h), or of one body."""
 
 import functools
 import math
@@ -11,12 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from fly_torch import _C
 from fly_torch._frontend import plain
-from fly_torch._frontend.calls import Call
+from fly_torch._frontend.calls import Call, RunKernel
 from fly_torch._frontend.chips import has_unknown_chip
-from fly_torch._frontend.direct_ops import DIRECT_OPS
+from fly_torch._frontend.direct_ops import DIRECT_OPS, Body
 from fly_torch._frontend.fakes import forgetful_mode
-from fly_torch._frontend.programs import run_definition
-
+from fly_torch._frontend.programs import run_body, run_definition
 
 # Each row of the result comes from one of the first tensor, whose rows have so many dimensions.
 _ROW_RANKS = {"linear": 1, "_embedding": 0}
@@ -71,6 +70,27 @@ def _record(op: str, arguments: list[Any]) -> tuple[list[_Step], list[_Operand]]
     with forgetful_mode():
         results = run_definition(DIRECT_OPS[op], recorder.run_kernel, *recorder.argument(arguments))
     return recorder.steps, [recorder.operand(result) for result in tree_leaves(results)]
+
+
+def record_body(body: Body, tensors: Sequence[Tensor]) -> Any:
+    """The steps of a body, as JSON for `replay`."""
+    recorder, device = _Recorder(), tensors[0].device
+    with forgetful_mode():
+        recorder.slots += [torch.empty(it.shape, dtype=it.dtype, device=device) for it in tensors]
+        results = run_body(body, list(recorder.slots), device, recorder.run_kernel)
+    return recorder.steps, [recorder.operand(result) for result in results]
+
+
+def replay(program: Any, tensors: Sequence[Tensor], run_kernel: RunKernel) -> list[Tensor]:
+    """On contiguous tensors like those that it was recorded with."""
+    (steps, outputs), slots = program, list(tensors)
+
+    def view(slot: int, _is_whole: bool, sizes: Any, strides: Any, offset: int) -> Tensor:
+        return slots[slot].as_strided(sizes, strides, slots[slot].storage_offset() + offset)
+
+    for description, inputs, numbers in steps:
+        slots += run_kernel(Call(description, [view(*each) for each in inputs], numbers))
+    return [view(*each) for each in outputs]
 
 
 def _row_major(sizes: Sequence[int]) -> list[int]:

@@ -1,14 +1,9 @@
 """`mode="max-autotune"`: times a GPU product's most promising schedules, and keeps the winner."""
 
-import contextlib
 import functools
-import hashlib
-import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -18,6 +13,7 @@ from fly_torch import _C, _native
 from fly_torch._frontend.calls import Call
 from fly_torch._frontend.chips import target_of
 from fly_torch._frontend.isolation import isolated
+from fly_torch._frontend.records import recorded
 from fly_torch._frontend.sizes import example_of
 from fly_torch._frontend.translate.expr import value_of
 
@@ -71,38 +67,14 @@ def _fastest(call: Call) -> int:
     return times.index(min(times))
 
 
-def _record_of(call: Call) -> Path | None:
-    folder = _C.cache_folder()
-    facts = (_C.build_id(), torch.cuda.get_device_name(call.device), call.digest)
-    key = hashlib.sha256(repr((facts, _example_sizes(call))).encode()).hexdigest()
-    return Path(folder, f"{key}.schedule") if folder else None
-
-
-def _recall(record: Path) -> int | None:
-    """Every variant gives right results, so a damaged record can only cost time."""
-    with contextlib.suppress(OSError, ValueError):
-        if (variant := int(record.read_text())) in range(_VARIANTS):
-            return variant
-    return None
-
-
-def _keep(record: Path, variant: int) -> None:
-    with contextlib.suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as file:
-            file.write(str(variant))
-        os.replace(file.name, record)
-
-
 def scheduled(call: Call, searches: bool) -> Call:
     """Takes and gives a call whose arguments are nodes."""
     if not searches or not call.interface.has_product or call.device.type == "cpu":
         return call
-    record = _record_of(call)
-    variant = _recall(record) if record else None
-    if variant is None:
+
+    def search() -> int:
         with isolated(), torch.cuda.device(call.device):
-            variant = _fastest(call)
-        if record:
-            _keep(record, variant)
-    return with_variant(call, variant)
+            return _fastest(call)
+
+    facts = torch.cuda.get_device_name(call.device), call.digest, _example_sizes(call)
+    return with_variant(call, recorded("schedule", facts, search))

@@ -5,12 +5,14 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fly_torch._formats import add_derived
 from fly_torch._frontend.fakes import Spec
+from fly_torch._frontend.records import build_identity
 from fly_torch._repack.bits import as_integers, bits_of, parts_behind
 from fly_torch._repack.groups import steps_of
 from fly_torch._repack.layout import Field, Layout, words_for
@@ -46,14 +48,19 @@ class Recipe:
     kept: Sequence[Term]
     layout: Layout
     grouping: Grouping | None
-    # Whether its weight has been compared with the original's.
+    programs: dict[Any, Any] = field(default_factory=dict)
+    # Whether columns were moved, each time that its weight was compared with the original's.
     proofs: set[bool] = field(default_factory=set)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        text = "\n".join([build_identity(), *text_of(self.original), str([(it.dtype, it.shape) for it in self.parts]), str(self.layout.run)])
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     @functools.cached_property
     def format(self) -> str:
         """A private one, whose parts are the new tensors and then the kept parts."""
-        text = "\n".join([*text_of(self.weight), str(self.layout.run)])
-        return add_derived(hashlib.sha256(text.encode()).hexdigest()[:24], self.decode)
+        return add_derived(self.digest, self.decode)
 
     def _given(self, parts: Sequence[Tensor]) -> dict[Term, Tensor]:
         return dict(zip(self.parts, parts, strict=False))

@@ -1,5 +1,6 @@
 """One weight's repacked tensors. Our own kernels make them, so that nothing else takes memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,7 +10,8 @@ from fly_torch._frontend.chips import has_unknown_chip
 from fly_torch._frontend.direct_ops import Body
 from fly_torch._frontend.fakes import Spec
 from fly_torch._frontend.isolation import isolated
-from fly_torch._frontend.programs import run_body
+from fly_torch._frontend.planner import record_body, replay
+from fly_torch._frontend.records import recorded
 from fly_torch._frontend.trace import run_natively
 from fly_torch._repack.recipes import Grouping, Recipe, recipe_for
 from fly_torch._repack.terms import NoRepackError, Term, evaluate
@@ -20,10 +22,15 @@ RUNS = {"cuda": (1, 4), "cpu": (32, 32)}
 
 
 def _run(step: Callable[..., list[Tensor]], recipe: Recipe, *tensors: Tensor) -> list[Tensor]:
-    try:
-        return list(run_body(Body(step, (recipe,)), tensors, tensors[0].device, run_natively))
-    except ValueError as error:
-        raise NoRepackError(str(error)) from error
+    """Tracing a step takes longer than running it on a whole model, so its kernels are recorded."""
+    facts = step.__name__, recipe.digest, str(tensors[0].device), str(torch.__version__)
+    if facts not in recipe.programs:
+        try:
+            record = functools.partial(record_body, Body(step, (recipe,)), tensors)
+            recipe.programs[facts] = recorded("repack", facts, record)
+        except ValueError as error:
+            raise NoRepackError(str(error)) from error
+    return replay(recipe.programs[facts], [each.contiguous() for each in tensors], run_natively)
 
 
 def _sorting(grouping: Grouping, parts: dict[Term, Tensor]) -> Tensor:

@@ -206,4 +206,22 @@ def test_a_layer_that_stays_says_why(make, reason):
 
 def test_a_wrong_derivation_is_not_used(monkeypatch):
     monkeypatch.setattr(repacked.Recipe, "decode", lambda self, *parts: torch.zeros(N, K))
-    assert "other weights" in why_it_stays(layer_of(shuffled, random_bits(N, K // 32, 17)))
+    decode = lambda blocks: shuffled(blocks) * 3  # noqa: E731
+    assert "other weights" in why_it_stays(layer_of(decode, random_bits(N, K // 32, 17)))
+
+
+def test_a_later_process_traces_nothing_again_and_misreads_no_record(tmp_path, monkeypatch):
+    def in_a_new_process():
+        repacked.recipe_for.cache_clear()
+        assert_lossless(fly_torch.PackedLinear(random_parts("gguf_q8_0", N, K), "gguf_q8_0"))
+
+    monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
+    in_a_new_process()
+    with monkeypatch.context() as patch:
+        patch.setattr(repacked, "record_body", None)
+        in_a_new_process()
+    first, *others = tmp_path.glob("*.repack")
+    for each in others:
+        each.write_text(first.read_text())
+    first.write_text(first.read_text().replace(str(N), str(N // 2)))
+    in_a_new_process()

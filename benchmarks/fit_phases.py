@@ -1,0 +1,80 @@
+"""Times products in phases on this GPU, and fits the kRing and kPhase constants of
+Schedule/Blocking.cpp."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import fly_torch
+import torch
+from fit_cycles import Timing, in_microseconds, regret
+from fitting import Formula, constants_of, error_of, fit, print_beside
+from fly_torch._frontend.chips import target_of
+from fly_torch._tools.timing import gpu_time, rotation
+from fly_torch._tools.workloads import WORKLOADS
+from processes import alone
+from variants import Problem, gather, launch, parser_for, ranked
+
+PANELS, SPLITS = [16, 32, 64, 128, 256], [1, 2, 4, 8]
+
+
+class Trial(NamedTuple):
+    kernels: list[str]
+    # The bytes of each buffer.
+    workspace: list[int]
+    cycles: Formula
+
+
+def trials_of(problem: Problem, device: str, chip: str, ranks: list[int]) -> Iterator[Trial]:
+    operands = problem.operands(device)
+    panels = [each for each in PANELS if each <= problem.batch][-2:]
+    for panel, splits in itertools.product(panels, SPLITS):
+        sources = problem.sources(operands, f"{chip}:panel={panel}:splits={splits}")
+        for rank in ranks if sources.workspace else ():
+            stage, multiply, *finish = (each.text for each in sources.kernels)
+            variant = ranked(multiply, chip, rank)
+            yield Trial([stage, variant.text, *finish], sources.workspace, variant.cycles)
+
+
+def _run(kernels: Sequence[fly_torch.Kernel], tensors: Sequence[torch.Tensor]) -> None:
+    for kernel in kernels:
+        launch(kernel, tensors)
+
+
+def measure(problems: list[Problem], ranks: list[int]) -> list[Timing]:
+    chip, timings = target_of(torch.device("cuda:0")), []
+    trials = {each: list(trials_of(each, "cuda", chip, ranks[:3])) for each in problems}
+    with alone():
+        for problem in problems:
+            x, *parts = problem.operands("cuda")
+            make = functools.partial(WORKLOADS[problem.workload].make, problem.n, problem.k, "cuda")
+            copies = rotation(make, sum(part.nbytes for part in parts))
+            out = x.new_empty(problem.batch, problem.n)
+            for texts, sizes, cycles in trials[problem]:
+                kernels = [*map(fly_torch.Kernel, texts)]
+                workspace = [x.new_empty(size, dtype=torch.uint8) for size in sizes]
+                calls = [functools.partial(_run, kernels, [x, *it, out, *workspace]) for it in copies]
+                timings.append(Timing(problem, cycles, gpu_time(calls, least=8, replays=3)))
+    return timings
+
+
+def refit(timings: Sequence[Timing]) -> list[dict[str, float]]:
+    """The clock stays, so that these estimates compare with those of one launch."""
+    formulas = [in_microseconds(each.cycles) for each in timings]
+    times, old = [each.microseconds for each in timings], constants_of(formulas)
+    own = [name for name in old if name.startswith(("kRing", "kPhase"))]
+    return [
+        {name: constants[name] for name in own}
+        | {
+            "error, %": 100 * error_of(formulas, constants, times),
+            "first choice over fastest, %": 100 * regret(timings, constants),
+        }
+        for constants in (old, fit(formulas, times, only=own))
+    ]
+
+
+if __name__ == "__main__":
+    measured = gather(measure, parser_for(__doc__).parse_args(), least_batch=PANELS[0])
+    print(f"{len(measured)} timings on {torch.cuda.get_device_name()}")
+    print_beside(*refit(measured))
