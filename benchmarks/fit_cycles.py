@@ -58,9 +58,9 @@ def measure(problems: list[Problem], ranks: list[int]) -> list[Timing]:
     return timings
 
 
-def in_microseconds(cycles: Formula) -> Formula:
-    clock, overhead = ({name: value} for name, value in CLOCK.items())
-    return ["+", ["/", cycles, clock], overhead]
+def in_microseconds(cycles: Formula, clock: Constants = CLOCK) -> Formula:
+    rate, overhead = ({name: clock[name]} for name in CLOCK)
+    return ["+", ["/", cycles, rate], overhead]
 
 
 def regret(timings: Sequence[Timing], constants: Constants) -> float:

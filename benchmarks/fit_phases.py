@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import fit_cycles
 import fly_torch
 import torch
 from fit_cycles import Timing, in_microseconds, regret
@@ -54,14 +55,17 @@ def measure(problems: list[Problem], ranks: list[int]) -> list[Timing]:
             for texts, sizes, cycles in trials[problem]:
                 kernels = [*map(fly_torch.Kernel, texts)]
                 workspace = [x.new_empty(size, dtype=torch.uint8) for size in sizes]
-                calls = [functools.partial(_run, kernels, [x, *it, out, *workspace]) for it in copies]
+                calls = [
+                    functools.partial(_run, kernels, [x, *it, out, *workspace]) for it in copies
+                ]
                 timings.append(Timing(problem, cycles, gpu_time(calls, least=8, replays=3)))
     return timings
 
 
-def refit(timings: Sequence[Timing]) -> list[dict[str, float]]:
-    """The clock stays, so that these estimates compare with those of one launch."""
-    formulas = [in_microseconds(each.cycles) for each in timings]
+def refit(timings: Sequence[Timing], one_launch: Sequence[Timing]) -> list[dict[str, float]]:
+    """The clock is that of products in one launch, so that the two kinds of estimate compare."""
+    clock = fit_cycles.refit(one_launch)[0]
+    formulas = [in_microseconds(each.cycles, clock) for each in timings]
     times, old = [each.microseconds for each in timings], constants_of(formulas)
     own = [name for name in old if name.startswith(("kRing", "kPhase"))]
     return [
@@ -74,7 +78,14 @@ def refit(timings: Sequence[Timing]) -> list[dict[str, float]]:
     ]
 
 
+def _measure_first_choices(problems: list[Problem], _ranks: list[int]) -> list[Timing]:
+    return fit_cycles.measure(problems, [0])
+
+
 if __name__ == "__main__":
-    measured = gather(measure, parser_for(__doc__).parse_args(), least_batch=PANELS[0])
-    print(f"{len(measured)} timings on {torch.cuda.get_device_name()}")
-    print_beside(*refit(measured))
+    options = parser_for(__doc__).parse_args()
+    in_phases, in_one = (
+        gather(each, options, least_batch=PANELS[0]) for each in (measure, _measure_first_choices)
+    )
+    print(f"{len(in_phases)} timings on {torch.cuda.get_device_name()}")
+    print_beside(*refit(in_phases, in_one))

@@ -118,7 +118,9 @@ def _where_time_goes(model: Any) -> Row:
         done = 0.0
         # A kernel that starts early counts from the end of the one before it.
         for kernel in sorted(kernels, key=lambda it: it.time_range.end):
-            spent[_kind_of(kernel.name)] += kernel.time_range.end - max(done, kernel.time_range.start)
+            spent[_kind_of(kernel.name)] += kernel.time_range.end - max(
+                done, kernel.time_range.start
+            )
             done = kernel.time_range.end
     else:
         for op in profiler.key_averages():

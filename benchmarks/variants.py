@@ -104,7 +104,10 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 
 def gather(
-    measure: Callable[..., list[Sample]], options: argparse.Namespace, *arguments: object, least_batch: int = 1
+    measure: Callable[..., list[Sample]],
+    options: argparse.Namespace,
+    *arguments: object,
+    least_batch: int = 1,
 ) -> list[Sample]:
     """Calls `measure(problems, ranks, *arguments)` in several processes, on a share each."""
     shapes = SHAPES[:2] if options.quick else SHAPES

@@ -10,7 +10,16 @@ from support.paths import ROOT
 
 PACKAGE = ROOT / "python/fly_torch"
 # Each may import those before it. The modules beside them come first or last.
-FOLDERS = ["_formats", "_frontend", "_ops", "_repack", "_nn", "_checkpoints", "_integrations", "_tools"]
+FOLDERS = [
+    "_formats",
+    "_frontend",
+    "_ops",
+    "_repack",
+    "_nn",
+    "_checkpoints",
+    "_integrations",
+    "_tools",
+]
 COMPILER = re.compile(
     r"functorch|sympy|torch\.fx\.experimental|torch\.utils\._sympy|torch\.(_C\.)?_(dynamo|inductor"
     r"|functorch|subclasses|guards|dispatch|decomp|export|higher_order_ops|prims|refs|logging)"

@@ -88,8 +88,8 @@ def Fly_PrefetchOp : Fly_TileOp<"prefetch"> {
 def Fly_AwaitEarlierOp : Fly_GpuOp<"await_earlier"> {
   let summary = "waits until the earlier kernels of the stream have ended, and sees their writes";
   let description = [{
-    A kernel that has one may be started early. So each of its threads must pass one before it reads
-    or writes device memory.
+    A kernel that has one may be started early. So a thread must pass one before it touches device
+    memory that an earlier kernel may still be using.
   }];
   let assemblyFormat = "attr-dict";
 }

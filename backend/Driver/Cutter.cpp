@@ -96,9 +96,11 @@ SmallVector<int64_t> rowMajor(Value tensor) {
     IRMapping values;
     SmallVector<size_t> inputs;
     SmallVector<int64_t> hostScalars;
-    auto arguments = llvm::filter_to_vector(needed, [&](Value it) { return stored.contains(it); });
     // As in any kernel, those that are written in place come last.
-    std::ranges::stable_partition(arguments, [](Value each) { return !isTarget(each); });
+    SmallVector<Value> arguments;
+    for (bool isWritten : {false, true})
+      llvm::copy_if(needed, std::back_inserter(arguments),
+                    [&](Value it) { return stored.contains(it) && isTarget(it) == isWritten; });
     for (Value value : arguments) {
       if (kernel.isHostScalar(value))
         hostScalars.push_back(std::ssize(inputs));

@@ -35,7 +35,9 @@ void awaitBeforeFirstAccess(Block &block) {
 } // namespace
 
 void overlapLaunches(KernelOp kernel, const Machine &machine) {
-  if (machine.overlapsLaunches)
+  // A schedule that knows what comes before its kernel places the wait itself.
+  bool waits = kernel.walk([](AwaitEarlierOp) { return WalkResult::interrupt(); }).wasInterrupted();
+  if (machine.overlapsLaunches && !waits)
     awaitBeforeFirstAccess(*kernel.getBody());
 }
 

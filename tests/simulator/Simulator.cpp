@@ -31,6 +31,8 @@ constexpr unsigned kMaxWords = 256;
 
 struct Span {
   uint64_t begin, end, writable;
+  /// Whether an earlier kernel may still be using it when this one starts early.
+  uint64_t contested = 0;
 };
 
 struct Launch {
@@ -41,8 +43,7 @@ struct Launch {
 };
 
 thread_local std::vector<Span> accessible;
-/// How many of them, from the first on, an earlier kernel may still be using.
-thread_local int64_t contested;
+thread_local bool startsEarly;
 
 void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
   if (address % alignment != 0)
@@ -52,7 +53,7 @@ void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t 
   });
   if (found == accessible.end())
     fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
-  if (found - accessible.begin() < contested)
+  if (startsEarly && found->contested)
     hazards::touchTensor();
   if (writes)
     hazards::writeMemory(address, bytes);
@@ -244,7 +245,7 @@ std::string simulate(const Launch &launch) {
     return diagnostic.getMessage().str();
   module->setTargetTriple(jit->getTargetTriple());
   module->setDataLayout(jit->getDataLayout());
-  contested = module->getFunction("llvm.nvvm.griddepcontrol.wait") ? launch.spanCount : 0;
+  startsEarly = module->getFunction("llvm.nvvm.griddepcontrol.wait") != nullptr;
   Rehoster(*module->getFunction(launch.name)).run();
 
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;

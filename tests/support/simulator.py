@@ -32,22 +32,24 @@ def _library():
     return library
 
 
-def _span(tensor, writable):
+def _span(tensor, writable, contested):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + length, writable
+    return tensor.data_ptr(), tensor.data_ptr() + length, writable, contested is None or any(tensor is it for it in contested)
 
 
-def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
-    """`edit` may change the LLVM IR, to show what the simulator notices."""
+def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir, contested=None):
+    """`edit` may change the LLVM IR, to show what the simulator notices. An earlier kernel may still
+    be using the `contested` tensors, which by default are all."""
     built = _C.compile(mlir, chip)
-    spans = [_span(each, False) for each in inputs] + [_span(each, True) for each in outputs]
+    spans = [_span(each, False, contested) for each in inputs]
+    spans += [_span(each, True, contested) for each in outputs]
     arguments = [span[0] for span in spans] + list(numbers)
     launch = _Launch(
         edit(built.llvm).encode(),
         built.name.encode(),
         (ctypes.c_int64 * len(arguments))(*arguments),
-        (ctypes.c_int64 * (3 * len(spans)))(*(field for span in spans for field in span)),
+        (ctypes.c_int64 * (4 * len(spans)))(*(field for span in spans for field in span)),
         len(spans),
         built.work(numbers),
         built.threads,
@@ -61,8 +63,13 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir):
 def simulate_phases(sources, chip, inputs, outputs, integers=(), edit=lambda ir: ir):
     """The workspace starts as NaNs."""
     workspace = [torch.full((size,), 0xFF, dtype=torch.uint8) for size in sources.workspace]
+    contested = None
     for each in sources.kernels:
-        simulate(each.text, chip, inputs, [*outputs, *workspace], [*each.sizes, *integers], edit)
+        written, numbers = [*outputs, *workspace], [*each.sizes, *integers]
+        simulate(each.text, chip, inputs, written, numbers, edit, contested)
+        # The staging admits the next launch only after its own wait, so it alone still runs.
+        staged = [it for it in workspace if (it != 0xFF).any()]
+        contested = staged if "phase stage" in each.text else None
 
 
 def without_calls(intrinsic):

@@ -24,7 +24,7 @@ TermPlans possiblePlans(Product &product) {
 
 TermPlans planForPhases(const TermPlans &plans) {
   // A lane then reads 16 bytes of 4-bit codes at once.
-  constexpr int64_t kBestTile = 32;
+  int64_t kBestTile = getenv("X_TERMS") ? atoi(getenv("X_TERMS")) : 32; // KNOB
   auto beyond = plans.upper_bound(kBestTile);
   return {beyond == plans.begin() ? *beyond : *std::prev(beyond)};
 }

@@ -29,6 +29,10 @@ void scheduleStaging(Product &product, const TermPlan &plan, const MatrixUnit &u
   Indices shape = {product.columns.ceilDiv(panel), rounds, panel / kNeighbours, pieces,
                    kNeighbours};
   kernel.forEachThread(shape, [&](const Indices &job) {
+    if (kernel.machine.overlapsLaunches) {
+      AwaitEarlierOp::create(b);
+      AdmitNextOp::create(b);
+    }
     IndexExpr inPanel = job[2] * kNeighbours + job[4];
     Place place = {0, 0, kernel.clampBelow(job[0] * panel + inPanel, product.columns)};
     SmallVector<Value> bySlot;
@@ -99,6 +103,9 @@ void ActivationRing::begin() {
       SignalInitOp::create(kernel.b, kernel.shared, signalAt(Signal::Free, turn), waves);
     }
     MatrixFenceOp::create(kernel.b);
+    // The staging let this launch start only once all before it had ended. So the copies alone wait.
+    if (kernel.machine.overlapsLaunches)
+      AwaitEarlierOp::create(kernel.b);
     for (int64_t turn = 0; turn < std::min(places, work.turns()); ++turn)
       fill(turn);
   });

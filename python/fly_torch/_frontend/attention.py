@@ -83,7 +83,9 @@ class _Attention:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.query, self.keys, self.values = cast(list[Node], node.args[:3])
-        self.options: dict[str, Any] = dict(zip(_OPTIONS, node.args[3:], strict=False), **node.kwargs)
+        self.options: dict[str, Any] = dict(
+            zip(_OPTIONS, node.args[3:], strict=False), **node.kwargs
+        )
         self.mask = self.options.get("attn_mask")
         # The nodes since the first of the keys and values, if they were repeated.
         self.repeats: list[Node] = []
@@ -135,7 +137,11 @@ class _Attention:
         # A kernel has these built in, so other values are other graphs.
         rows = int(heads) // int(groups) * tokens
         return 0 < rows <= _MOST_QUERIES and _C.attends(
-            chip or target_of(result.device), dtype_name(result.dtype), rows, int(depth), int(columns)
+            chip or target_of(result.device),
+            dtype_name(result.dtype),
+            rows,
+            int(depth),
+            int(columns),
         )
 
     def replace(self, is_ours: bool) -> None:

@@ -109,7 +109,7 @@ def _earlier_plans(*_key: Any) -> list[tuple[_Step, _Operand]]:
 
 
 def _for_any_rows(op: str, arguments: list[Any]) -> tuple[list[_Step], list[_Operand]]:
-    """Tracing takes milliseconds. A call that is one kernel needs it for one number of rows alone."""
+    """Tracing takes milliseconds. A call that is one kernel needs it for one number of rows."""
     first, *others = arguments
     split = len(first.sizes) - _ROW_RANKS[op]
     leading, row = first.sizes[:split], first.sizes[split:]
@@ -120,7 +120,7 @@ def _for_any_rows(op: str, arguments: list[Any]) -> tuple[list[_Step], list[_Ope
     earlier = _earlier_plans(op, first.dtype, first.device, *_frozen([row, others]))
     if not earlier:
         steps, outputs = _record(op, arguments)
-        if len(steps) == 1 and list(steps[0].numbers) == [rows] and math.prod(outputs[0].sizes):
+        if len(steps) == 1 and list(steps[0].numbers) == [rows] and all(outputs[0].sizes):
             earlier.append((steps[0], outputs[0]))
         return steps, outputs
     step, output = earlier[0]

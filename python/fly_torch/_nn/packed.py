@@ -126,7 +126,7 @@ class Packed(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return (self._repacked or self).parts[0].device  # type: ignore[no-any-return]
+        return (self._repacked or self).parts[0].device
 
     def _operand(self) -> Operand:
         """What its products read."""

@@ -1,7 +1,7 @@
 """`repack_`, and how a repacked layer still shows its format's parts.
 
-Whatever asks for a part puts the layer back as it was, so that it gets the layer's own tensor and no
-write is lost. A later call repacks the layer again, once nothing else holds a part."""
+Whatever asks for a part puts the layer back as it was, so that it gets the layer's own tensor and
+no write is lost. A later call repacks the layer again, once nothing else holds a part."""
 
 import sys
 import threading
@@ -135,8 +135,9 @@ class Repacking:
             if alias._version != version:
                 self._watchers = []
                 warnings.warn(
-                    f"a tensor that {layer} held before it was repacked has been written, which does "
-                    "not change the layer: take its parts or its state_dict again, and write to those",
+                    f"a tensor that {layer} held before it was repacked has been written, which "
+                    "does not change the layer: take its parts or its state_dict again, and write "
+                    "to those",
                     stacklevel=2,
                 )
                 return
@@ -165,6 +166,8 @@ class Repacking:
 def _obstacle_in(layer: Packed) -> str | None:
     if not isinstance(layer, PackedLinear) or layer.format == DENSE:
         return "it has no packed product"
+    if not all(layer._shape):
+        return "it has no weights"
     if layer._tied:
         return "it shares its parts with another layer"
     if "_hf_hook" in vars(layer):

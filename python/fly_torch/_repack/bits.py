@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fly_torch._formats.bits import INTEGER_OF_BYTES
 from fly_torch._frontend.fakes import with_data
-from fly_torch._repack.terms import MOVES, NoRepackError, Term, evaluate, in_order, span_of
+from fly_torch._repack.terms import MOVES, NoRepackError, Term, evaluate, in_order, regrouped, span_of
 
 _MOST_COPIES = 64
 
@@ -123,7 +123,9 @@ def shifted_down(bits: Tensor, amount: Tensor | int) -> Tensor:
 
 def _resized(bits: Tensor, dtype: torch.dtype) -> Tensor:
     wider = bits.to(INTEGER_OF_BYTES[dtype.itemsize])
-    return wider & (1 << width_of(bits.dtype)) - 1 if dtype.itemsize > bits.element_size() else wider
+    return (
+        wider & (1 << width_of(bits.dtype)) - 1 if dtype.itemsize > bits.element_size() else wider
+    )
 
 
 def _merged_copies(bits: Tensor, shape: Sequence[int], are_alike: bool) -> Tensor:
@@ -141,7 +143,9 @@ def _returned(it: Term, bits: Tensor, readers: list[list[int]]) -> Tensor:
     dim, depth = it.options[0], max(map(len, readers))
     padded = torch.cat([bits, torch.zeros_like(bits.narrow(dim, 0, 1))], dim)
     rounds = [[[*each, *[it.shape[dim]] * depth][at] for each in readers] for at in range(depth)]
-    return functools.reduce(operator.or_, (padded.index_select(dim, torch.tensor(at)) for at in rounds))
+    return functools.reduce(
+        operator.or_, (padded.index_select(dim, torch.tensor(at)) for at in rounds)
+    )
 
 
 def _move_back(it: Term, bits: Tensor, are_alike: bool) -> Tensor:
@@ -185,7 +189,7 @@ def _undone(it: Term, bits: Tensor) -> Iterator[tuple[Term, Tensor]]:
         where = span[-1].start, span[-1].stop, span[-1].step
         yield source, bits.slice_scatter(torch.zeros_like(bits[span]), dim, *where)
     elif it.op in ("regroup", "bitcast"):
-        yield source, bits.contiguous().view(INTEGER_OF_BYTES[source.dtype.itemsize])
+        yield source, regrouped(bits, INTEGER_OF_BYTES[source.dtype.itemsize])
     elif it.op == "cast":
         yield source, _resized(bits, source.dtype)
     elif it.op in ("or", "xor", "add"):

@@ -1,7 +1,7 @@
 """The repacked tensors. Each runs along the weight's rows and columns.
 
-The fields that differ for every weight are joined into one code, which lies in planes of 8, 4, 2 and
-1 bits. Those that a group shares get whole bytes where they need over half of one, and those of
+The fields that differ for every weight are joined into one code, which lies in planes of 8, 4, 2
+and 1 bits. Those that a group shares get whole bytes where they need over half of one, and those of
 like groups share words, so that one read brings them all."""
 
 import functools

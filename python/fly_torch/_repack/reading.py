@@ -31,7 +31,9 @@ def _is_arithmetic(it: Term) -> bool:
     return it.is_pointwise and bool(it.parts and it.shape) and bits_of(it) is None
 
 
-def _move(op: str, source: Term, shape: Sequence[int], *options: int, by: Sequence[Term] = ()) -> Term:
+def _move(
+    op: str, source: Term, shape: Sequence[int], *options: int, by: Sequence[Term] = ()
+) -> Term:
     if tuple(shape) == source.shape and op in ("reshape", "expand", "slice"):
         return source
     if op == "reshape" and source.op == "reshape":
@@ -63,7 +65,9 @@ def repeated(source: Term, dim: int, count: int, whole: bool = False) -> Term:
     """Each element along the dimension so many times; or else the `whole` of it."""
     before, (size, *after) = source.shape[:dim], source.shape[dim:]
     apart, together = ((1, size), (count, size)) if whole else ((size, 1), (size, count))
-    spread = _move("expand", _move("reshape", source, (*before, *apart, *after)), (*before, *together, *after))
+    spread = _move(
+        "expand", _move("reshape", source, (*before, *apart, *after)), (*before, *together, *after)
+    )
     return _move("reshape", spread, (*before, size * count, *after))
 
 
@@ -116,7 +120,8 @@ def _cat(pieces: Sequence[Term], dim: int) -> Term:
 
 def _interleaved(last: Term) -> Term:
     """Writes to slices that between them fill a dimension are a `cat` or a `stack`."""
-    (dim, _, step), written, pieces = last.options, last, {}
+    (dim, _, step), written = last.options, last
+    pieces: dict[int, Term] = {}
     while written.op == "set_slice" and written.options[::2] == (dim, step):
         pieces.setdefault(written.options[1], written.args[1])
         written = written.args[0]
@@ -129,7 +134,9 @@ def _interleaved(last: Term) -> Term:
     if starts != tuple(range(step)) or len(set(lengths)) > 1:
         return last
     apart = (*last.shape[:dim], lengths[0], 1, *last.shape[dim + 1 :])
-    return _move("reshape", _cat([_move("reshape", it, apart) for it in ordered], dim + 1), last.shape)
+    return _move(
+        "reshape", _cat([_move("reshape", it, apart) for it in ordered], dim + 1), last.shape
+    )
 
 
 def _sum(expr: Expr, source: Term) -> Term:
@@ -138,11 +145,12 @@ def _sum(expr: Expr, source: Term) -> Term:
     if expr.op != "sum" or dim is None or source.shape[dim] > _MOST_PLANES or not source.is_integer:
         raise NoRepackError(f"its decode has a {expr.op}")
     one = (*source.shape[:dim], 1, *source.shape[dim + 1 :])
+    shape = tuple(map(int, expr.shape))
     planes = [
-        _move("reshape", _move("slice", source, one, dim, at, 1), expr.shape)  # type: ignore[arg-type]
+        _move("reshape", _move("slice", source, one, dim, at, 1), shape)
         for at in range(source.shape[dim])
     ]
-    add = functools.partial(_pointwise, "add", expr.dtype, expr.shape)
+    add = functools.partial(_pointwise, "add", expr.dtype, shape)
     return functools.reduce(lambda *pair: add(pair), (_cast(it, expr.dtype) for it in planes))
 
 
@@ -152,7 +160,10 @@ def _gather(source: Term, dim: int, positions: Term) -> Term:
         if line.op == "reshape" and math.prod(line.shape) != line.shape[dim - len(positions.shape)]:
             break
         line = line.args[0]
-    if line.shape == (positions.shape[dim],) and others == [*source.shape[:dim], *source.shape[dim + 1 :]]:
+    if line.shape == (positions.shape[dim],) and others == [
+        *source.shape[:dim],
+        *source.shape[dim + 1 :],
+    ]:
         return _move("take", source, positions.shape, dim, by=[line])
     return term("gather", source.dtype, positions.shape, [source, positions], [dim])
 
@@ -186,7 +197,9 @@ def _spelled(expr: Expr, args: list[Any]) -> Term:
     if op == "cat":
         return _cat([it for it in args if math.prod(it.shape)], options[0])
     if op == "repeat":
-        result = _move("reshape", args[0], [*[1] * (len(shape) - len(args[0].shape)), *args[0].shape])
+        result = _move(
+            "reshape", args[0], [*[1] * (len(shape) - len(args[0].shape)), *args[0].shape]
+        )
         for dim, size in enumerate(shape):
             result = repeated(result, dim, size // result.shape[dim], whole=True)
         return result

@@ -1,4 +1,4 @@
-"""The three functions of a repack: into the new tensors, back to the parts, and on to the weight."""
+"""A repack's three functions: into the new tensors, back to the parts, and on to the weight."""
 
 import functools
 import hashlib
@@ -54,7 +54,14 @@ class Recipe:
 
     @functools.cached_property
     def digest(self) -> str:
-        text = "\n".join([build_identity(), *text_of(self.original), str([(it.dtype, it.shape) for it in self.parts]), str(self.layout.run)])
+        text = "\n".join(
+            [
+                build_identity(),
+                *text_of(self.original),
+                str([(it.dtype, it.shape) for it in self.parts]),
+                str(self.layout.run),
+            ]
+        )
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
     @functools.cached_property
@@ -73,9 +80,13 @@ class Recipe:
         code, *others = (word.join(values) for word in self.layout.words)
         return self.layout.store(code[..., parts[-1]] if self.grouping else code, *others)
 
-    def _fields(self, tensors: Sequence[Tensor], places: Tensor | None = None) -> dict[Term, Tensor]:
+    def _fields(
+        self, tensors: Sequence[Tensor], places: Tensor | None = None
+    ) -> dict[Term, Tensor]:
         code, *others = self.layout.load(tensors[: self.layout.tensor_count()])
-        words = zip(self.layout.words, [code if places is None else code[..., places], *others], strict=True)
+        words = zip(
+            self.layout.words, [code if places is None else code[..., places], *others], strict=True
+        )
         return {term: value for word, tensor in words for term, value in word.split(tensor).items()}
 
     def decode(self, *tensors: Tensor) -> Tensor:
@@ -96,7 +107,10 @@ class Recipe:
 
     def changed_weights(self, *tensors: Tensor) -> list[Tensor]:
         """Takes the parts, the repacked ones and perhaps the order."""
-        old, new = evaluate(self.original, self._given(tensors)), self.decode(*tensors[len(self.parts) :])
+        old, new = (
+            evaluate(self.original, self._given(tensors)),
+            self.decode(*tensors[len(self.parts) :]),
+        )
         old = old[..., tensors[-1]] if self.grouping else old
         return [((old != new) & ~(old.isnan() & new.isnan())).any(-1)]
 
@@ -192,11 +206,16 @@ def _byte_count(parts: Sequence[Term]) -> int:
     return sum(math.prod(it.shape) * it.dtype.itemsize for it in parts)
 
 
-def _derive(format: str, specs: Sequence[Spec], shape: tuple[int, ...], runs: tuple[int, int]) -> Recipe:
+def _derive(
+    format: str, specs: Sequence[Spec], shape: tuple[int, ...], runs: tuple[int, int]
+) -> Recipe:
     original = read_decode(format, specs, shape)
     weight, terms = _without_overlaps(original)
     replacements, grouping = _sorted_by_group(weight, terms)
-    weight, terms = substituted(weight, replacements), [substituted(it, replacements) for it in terms]
+    weight, terms = (
+        substituted(weight, replacements),
+        [substituted(it, replacements) for it in terms],
+    )
 
     parts = part_terms(specs)
     terms, kept = _without_kept_parts(weight, terms, parts)

@@ -51,7 +51,7 @@ class Term:
         return term(self.op, source.dtype, self.shape, (source, *self.args[1:]), self.options)
 
     def unmoved(self) -> "Term":
-        return self.args[0].unmoved() if self.op in MOVES else self  # type: ignore[no-any-return]
+        return self.args[0].unmoved() if self.op in MOVES else self
 
     def map_elements(self, change: Callable[["Term"], "Term"], shape: Sequence[int]) -> "Term":
         """Of a pointwise op. A table, and a tensor of no dimensions, stay as they are."""
@@ -120,6 +120,11 @@ def span_of(piece: Term, length: int) -> tuple[slice, ...]:
     return *[slice(None)] * dim, slice(start, start + (length - 1) * step + 1, step)
 
 
+def regrouped(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`contiguous` would leave a dimension of one element with a stride that `view` refuses."""
+    return tensor.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
 def _set_slice(it: Term, base: Tensor, piece: Tensor) -> Tensor:
     span = span_of(it, piece.shape[it.options[0]])[-1]
     return base.slice_scatter(piece, it.options[0], span.start, span.stop, span.step)
@@ -133,7 +138,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "flip": lambda it, x: x.flip(it.options),
     "take": lambda it, x, at: x[(*[slice(None)] * it.options[0], at)],
     "cat": lambda it, *pieces: torch.cat(pieces, it.options[0]),
-    "regroup": lambda it, x: x.contiguous().view(it.dtype),
+    "regroup": lambda it, x: regrouped(x, it.dtype),
     "set_slice": _set_slice,
     "gather": lambda it, x, at: x.gather(it.options[0], at),
     "lookup": lambda _, table, at: table[at],

@@ -36,3 +36,16 @@ fly.kernel @near_miss(%p: !fly.ptr<ui8>, %at: i64)
   %1 = arith.bitcast %0 : vector<4xf32> to vector<4xi32>
   fly.write %1, %p[%at] + 0 align 1 : vector<4xi32>, !fly.ptr<ui8>, i64
 }
+
+// CHECK-LABEL: @signed
+// CHECK-NOT:   fly.lookup
+// CHECK:       arith.xori
+// CHECK:       arith.subf
+fly.kernel @signed(%p: !fly.ptr<ui8>, %at: i64)
+    attributes {work = affine_map<() -> (1)>} {
+  %table = arith.constant dense<[0.0, 1.0, 2.0, 3.0, -4.0, -3.0, -2.0, -1.0]> : vector<8xf32>
+  %codes = fly.read %p[%at] + 0 align 1 : !fly.ptr<ui8>, i64 -> vector<4xi8>
+  %0 = fly.lookup %table[%codes] : vector<8xf32>, vector<4xi8> -> vector<4xf32>
+  %1 = arith.bitcast %0 : vector<4xf32> to vector<4xi32>
+  fly.write %1, %p[%at] + 0 align 1 : vector<4xi32>, !fly.ptr<ui8>, i64
+}

@@ -278,3 +278,21 @@ fly.kernel @k(%out: !fly.memref<bf16, (1):(1), align 2>, %n: index) {
     fly.yield
   }
 }
+
+// -----
+
+fly.kernel @k(%staged: !fly.memref<bf16, (1):(1), align 16>, %n: index) {
+  %one = arith.constant 1.0 : bf16
+  // expected-error @below {{needs a panel and staged activations for a phase, and sums for splits}}
+  fly.contract [%n, %n, %n, %n] for 16 phase finish in %staged : !fly.memref<bf16, (1):(1), align 16>
+      lhs bf16 {
+  ^bb0(%b: index, %i: index, %t: index):
+    fly.yield %one : bf16
+  } rhs bf16 {
+  ^bb0(%b: index, %i: index, %t: index):
+    fly.yield %one : bf16
+  } epilogue {
+  ^bb0(%b: index, %i: index, %t: index, %sum: f32):
+    fly.yield
+  } {panel = 16 : i32}
+}

@@ -338,3 +338,19 @@ fly.kernel @no_start() attributes {work = affine_map<() -> (1)>, threads = 128 :
 
 // expected-error @below {{is of the tile level, so it needs a scheduled kernel}}
 fly.barrier
+
+// -----
+
+fly.kernel @signal(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  // expected-error @below {{needs its signal in shared memory}}
+  fly.signal_arrive %p[%at] : !fly.ptr<ui8>, i64
+}
+
+// -----
+
+!shared = !fly.ptr<ui8, shared>
+fly.kernel @copy(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  %s = fly.shared 4096 : !shared
+  // expected-error @below {{copies a multiple of 16 bytes from device memory}}
+  fly.bulk_copy 24 from %p[%at] to %s[%at] signal %at : !fly.ptr<ui8>, i64, !shared, i64, i64
+}

@@ -10,7 +10,7 @@ from fly_torch._frontend.trace import trace
 from fly_torch._tools.workloads import WORKLOADS
 from support.layouts import LAYOUTS
 from support.products import assert_within_bound
-from support.simulator import SimulatedFaultError, simulate_phases
+from support.simulator import SimulatedFaultError, simulate_phases, without_calls
 from support.targets import assert_same_bits, needs_gpu, place, runner_for
 
 pytestmark = pytest.mark.sampled
@@ -109,6 +109,18 @@ def test_a_chip_with_no_bulk_copies_takes_one_launch(chip):
     assert trace(linear, args, run_kernel)[0].shape == (20, 64)
 
 
+def assert_faults(edit, fault):
+    def run_kernel(call):
+        chip, outputs = "sm_90:processors=1:splits=1:panel=32", call.allocate_outputs()
+        sources = _C.sources_of(call.description, chip, call.example())
+        with pytest.raises(SimulatedFaultError, match=fault):
+            simulate_phases(sources, chip, call.tensors, outputs, edit=edit)
+        return outputs
+
+    args = torch.ones(32, 4096).bfloat16(), make(128, 4096, "cpu")
+    assert trace(linear, args, run_kernel)[0].shape == (32, 128)
+
+
 @pytest.mark.parametrize(
     ("removed", "fault"),
     [
@@ -123,12 +135,15 @@ def test_the_simulator_misses_neither_wait(removed, fault):
         assert len(waits) in (0, 2)
         return ir.replace(waits[removed], "") if waits else ir
 
-    def run_kernel(call):
-        chip, outputs = "sm_90:processors=1:splits=1:panel=32", call.allocate_outputs()
-        sources = _C.sources_of(call.description, chip, call.example())
-        with pytest.raises(SimulatedFaultError, match=fault):
-            simulate_phases(sources, chip, call.tensors, outputs, edit=edit)
-        return outputs
+    assert_faults(edit, fault)
 
-    args = torch.ones(32, 4096).bfloat16(), make(128, 4096, "cpu")
-    assert trace(linear, args, run_kernel)[0].shape == (32, 128)
+
+def test_the_weights_are_read_while_the_staging_runs_and_only_the_copies_wait():
+    def edit(ir):
+        steps = re.findall(r"call void @llvm.nvvm.(griddepcontrol.[a-z]+|cp.async.bulk)", ir)
+        if "cp.async.bulk" not in steps:
+            assert steps[:2] == ["griddepcontrol.wait", "griddepcontrol.launch"]
+            return ir
+        return without_calls("nvvm.griddepcontrol.wait")(ir)
+
+    assert_faults(edit, "touches a tensor before")

@@ -74,8 +74,9 @@ def random_format(seed):
             "centred": lambda: codes - 2 ** (total - 1),
             "signed": lambda: codes << 32 - total >> 32 - total,
             "table": lambda: table[codes],
-            "sign and magnitude": lambda: torch.where(codes >> total - 1 > 0, -1, 1)
-            * table[codes % 2 ** (total - 1)],
+            "sign and magnitude": lambda: (
+                torch.where(codes >> total - 1 > 0, -1, 1) * table[codes % 2 ** (total - 1)]
+            ),
             "joined late": lambda: sum(it.float() * (at + 0.5) for at, it in enumerate(split)),
         }[kind]().float()
         values = values.flip(-1) if flipped else values
@@ -186,7 +187,9 @@ def unread_bits(blocks):
 
 
 def small_groups(blocks):
-    return (planes(blocks[..., 3:], 1, 1) * fields(blocks[..., :3], 4).repeat_interleave(4, -1).float()).flatten(1)
+    return (
+        planes(blocks[..., 3:], 1, 1) * fields(blocks[..., :3], 4).repeat_interleave(4, -1).float()
+    ).flatten(1)
 
 
 @pytest.mark.parametrize(
@@ -218,10 +221,16 @@ def test_a_later_process_traces_nothing_again_and_misreads_no_record(tmp_path, m
     monkeypatch.setenv("FLY_TORCH_CACHE", str(tmp_path))
     in_a_new_process()
     with monkeypatch.context() as patch:
-        patch.setattr(repacked, "record_body", None)
+        patch.setattr(repacked, "record_body", lambda *_: pytest.fail("traced again"))
         in_a_new_process()
     first, *others = tmp_path.glob("*.repack")
     for each in others:
         each.write_text(first.read_text())
     first.write_text(first.read_text().replace(str(N), str(N // 2)))
     in_a_new_process()
+
+
+@pytest.mark.parametrize("format", ["gguf_q4_k", "gguf_q6_k"])
+def test_a_weight_of_one_block_and_one_of_none(format):
+    assert_lossless(fly_torch.PackedLinear(random_parts(format, 1, 256), format))
+    assert "no weights" in why_it_stays(fly_torch.PackedLinear(random_parts(format, 0, 256), format))

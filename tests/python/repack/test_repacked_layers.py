@@ -33,7 +33,9 @@ def assert_alike(layer, plain, call=None):
     x, before = torch.randn(3, K, device=plain._device), _C.launch_count()
     actual = (call or layer)(x)
     assert _C.launch_count() > before
-    assert_within_bound(actual.detach(), (x.double() @ plain.weight.double().t() + plain.bias).detach())
+    assert_within_bound(
+        actual.detach(), (x.double() @ plain.weight.double().t() + plain.bias).detach()
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

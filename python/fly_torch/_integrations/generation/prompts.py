@@ -9,9 +9,11 @@ from torch import nn
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.packed import layout_of
 
-# A product has a kernel for each power of two, up to the largest that is fused, and one beyond.
-# `tune` times these very sizes.
-_ROWS = [1 << power for power in range(10)]
+
+def _rows_for(device: torch.device) -> list[int]:
+    """A product has kernels for each power of two, up to a size whose kernels serve all larger
+    ones. `tune` times these very sizes."""
+    return [1 << power for power in range(10 if device.type == "cpu" else 12)]
 
 
 def _kind_of(layer: PackedLinear) -> str:
@@ -33,5 +35,6 @@ def compile_for_prompts(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None
         PackedLinear.forward(layer, x)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for job in [pool.submit(run, it, rows) for rows in _ROWS for it in distinct.values()]:
+        cases = [(layer, rows) for layer in distinct.values() for rows in _rows_for(layer._device)]
+        for job in [pool.submit(run, *case) for case in cases]:
             job.result()
