@@ -1,5 +1,4 @@
-"""Times products in phases on this GPU, and fits the kRing and kPhase constants of
-Schedule/Blocking.cpp."""
+"""Times products in phases on this GPU, and fits their cycles in Schedule/Blocking.cpp."""
 
 import functools
 import itertools
@@ -17,7 +16,7 @@ from fly_torch._tools.workloads import WORKLOADS
 from processes import alone
 from variants import Problem, gather, launch, parser_for, ranked
 
-PANELS, SPLITS = [16, 32, 64, 128, 256], [1, 2, 4, 8]
+PANELS, TILES, SPLITS = [16, 32, 64, 128, 256], [32, 64], [1, 2, 4, 8]
 
 
 class Trial(NamedTuple):
@@ -30,8 +29,8 @@ class Trial(NamedTuple):
 def trials_of(problem: Problem, device: str, chip: str, ranks: list[int]) -> Iterator[Trial]:
     operands = problem.operands(device)
     panels = [each for each in PANELS if each <= problem.batch][-2:]
-    for panel, splits in itertools.product(panels, SPLITS):
-        sources = problem.sources(operands, f"{chip}:panel={panel}:splits={splits}")
+    for panel, tile, splits in itertools.product(panels, TILES, SPLITS):
+        sources = problem.sources(operands, f"{chip}:panel={panel}:tile={tile}:splits={splits}")
         for rank in ranks if sources.workspace else ():
             stage, multiply, *finish = (each.text for each in sources.kernels)
             variant = ranked(multiply, chip, rank)

@@ -266,7 +266,8 @@ LogicalResult AttentionOp::verify() {
       differ(queries.take_front(2), values.take_front(2)) ||
       differ(shapeOf(getKeys()), {queries[0], queries[1], values[2], queries[3]}) ||
       !constantOf(queries[2]) || !constantOf(queries[3]) || !constantOf(values[3]))
-    return emitOpError("needs [b, h, m, k], [b, h, n, k] and [b, h, n, d], with constant m, k and d");
+    return emitOpError(
+        "needs [b, h, m, k], [b, h, n, k] and [b, h, n, d], with constant m, k and d");
   const DType &dtype = dtypeOf(getQueries());
   if (!dtype.isHalf() || dtypeOf(getKeys()) != dtype || dtypeOf(getValues()) != dtype)
     return emitOpError("needs operands of one 16-bit float");

@@ -188,9 +188,10 @@ LogicalResult ContractOp::verifyRegions() {
     return emitOpError() << "cannot multiply " << getLhsType() << " by " << getRhsType();
   bool hasSplits = getSplits().value_or(1) > 1;
   if (getPhase().has_value() != getPanel().has_value() ||
+      getPhase().has_value() != getTile().has_value() ||
       getWorkspace().size() != (getPhase() ? 1U : 0U) + hasSplits ||
       (getPhase() == Phase::Finish && !hasSplits) || (hasSplits && !getPhase()))
-    return emitOpError("needs a panel and staged activations for a phase, and sums for splits");
+    return emitOpError("needs a panel, a tile and a workspace for a phase, and sums for splits");
   if (failed(verifyPrologue(*this, "lhs", getLhs(), getLhsType())) ||
       failed(verifyPrologue(*this, "rhs", getRhs(), getRhsType())))
     return failure();

@@ -12,11 +12,12 @@ def Fly_KernelOp : Fly_Op<"kernel", [IsolatedFromAbove, Symbol, NoTerminator, Si
     Scheduling replaces tensors with pointers and sets `work`, the number of work items as a
     function of the size symbols, `item_size`, the elements that one item covers, and on a GPU the
     `threads` of a block and, for a product, the `turn_size`: the weights that a block decodes in
-    one turn of its loop.
+    one turn of its loop. A kernel of products alone may say how many `product_blocks` it typically has.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, UnitAttr:$wide,
                        OptionalAttr<AffineMapAttr>:$work, OptionalAttr<I64Attr>:$item_size,
-                       OptionalAttr<I64Attr>:$threads, OptionalAttr<I64Attr>:$turn_size);
+                       OptionalAttr<I64Attr>:$threads, OptionalAttr<I64Attr>:$turn_size,
+                       OptionalAttr<I64Attr>:$product_blocks);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasRegionVerifier = 1;
@@ -70,14 +71,15 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
     the default. Neither limits the sizes that the kernel is right for.
 
     With a `phase`, it is one of several launches that do all this between them. They share the
-    `workspace`: the activations, staged in panels of `panel` columns, and with several `splits` of
-    `k` the sums of each.
+    `workspace`: the activations, staged in panels of `panel` columns and tiles of `tile` terms, and
+    with several `splits` of `k` the sums of each.
   }];
   let arguments = (ins Index:$batches, Index:$m, Index:$n, Index:$k, TypeAttr:$lhs_type,
                        TypeAttr:$rhs_type, ConfinedAttr<I32Attr, [IntPositive]>:$typical_m,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$variant,
                        Variadic<Fly_MemRef>:$workspace, OptionalAttr<Fly_Phase>:$phase,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$panel,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$tile,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$splits);
   let regions = (region SizedRegion<1>:$lhs, SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{

@@ -236,15 +236,6 @@ def Fly_BulkCopyOp : Fly_SignalOp<"bulk_copy"> {
   }];
 }
 
-def Fly_PauseOp : Fly_GpuOp<"pause"> {
-  let summary = "does nothing for about so many cycles";
-  let description = [{
-    It changes no value, and orders nothing.
-  }];
-  let arguments = (ins I32:$cycles);
-  let assemblyFormat = "$cycles attr-dict";
-}
-
 def Fly_ShuffleXorOp : Fly_GpuOp<"shuffle_xor"> {
   let summary = "the value of the thread whose id differs by `mask`; the whole wave takes part";
   let description = [{

@@ -39,8 +39,12 @@ bool prefersStoredActivations(const Specialization &specialization, const Machin
 
 bool hasSchedule(const KernelInterface::Attention &attention, const Machine &machine) {
   MLIRContext context(MLIRContext::Threading::DISABLED);
-  AttentionShape shape = {attention.operands->storageType(&context), 1, 1, attention.queries,
-                          attention.depth, attention.columns};
+  AttentionShape shape = {attention.operands->storageType(&context),
+                          1,
+                          1,
+                          attention.queries,
+                          attention.depth,
+                          attention.columns};
   return AttentionBlocking::choose(machine, shape).has_value();
 }
 

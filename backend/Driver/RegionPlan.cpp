@@ -135,9 +135,9 @@ private:
     auto addFlat = [&](StringRef dtype, const SizeFormula &count) {
       buffers.push_back(add({&runtime::ScalarType::named(dtype), {count}, {constant(1)}}));
     };
-    for (auto [panel, depth, sums] : phases.sections) {
-      SizeFormula panels = SizeFormula::combine(SizeFormula::Kind::FloorDivide,
-                                                product.batch + constant(panel - 1), constant(panel));
+    for (auto [panel, tile, depth, sums] : phases.sections) {
+      SizeFormula panels = SizeFormula::combine(
+          SizeFormula::Kind::FloorDivide, product.batch + constant(panel - 1), constant(panel));
       addFlat(product.operands->name, panels * constant(panel * depth));
       if (phases.splits > 1)
         addFlat("float32", product.batch * constant(sums));
@@ -368,7 +368,11 @@ std::optional<Choice> forOtherLengths(KnownRegion &known, StringRef chip,
                                       const runtime::Example &call, const Choice &choice) {
   if (!choice.isLong || known.whole.interface.attention->keys.isConstant())
     return std::nullopt;
-  Choice other = {.whole = choice.whole, .batch = choice.batch, .isLong = !*choice.isLong, .parts = {}, .phases = {}};
+  Choice other = {.whole = choice.whole,
+                  .batch = choice.batch,
+                  .isLong = !*choice.isLong,
+                  .parts = {},
+                  .phases = {}};
   if (*other.isLong)
     divide(other, *partsForLongAttention(known, choice.batch, createTarget(chip)->machine), call,
            [&](Fused &fused, ArrayRef<TensorView> inputs) {

@@ -17,6 +17,7 @@ void fitToDevice(Target &target, StringRef settings) {
     auto [name, digits] = setting.split('=');
     unsigned *field = name == "processors" ? &target.machine.processors
                       : name == "shared"   ? &target.machine.sharedBytes
+                      : name == "tile"     ? &target.machine.trialTile
                       : name == "panel"    ? &target.machine.trialPanel
                       : name == "splits"   ? &target.machine.trialSplits
                                            : nullptr;

@@ -5,7 +5,9 @@
 namespace fly::graph {
 namespace {
 
-bool canTake(const Node *node) { return node->spelled && !node->product && !node->has<PutOp, AttentionOp>(); }
+bool canTake(const Node *node) {
+  return node->spelled && !node->product && !node->has<PutOp, AttentionOp>();
+}
 
 /// A set of nodes.
 class Marks {

@@ -17,7 +17,8 @@ void importAttention(Builder &b, ElementImporter &elements, const Bindings &bind
                      graph::AttentionOp op, int64_t typicalGroups,
                      function_ref<void(ArrayRef<IndexExpr>, Value)> store) {
   const DType &dtype = graph::dtypeOf(op.getQueries());
-  Indices ofQueries = bindings.shapeOf(op.getQueries()), ofValues = bindings.shapeOf(op.getValues());
+  Indices ofQueries = bindings.shapeOf(op.getQueries()),
+          ofValues = bindings.shapeOf(op.getValues());
   Indices outer(ArrayRef(ofQueries).take_front(2));
   IndexExpr groups = product(outer), m = ofQueries[2], k = ofQueries[3];
   IndexExpr n = ofValues[2], d = ofValues[3], parts = static_cast<int64_t>(op.getParts());
@@ -52,8 +53,9 @@ void importAttention(Builder &b, ElementImporter &elements, const Bindings &bind
   });
 
   elements.fill(attend.getEpilogue(), {groups, m, d, parts}, [&](const Indices &at) {
-    auto [sum, total, top] = std::array{addReal(attend.getEpilogue()), addReal(attend.getEpilogue()),
-                                        addReal(attend.getEpilogue())};
+    auto [sum, total, top] =
+        std::array{addReal(attend.getEpilogue()), addReal(attend.getEpilogue()),
+                   addReal(attend.getEpilogue())};
     if (parts != 1) {
       for (auto [which, value] : llvm::enumerate(std::array{sum, total, top}))
         store(inGroup(at[0], {at[1], at[2], static_cast<int64_t>(which), at[3]}), value);

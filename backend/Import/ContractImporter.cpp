@@ -142,7 +142,8 @@ private:
     SmallVector<Value> extents = elements.emitAll({batches, columns, steps, depth});
     Type type = dtype.storageType(b.getContext());
     auto op = ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
-                                 section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(), PhaseAttr(), IntegerAttr(), IntegerAttr());
+                                 section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(),
+                                 PhaseAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr());
     if (std::cmp_equal(first.getTunedBatch(), section.typicalBatch) && first.getVariant() != 0)
       op.setVariant(first.getVariant());
 

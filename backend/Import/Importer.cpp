@@ -17,7 +17,7 @@ public:
         indices(b, b.getIndexType()) {
     b.setInsertionPointToStart(module.getBody());
     auto kernel = KernelOp::create(b, "kernel", specialization.wide, AffineMapAttr(), IntegerAttr(),
-                                   IntegerAttr(), IntegerAttr());
+                                   IntegerAttr(), IntegerAttr(), IntegerAttr());
     body = &kernel.getBodyRegion().emplaceBlock();
     b.setInsertionPointToStart(body);
   }

@@ -44,9 +44,12 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
   }
   for (graph::AttentionOp op : kernel.getOps<graph::AttentionOp>()) {
     ArrayRef<AffineExpr> queries = shapeOf(op.getQueries()), values = shapeOf(op.getValues());
-    attention = {formulaOfAffine(queries[0] * queries[1]), formulaOfAffine(values[2]),
-                 *graph::constantOf(queries[2]), *graph::constantOf(queries[3]),
-                 *graph::constantOf(values[3]), &dtypeOf(op.getQueries())};
+    attention = {formulaOfAffine(queries[0] * queries[1]),
+                 formulaOfAffine(values[2]),
+                 *graph::constantOf(queries[2]),
+                 *graph::constantOf(queries[3]),
+                 *graph::constantOf(values[3]),
+                 &dtypeOf(op.getQueries())};
   }
 }
 

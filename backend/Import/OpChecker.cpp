@@ -15,8 +15,8 @@ bool givesWhole(Operation *op, bool operandsAreWhole) {
   }
   if (isa<graph::EmptyOp>(op))
     return true;
-  bool keepsWhole =
-      !isa<graph::ConstantOp, graph::BitcastOp, graph::ReduceOp, graph::ProductOp, graph::AttentionOp>(op);
+  bool keepsWhole = !isa<graph::ConstantOp, graph::BitcastOp, graph::ReduceOp, graph::ProductOp,
+                         graph::AttentionOp>(op);
   if (auto elementwise = dyn_cast<graph::ElementwiseOp>(op)) {
     auto isOneOf = [&](std::initializer_list<Function> functions) {
       return llvm::is_contained(functions, elementwise.getFunction());

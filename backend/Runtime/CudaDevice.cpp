@@ -111,13 +111,12 @@ private:
         cuda.check(cuda.setFunctionAttribute(function, CudaDriver::kMaxDynamicShared, shared),
                    "reserving shared memory");
     });
-    CudaDriver::LaunchConfig common = {
-        .grid = {1, 1, 1},
-        .block = {static_cast<unsigned>(binary.blockThreads), 1, 1},
-        .sharedBytes = static_cast<unsigned>(shared),
-        .stream = nullptr,
-        .attributes = &kStartEarly,
-        .attributeCount = mayStartEarly(binary) ? 1U : 0U};
+    CudaDriver::LaunchConfig common = {.grid = {1, 1, 1},
+                                       .block = {static_cast<unsigned>(binary.blockThreads), 1, 1},
+                                       .sharedBytes = static_cast<unsigned>(shared),
+                                       .stream = nullptr,
+                                       .attributes = &kStartEarly,
+                                       .attributeCount = mayStartEarly(binary) ? 1U : 0U};
     return [this, function, common](std::span<int64_t> arguments, int64_t work, Queue queue) {
       GridLaunch grid(arguments, work);
       CudaDriver::LaunchConfig config = common;

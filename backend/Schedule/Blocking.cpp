@@ -21,23 +21,27 @@ constexpr Fitted kTurnLatency = {"kTurnLatency", 270}, kBlockLatency = {"kBlockL
 constexpr Fitted kWaveShare = {"kWaveShare", 0.65}, kBlockShare = {"kBlockShare", 0.25},
                  kLastShare = {"kLastShare", 0.5};
 
-// With staged activations. A turn takes the longest of multiplying, decoding and the wait for its
-// weights, and a little more.
-constexpr Fitted kRingStep = {"kRingStep", 16.5}, kRingDecodeShare = {"kRingDecodeShare", 0.8},
-                 kRingTurnLatency = {"kRingTurnLatency", 850},
-                 kRingBlockLatency = {"kRingBlockLatency", 2500};
-/// For each KiB that a multiprocessor takes from the cache that all share.
-constexpr Fitted kRingBytes = {"kRingBytes", 28};
+// With staged activations (benchmarks/fit_phases.py). The step and the decodes count as above.
+constexpr Fitted kRingStep = {"kRingStep", 17.5}, kRingPairDecode = {"kRingPairDecode", 184},
+                 kRingOtherDecode = {"kRingOtherDecode", 335};
+/// What a turn of one group of waves waits for, and the share of its own work that comes on top.
+constexpr Fitted kRingTurnLatency = {"kRingTurnLatency", 1010},
+                 kRingGroupShare = {"kRingGroupShare", 0.49};
 /// For each 1,024 sums of a block.
-constexpr Fitted kRingOutputs = {"kRingOutputs", 100};
-/// The other phases: a launch, and each KiB of the workspace for one multiprocessor.
-constexpr Fitted kPhaseLatency = {"kPhaseLatency", 3200}, kPhaseBytes = {"kPhaseBytes", 45};
+constexpr Fitted kRingOutputs = {"kRingOutputs", 160};
+/// The other phases: a launch, and each KiB that one multiprocessor stages or adds up.
+constexpr Fitted kPhaseLatency = {"kPhaseLatency", 1480}, kPhaseStaging = {"kPhaseStaging", 71},
+                 kPhaseAdding = {"kPhaseAdding", 180};
 
 // Registers of a thread, fitted to what NVIDIA's assembler gives it (benchmarks/fit_registers.py).
 constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kOtherRegisters", 70};
 /// For each weight of a turn that started steps still read, and for each staged word.
 constexpr Fitted kInFlightRegisters = {"kInFlightRegisters", 0.225},
                  kStagedRegisters = {"kStagedRegisters", 1.7};
+/// With staged activations, where no barrier keeps the assembler from decoding further ahead.
+constexpr Fitted kRingPairRegisters = {"kRingPairRegisters", 29},
+                 kRingOtherRegisters = {"kRingOtherRegisters", 52},
+                 kRingInFlightRegisters = {"kRingInFlightRegisters", 0.42};
 
 /// What a norm adds to the staging, to a block's wait and to the registers. These were set by hand,
 /// from the times of whole layers.
@@ -89,13 +93,13 @@ public:
     double rounds = std::ceil(blocksEach / resident);
 
     double slower = kFittedLanes / machine.lanesInCycle;
-    Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
     double bytes =
         shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (machine.bytesInCycle * machine.processors);
     if (shape.panel)
-      return ringCycles(decode * slower, blocksEach, rounds, reading);
+      return ringCycles<Number>(slower, blocksEach, rounds, reading);
 
+    Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
     Number staging = Number(kStaging) + ifNormalised(kNormStaging);
     Number blockLatency = Number(kBlockLatency) + ifNormalised(kNormLatency);
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
@@ -118,7 +122,10 @@ public:
     int64_t tiles = shape.accumulators * blocking.rowTiles;
     double weights = tiles * unit.rowsPerLine * blocking.terms;
     int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
-    double staged = shape.panel ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
+    if (shape.panel)
+      return Number(shape.decodesPairs ? kRingPairRegisters : kRingOtherRegisters) + sums +
+             weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * weights;
+    double staged = 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
            Number(kInFlightRegisters) * (blocking.grouped() ? weights : 0) +
@@ -128,27 +135,30 @@ public:
   int64_t turnBytes() const { return blocking.columns * termsInTurn * shape.elementBytes; }
 
 private:
+  /// The loop is bound by a processor's work, by one group's turns or by the memory.
   template <typename Number>
-  Number ringCycles(Number decode, double blocksEach, double rounds, double reading) const {
+  Number ringCycles(double slower, double blocksEach, double rounds, double reading) const {
     using std::pow;
     double turns = ceilDiv(shape.depth, termsInTurn * shape.splits);
     double weights = shape.accumulators * blocking.rows() * termsInTurn / 4096.0;
     Number multiplying = Number(kRingStep) * (kFittedMatrixTerms / machine.matrixTermsInCycle) *
                          (weights * columns / 8);
-    Number decoding = Number(kRingDecodeShare) * decode * weights;
-    // With one group in a processor, nothing hides its decoding.
-    double groups = waves / blocking.instruction->waves * blocksEach / rounds;
-    Number working = blocksEach * (multiplying + decoding * (0.15 + 1 / (groups * groups)));
-    Number copying = Number(kRingBytes) * (turnBytes() / 1024.0 + weights * shape.codeBits / 2);
-    Number loop = pow(pow(turns * working, 4) + pow(turns * blocksEach * decoding, 4) + pow(turns * blocksEach * copying, 4) +
-                          pow(turns * rounds * Number(kRingTurnLatency), 4) + pow(reading, 4),
+    Number decoding =
+        Number(shape.decodesPairs ? kRingPairDecode : kRingOtherDecode) * (slower * weights);
+    Number turn = pow(pow(multiplying, 2) + pow(decoding, 2), 0.5);
+    Number groupTurn = Number(kRingTurnLatency) +
+                       Number(kRingGroupShare) * turn / ceilDiv(waves, blocking.instruction->waves);
+    Number loop = pow(pow(turns * blocksEach * turn, 4) + pow(turns * rounds * groupTurn, 4) +
+                          pow(reading, 4),
                       0.25);
+
     double sums = shape.accumulators * blocking.rows() * columns * blocking.termWaves / 1024.0;
-    double finished = shape.splits > 1 ? 4 * shape.splits * shape.accumulators * shape.rows : 0;
-    double moved = shape.columns * (2 * shape.depth * shape.elementBytes + finished) / 1024;
-    return loop + rounds * Number(kRingBlockLatency) + Number(kRingOutputs) * (blocksEach * sums) +
+    double columnsEach = shape.columns / (1024.0 * machine.processors);
+    double added = shape.splits > 1 ? 4 * shape.splits * shape.accumulators * shape.rows : 0;
+    return loop + Number(kRingOutputs) * (blocksEach * sums) +
            Number(kPhaseLatency) * (shape.splits > 1 ? 2 : 1) +
-           Number(kPhaseBytes) * (moved / machine.processors);
+           Number(kPhaseStaging) * (columnsEach * 2 * shape.depth * shape.elementBytes) +
+           Number(kPhaseAdding) * (columnsEach * added);
   }
 
   double ifNormalised(double cost) const { return shape.normalises ? cost : 0; }
@@ -165,8 +175,7 @@ private:
   int64_t sharedBytes() const {
     constexpr int64_t kMostPadding = 32, kSignalsBytes = 128;
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
-    int64_t staged = 2 * (turnBytes() +
-                          pieces * kMostPadding + 128 * blocking.termWaves);
+    int64_t staged = 2 * (turnBytes() + pieces * kMostPadding + 128 * blocking.termWaves);
     if (shape.panel)
       staged = blocking.ringTurns * turnBytes() + kSignalsBytes;
     int64_t sums = shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
@@ -188,8 +197,11 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
   // Eight rows of a lane then share each word.
   if (shape.packedAcrossRows)
     return {8 / unit.rowsPerLine};
+  // With more, the assembler spills.
+  if (shape.panel)
+    return {1, 2};
   // More rows save reading the activations again, which matters only if there are many.
-  if (columns <= 2 * unit.columns && !shape.panel)
+  if (columns <= 2 * unit.columns)
     return {std::max<int64_t>(2 / unit.rowsPerLine / shape.accumulators, 1)};
   return {1, 2, 4};
 }
@@ -263,10 +275,11 @@ double leastCycles(const Machine &machine, ArrayRef<const MatrixInstruction *> i
 }
 
 double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
-  // The share of the matrix unit's rate that it reaches.
-  constexpr double kVendorShare = 0.85;
+  // The shares of the matrix unit's rate and of the memory's that the two reach on an H100.
+  constexpr double kVendorShare = 0.8, kDecodeShare = 0.9;
   double weights = shape.accumulators * shape.rows * shape.depth;
-  double decoding = weights * (shape.codeBits / 8.0 + shape.elementBytes) / machine.bytesInCycle;
+  double decoding =
+      weights * (shape.codeBits / 8.0 + shape.elementBytes) / (kDecodeShare * machine.bytesInCycle);
   double multiplying = weights * shape.columns / (kVendorShare * machine.matrixTermsInCycle);
   return (decoding + multiplying) / machine.processors + 2 * double(kPhaseLatency);
 }

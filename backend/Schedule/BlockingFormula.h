@@ -10,16 +10,7 @@ struct Fitted {
   StringLiteral name;
   double value;
 
-  explicit operator double() const { // KNOB
-    static std::map<std::string, double, std::less<>> fitted = [] {
-      std::map<std::string, double, std::less<>> all; char key[64]; double number;
-      if (FILE *file = getenv("X_FIT") ? fopen(getenv("X_FIT"), "r") : nullptr)
-        while (fscanf(file, "%63s %lf", key, &number) == 2) all[key] = number;
-      return all;
-    }();
-    auto found = fitted.find(std::string_view(name));
-    return found == fitted.end() ? value : found->second;
-  }
+  explicit operator double() const { return value; }
 };
 
 /// A number, `{name: value}` for a fitted constant, or `[operator, left, right]`.

@@ -10,7 +10,7 @@ ScheduledKernel::ScheduledKernel(KernelOp algorithm, const Machine &machine, Sib
       siblings(siblings), context(algorithm), sizes(context, 1), b(algorithm),
       indices(b, b.getIntegerType(algorithm.getWide() ? 64 : 32)),
       kernel(KernelOp::create(b, algorithm.getSymName(), algorithm.getWide(), AffineMapAttr(),
-                              IntegerAttr(), IntegerAttr(), IntegerAttr())),
+                              IntegerAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr())),
       threads(machine.blockThreads) {
   Block &body = kernel.getBodyRegion().emplaceBlock();
   for (Type type : algorithm.getBody()->getArgumentTypes()) {

@@ -81,6 +81,9 @@ void join(KernelOp algorithm, const Machine &machine, ArrayRef<KernelOp> parts) 
   KernelOp largest = parts.front();
   whole.threads = largest.getThreads().value_or(0);
   whole.kernel.setTurnSize(largest.getTurnSize());
+  if (llvm::all_of(parts, [](KernelOp each) { return each.getProductBlocks().has_value(); }))
+    whole.kernel.setProductBlocks(llvm::sum_of(
+        llvm::map_range(parts, [](KernelOp each) { return *each.getProductBlocks(); })));
 
   IndexExpr work;
   for (KernelOp part : parts) {

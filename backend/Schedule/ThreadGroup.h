@@ -14,8 +14,8 @@ public:
   /// come here, and only once.
   void reduce(DecodeEmitter &outer, Region &region, function_ref<bool(ReduceOp)> wanted = nullptr);
 
-  /// Each member's share of `count` jobs, if they are few and come out even. With no loop, all their
-  /// reads are in flight at once.
+  /// Each member's share of `count` jobs, if they are few and come out even. With no loop, all
+  /// their reads are in flight at once.
   std::optional<SmallVector<Value>> fewJobs(const IndexExpr &count);
 
   /// The most shared memory that each thread needs for a reduction.

@@ -54,7 +54,7 @@ struct Machine {
   /// Whether it has signals, and copies into shared memory that end at one.
   bool copiesInBulk = false;
   /// If not 0, tests and fitting have settled these of a product's `Phases`.
-  unsigned trialPanel = 0, trialSplits = 0;
+  unsigned trialPanel = 0, trialTile = 0, trialSplits = 0;
   /// Whether it lowers a lookup `across_wave`.
   bool looksUpAcrossWave = false;
   /// The multiprocessors of a GPU, and the shared memory of one block.

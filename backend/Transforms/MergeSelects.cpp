@@ -13,10 +13,10 @@ public:
     if (auto found = known.find(value); found != known.end())
       return found->second;
     Operation *op = value.getDefiningOp();
-    bool depends =
-        op ? isa<LoadOp, ReduceOp>(op) ||
-                 llvm::any_of(op->getOperands(), [&](Value each) { return of(each); })
-           : !value.getType().isIndex() && isa<ContractOp, AttendOp>(value.getParentRegion()->getParentOp());
+    bool depends = op ? isa<LoadOp, ReduceOp>(op) ||
+                            llvm::any_of(op->getOperands(), [&](Value each) { return of(each); })
+                      : !value.getType().isIndex() &&
+                            isa<ContractOp, AttendOp>(value.getParentRegion()->getParentOp());
     return known[value] = depends;
   }
 

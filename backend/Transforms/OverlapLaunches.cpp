@@ -32,12 +32,28 @@ void awaitBeforeFirstAccess(Block &block) {
   }
 }
 
+/// Blocks that start early go wherever there is room. So two might share a processor while another
+/// is about to fall idle, and the launch would take as long as both. Half of the shared memory and
+/// the driver's own share keep them apart.
+void keepBlocksApart(KernelOp kernel, const Machine &machine) {
+  constexpr uint64_t kGranule = 1024;
+  std::optional<uint64_t> blocks = kernel.getProductBlocks();
+  if (!blocks || *blocks > machine.processors)
+    return;
+  for (SharedOp shared : kernel.getOps<SharedOp>())
+    shared.setBytes(
+        std::max<uint64_t>(shared.getBytes(), llvm::alignTo(machine.sharedBytes / 2, kGranule)));
+}
+
 } // namespace
 
 void overlapLaunches(KernelOp kernel, const Machine &machine) {
+  if (!machine.overlapsLaunches)
+    return;
+  keepBlocksApart(kernel, machine);
   // A schedule that knows what comes before its kernel places the wait itself.
   bool waits = kernel.walk([](AwaitEarlierOp) { return WalkResult::interrupt(); }).wasInterrupted();
-  if (machine.overlapsLaunches && !waits)
+  if (!waits)
     awaitBeforeFirstAccess(*kernel.getBody());
 }
 

@@ -188,7 +188,8 @@ void waitForGroups(const uint32_t *in, uint32_t *) {
 
 /// An address in shared memory counts by its low word. A pointer takes two.
 uint64_t placeOf(uint32_t address) {
-  return address - static_cast<uint32_t>(reinterpret_cast<uintptr_t>(hazards::sharedMemory().data()));
+  return address -
+         static_cast<uint32_t>(reinterpret_cast<uintptr_t>(hazards::sharedMemory().data()));
 }
 void initSignal(const uint32_t *in, uint32_t *) { signals::init(placeOf(in[0]), in[2]); }
 void arriveAtSignal(const uint32_t *in, uint32_t *) { signals::arrive(placeOf(in[0]), 0); }

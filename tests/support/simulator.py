@@ -35,7 +35,12 @@ def _library():
 def _span(tensor, writable, contested):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     length = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + length, writable, contested is None or any(tensor is it for it in contested)
+    return (
+        tensor.data_ptr(),
+        tensor.data_ptr() + length,
+        writable,
+        contested is None or any(tensor is it for it in contested),
+    )
 
 
 def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir, contested=None):

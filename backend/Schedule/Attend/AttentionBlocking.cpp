@@ -38,8 +38,7 @@ std::optional<AttentionBlocking> AttentionBlocking::choose(const Machine &machin
   auto blocks = [&] { return shape.groups * shape.parts * blocking.slices; };
   auto isTooLarge = [&] { return registersOf(blocking, shape) > kMostRegisters; };
   while (shape.columns % (4 * blocking.slices * unit.lines) == 0 &&
-         (isTooLarge() || (2 * blocks() <= machine.processors &&
-                           blocking.slices < kMostSlices)))
+         (isTooLarge() || (2 * blocks() <= machine.processors && blocking.slices < kMostSlices)))
     blocking.slices *= 2;
   if (isTooLarge())
     return std::nullopt;

@@ -39,7 +39,9 @@ struct Running {
   /// For each of its line's columns, the sums of a matrix step.
   Values sums;
 
-  Values flat() const { return llvm::to_vector_of<Value>(llvm::concat<const Value>(tops, totals, sums)); }
+  Values flat() const {
+    return llvm::to_vector_of<Value>(llvm::concat<const Value>(tops, totals, sums));
+  }
   static Running of(ArrayRef<Value> flat, size_t queries) {
     return {Values(flat.take_front(queries)), Values(flat.slice(queries, queries)),
             Values(flat.drop_front(2 * queries))};
@@ -103,8 +105,10 @@ private:
     };
     IndexExpr lane = thread.mod(size);
     wave = named(thread.floorDiv(size), blocking.waves);
-    line = named(unit.lanesShareRows ? lane.floorDiv(unit.slots) : lane.mod(unit.lines), unit.lines);
-    slot = named(unit.lanesShareRows ? lane.mod(unit.slots) : lane.floorDiv(unit.lines), unit.slots);
+    line =
+        named(unit.lanesShareRows ? lane.floorDiv(unit.slots) : lane.mod(unit.lines), unit.lines);
+    slot =
+        named(unit.lanesShareRows ? lane.mod(unit.slots) : lane.floorDiv(unit.lines), unit.slots);
   }
 
   /// The line whose key, or column, a lane's sum belongs to.
@@ -126,9 +130,10 @@ private:
       DecodeEmitter emitter(kernel, runs.length, region,
                             {*LaneIndex::of(group), *LaneIndex::of(row), runs.from(startOf(run))});
       WeightEmitter decode(emitter, yieldedBy(region));
-      pieces.push_back(decode.decodesPairs()
-                           ? decode.emitWords()
-                           : b.regroup(b.broadcast(emitter.emit(yieldedBy(region)), runs.length), 32));
+      pieces.push_back(
+          decode.decodesPairs()
+              ? decode.emitWords()
+              : b.regroup(b.broadcast(emitter.emit(yieldedBy(region)), runs.length), 32));
     }
     return b.concatenate(pieces);
   }
@@ -153,7 +158,8 @@ private:
   Value multiply(ArrayRef<Value> own, Value others, Value sums) {
     int64_t words = unit.depth / 2;
     for (int64_t first = 0; first < laneCount(others.getType()); first += words) {
-      Values rows = llvm::map_to_vector<6>(own, [&](Value it) { return b.slice(it, first, words); });
+      Values rows =
+          llvm::map_to_vector<6>(own, [&](Value it) { return b.slice(it, first, words); });
       rows.resize(unit.rowsPerLine, b.integer(rows.front().getType(), 0));
       Value left = b.concatenate(rows), right = b.slice(others, first, words);
       if (!unit.lanesShareRows)
@@ -175,8 +181,8 @@ private:
   template <typename Op>
   Value acrossLine(Value value) {
     for (int64_t mask = 1; mask < unit.slots; mask *= 2) {
-      Value other = ShuffleXorOp::create(b, b.asBits(value),
-                                         unit.lanesShareRows ? mask : mask * unit.lines);
+      Value other =
+          ShuffleXorOp::create(b, b.asBits(value), unit.lanesShareRows ? mask : mask * unit.lines);
       value = b.binary<Op>(value, b.bitcast(other, b.getF32Type()));
     }
     return value;
@@ -219,14 +225,15 @@ private:
       total = b.binary<arith::MulFOp>(total, factors.back());
       for (Value &score : scores)
         total = b.binary<arith::AddFOp>(total, score = weightOf(score, top));
-      Value rounded = arith::TruncFOp::create(
-          b, Builder::withLanes(shape.operands, scores.size()), b.fromLanes(scores));
+      Value rounded = arith::TruncFOp::create(b, Builder::withLanes(shape.operands, scores.size()),
+                                              b.fromLanes(scores));
       weights.push_back(b.regroup(b.asBits(rounded), 32));
     }
 
     factors.resize(unit.sumsPerLane, b.real(b.getF32Type(), 1));
     for (auto [column, sums] : llvm::enumerate(state.sums)) {
-      auto halves = llvm::map_to_vector(columns, [&](Value ofKey) { return b.lane(ofKey, column); });
+      auto halves =
+          llvm::map_to_vector(columns, [&](Value ofKey) { return b.lane(ofKey, column); });
       sums = multiply(weights, b.regroup(b.fromLanes(halves), 32),
                       b.binary<arith::MulFOp>(sums, b.fromLanes(factors)));
     }
@@ -282,9 +289,9 @@ private:
 
   void emitOutput(const IndexExpr &query, const IndexExpr &column) {
     auto read = [&](int64_t ofWave, const IndexExpr &figure) {
-      Value bits = ReadOp::create(b, b.getI32Type(), kernel.shared,
-                                  kernel.emit(figureAt(0, query, figure)),
-                                  figureAt(ofWave, 0, 0).getConstant(), 4);
+      Value bits =
+          ReadOp::create(b, b.getI32Type(), kernel.shared, kernel.emit(figureAt(0, query, figure)),
+                         figureAt(ofWave, 0, 0).getConstant(), 4);
       return b.bitcast(bits, b.getF32Type());
     };
     Values tops;

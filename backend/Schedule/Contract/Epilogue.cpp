@@ -16,7 +16,8 @@ Value splitSumAt(Product &product, const IndexExpr &split, int64_t accumulator,
                 {product.splits(), product.accumulators(), product.columns, product.rows}));
 }
 
-void storeSplit(Product &product, const IndexExpr &split, const Place &place, ArrayRef<Value> sums) {
+void storeSplit(Product &product, const IndexExpr &split, const Place &place,
+                ArrayRef<Value> sums) {
   Builder &b = product.kernel.b;
   unsigned lanes = laneCount(sums.front().getType()), together = std::min(lanes, kSumsInAccess);
   for (auto [accumulator, sum] : llvm::enumerate(sums)) {

@@ -4,8 +4,8 @@ namespace fly {
 
 /// Blocks with the same weights run together, and share them in the cache.
 Indices GpuDivision::grid() const {
-  return {product.batches, product.rows.ceilDiv(blocking.rows()),
-          product.splits(), product.columns.ceilDiv(blocking.columns)};
+  return {product.batches, product.rows.ceilDiv(blocking.rows()), product.splits(),
+          product.columns.ceilDiv(blocking.columns)};
 }
 
 void GpuDivision::locate(Value block) {

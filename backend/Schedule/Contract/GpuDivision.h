@@ -16,6 +16,13 @@ struct GpuDivision {
         plan(std::move(plan)) {}
 
   IndexExpr blocks() const { return fly::product(grid()); }
+  /// At the typical batch, if no other size is open.
+  std::optional<int64_t> typicalBlocks() const {
+    std::optional<int64_t> others = fly::product(ArrayRef(grid()).drop_back()).asConstant();
+    if (!others)
+      return std::nullopt;
+    return *others * llvm::divideCeilSigned<int64_t>(product.op.getTypicalM(), blocking.columns);
+  }
   int64_t threads() const {
     return blocking.rowWaves * blocking.termWaves * kernel.machine.waveSize;
   }

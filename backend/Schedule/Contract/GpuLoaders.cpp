@@ -10,8 +10,8 @@ Value activationWords(Product &product, const TermPlan &plan, const Place &place
   ScheduledKernel &kernel = product.kernel;
   Builder &b = kernel.b;
   LaneIndex terms = plan.termsAt(kernel.clampBelow(tile, plan.tiles()), first, lanes);
-  Value words =
-      b.regroup(b.asBits(product.emitActivations(product.activation.narrow, place, terms, lanes)), 32);
+  Value words = b.regroup(
+      b.asBits(product.emitActivations(product.activation.narrow, place, terms, lanes)), 32);
   if (tile.isBelow(plan.tiles()))
     return words;
   return b.select(kernel.isBelow(kernel.emit(tile), plan.tiles()), words,
@@ -19,7 +19,8 @@ Value activationWords(Product &product, const TermPlan &plan, const Place &place
 }
 
 ActivationLoader::ActivationLoader(const GpuDivision &work)
-    : ActivationSource(work), piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
+    : ActivationSource(work),
+      piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
   // The padding spreads the pieces that neighbouring threads write over the banks.
   constexpr int64_t kBankRowBytes = 128;
   const Blocking &blocking = work.blocking;
@@ -80,17 +81,17 @@ void ActivationLoader::acquire(const IndexExpr &turn) const {
   BarrierOp::create(b);
 }
 
-Value ActivationLoader::read(const IndexExpr &turn, int64_t columnTile,
-                             int64_t firstPiece, int64_t pieces) const {
+Value ActivationLoader::read(const IndexExpr &turn, int64_t columnTile, int64_t firstPiece,
+                             int64_t pieces) const {
   Builder &b = work.kernel.b;
   IndexExpr column = work.line.mod(std::min<int64_t>(work.unit.columns, work.blocking.columns)) +
                      columnTile * work.unit.columns;
   SmallVector<Value> parts;
   for (int64_t piece = firstPiece; piece < firstPiece + pieces; ++piece) {
     IndexExpr offset = stagedAt(turn, work.tileInTurn(), piece, column);
-    parts.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kPieceWords), work.kernel.shared,
-                                   work.kernel.emit(offset.withoutConstant()), offset.getConstant(),
-                                   kPieceBytes));
+    parts.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kPieceWords),
+                                   work.kernel.shared, work.kernel.emit(offset.withoutConstant()),
+                                   offset.getConstant(), kPieceBytes));
   }
   return b.concatenate(parts);
 }

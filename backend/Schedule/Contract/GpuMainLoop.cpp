@@ -41,8 +41,8 @@ void GpuMainLoop::runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Va
   int64_t readWords = llvm::alignTo(wordsInStep(), kPieceWords);
   for (int64_t first = 0; first < laneCount(decoded.front().getType()); first += readWords) {
     for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
-      Value staged = loader.read(turn, columnTile, (firstWord + first) / kPieceWords,
-                                      readWords / kPieceWords);
+      Value staged =
+          loader.read(turn, columnTile, (firstWord + first) / kPieceWords, readWords / kPieceWords);
       for (int64_t word = 0; word < readWords; word += wordsInStep()) {
         for (int64_t rowTile = 0; rowTile < rowTiles; ++rowTile) {
           Value &sum = sums[rowTile * columnTiles + columnTile];

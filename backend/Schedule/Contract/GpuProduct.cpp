@@ -38,6 +38,7 @@ void emitProduct(GpuDivision &work) {
   });
   kernel.kernel.setTurnSize(work.product.accumulators() * work.blocking.rows() *
                             work.tilesInTurn() * work.plan.tileSize());
+  kernel.kernel.setProductBlocks(work.typicalBlocks());
   kernel.finish(work.blocks(), 1);
 }
 
@@ -51,12 +52,12 @@ bool scheduleGpuProduct(Product &product) {
   TermPlans plans = possiblePlans(product);
   std::optional<Phase> phase = product.op.getPhase();
   const MatrixInstruction *grouped = groupInstructionOf(instructions);
-  if (phase && (plans.empty() || !grouped || !machine.copiesInBulk))
+  if (phase && (!plans.contains(*product.op.getTile()) || !grouped || !machine.copiesInBulk))
     fail("this product's phases were chosen for another chip");
   if (plans.empty())
     return false;
   if (phase)
-    plans = planForPhases(plans);
+    std::erase_if(plans, [&](const auto &each) { return each.first != *product.op.getTile(); });
   if (phase == Phase::Stage) {
     scheduleStaging(product, inCheapestOrder(product, plans.begin()->second), grouped->unit);
     return true;

@@ -9,12 +9,20 @@ namespace fly {
 namespace {
 
 constexpr int64_t kMostSplits = 16;
+/// With fewer terms a lane reads less than 16 bytes of 4-bit codes at once.
+constexpr int64_t kLeastTile = 32;
 
-/// As its blockings see it, in one launch and staged.
+struct Staging {
+  ProductShape shape;
+  int64_t depth;
+};
+
+/// As its blockings see it: in one launch, and staged in each size of tile.
 struct Candidate {
-  ProductShape plain, staged;
+  ProductShape plain;
+  SmallVector<Staging, 2> stagings;
   SmallVector<const MatrixInstruction *> instructions;
-  int64_t rows, stagedDepth;
+  int64_t rows;
 };
 
 std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, Siblings siblings) {
@@ -28,29 +36,36 @@ std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, S
   TermPlans plans = possiblePlans(*product);
   if (plans.empty())
     return std::nullopt;
-  TermPlans one = planForPhases(plans);
   auto instructions = machine.matrixInstructions(product->operandType(), product->operandType());
   const MatrixInstruction *grouped = groupInstructionOf(instructions);
   if (!grouped)
     return std::nullopt;
-  return Candidate{shapeOf(*product, plans), shapeOf(*product, one), instructions,
-                   product->rows.getConstant(), stagedDepth(one.begin()->second, grouped->unit)};
+  Candidate candidate = {shapeOf(*product, plans), {}, instructions, product->rows.getConstant()};
+  for (const auto &[size, plan] : plans)
+    if (size >= std::min(kLeastTile, plans.rbegin()->first))
+      candidate.stagings.push_back(
+          {shapeOf(*product, {{size, plan}}), stagedDepth(plan, grouped->unit)});
+  return candidate;
 }
 
-struct Panel {
-  int64_t columns = 0;
+struct Estimated {
+  Phases::Section section = {};
   double cycles = INFINITY;
 };
 
-Panel bestPanel(const Machine &machine, const Candidate &candidate, int64_t splits) {
-  Panel best;
-  ProductShape shape = candidate.staged;
-  shape.splits = splits;
-  for (shape.panel = kLeastPanel; shape.panel <= shape.columns; shape.panel *= 2) {
-    if (machine.trialPanel && machine.trialPanel != shape.panel)
-      continue;
-    if (double cycles = leastCycles(machine, candidate.instructions, shape); cycles < best.cycles)
-      best = {shape.panel, cycles};
+Estimated bestSection(const Machine &machine, const Candidate &candidate, int64_t splits) {
+  Estimated best;
+  int64_t sums = splits * candidate.plain.accumulators * candidate.rows;
+  for (auto [shape, depth] : candidate.stagings) {
+    shape.splits = splits;
+    int64_t tile = shape.tileSizes.front();
+    for (shape.panel = kLeastPanel; shape.panel <= shape.columns; shape.panel *= 2) {
+      if ((machine.trialPanel && machine.trialPanel != shape.panel) ||
+          (machine.trialTile && machine.trialTile != tile))
+        continue;
+      if (double cycles = leastCycles(machine, candidate.instructions, shape); cycles < best.cycles)
+        best = {{shape.panel, tile, depth, sums}, cycles};
+    }
   }
   return best;
 }
@@ -69,7 +84,7 @@ Phases choosePhases(KernelOp kernel, const Machine &machine, bool againstVendor)
   for (size_t position = 0; position < sectionsOf(kernel).size(); ++position) {
     std::optional<Candidate> candidate =
         candidateOf(copyWithOnly(kernel, position), machine, {siblingRows(kernel, position), {}});
-    if (!candidate || (againstVendor && candidate->staged.isCostly))
+    if (!candidate || (againstVendor && candidate->plain.isCostly))
       return {};
     candidates.push_back(*candidate);
   }
@@ -77,18 +92,21 @@ Phases choosePhases(KernelOp kernel, const Machine &machine, bool againstVendor)
   const Candidate &largest = *std::ranges::max_element(candidates, {}, &Candidate::rows);
   double least = againstVendor ? cyclesWithVendor(machine, largest.plain)
                                : leastCycles(machine, largest.instructions, largest.plain);
+  // The estimates were not fitted to such weights, so only a large gain counts.
+  if (largest.plain.packedAcrossRows)
+    least /= 2;
   Phases chosen;
   for (int64_t splits = 1; splits <= kMostSplits; ++splits) {
     Phases phases = {{}, splits};
     double slowest = 0;
     for (const Candidate &each : candidates) {
-      Panel panel = bestPanel(machine, each, splits);
-      if (&each == &largest || panel.columns == 0)
-        slowest = std::max(slowest, panel.cycles);
-      phases.sections.push_back(
-          {panel.columns, each.stagedDepth, splits * each.plain.accumulators * each.rows});
+      auto [section, cycles] = bestSection(machine, each, splits);
+      if (&each == &largest || !std::isfinite(cycles))
+        slowest = std::max(slowest, cycles);
+      phases.sections.push_back(section);
     }
-    if (machine.trialSplits ? splits == machine.trialSplits && std::isfinite(slowest) : slowest < least) {
+    if (machine.trialSplits ? splits == machine.trialSplits && std::isfinite(slowest)
+                            : slowest < least) {
       least = slowest;
       chosen = phases;
     }
@@ -115,6 +133,7 @@ void assignPhase(KernelOp kernel, const Phases &phases, Phase phase) {
       add(Float32Type::get(context), columns * section.sums);
     op.setPhase(phase);
     op.setPanel(section.panel);
+    op.setTile(section.tile);
     op.setSplits(phases.splits);
     if (phase != Phase::Multiply)
       op.removeVariantAttr();

@@ -16,8 +16,8 @@ namespace fly {
 struct Phases {
   /// The workspace of one contract.
   struct Section {
-    /// The columns that are staged together, and the elements that one of them takes.
-    int64_t panel, stagedDepth;
+    /// The columns and the terms that are staged together, and the elements that a column takes.
+    int64_t panel, tile, stagedDepth;
     /// Of one column, through all splits.
     int64_t sums;
     auto operator<=>(const Section &) const = default;

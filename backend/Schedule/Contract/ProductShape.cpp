@@ -8,6 +8,15 @@ namespace {
 /// With more, each weight needs reads of its own.
 constexpr size_t kMostPlanes = 2;
 
+/// Planes that lie in blocks with their scales are seldom aligned, and then take as many registers
+/// and instructions as any other decode.
+bool hasPlanesInBlocks(Product &product, const TermPlan &plan) {
+  DenseSet<Value> tensors;
+  for (RowLoad load : product.findRowLoads())
+    tensors.insert(load.op.getBuffer());
+  return plan.varyingLoads > 1 && std::cmp_less_equal(tensors.size(), product.accumulators());
+}
+
 } // namespace
 
 TermPlans possiblePlans(Product &product) {
@@ -20,13 +29,6 @@ TermPlans possiblePlans(Product &product) {
       plans.try_emplace(plan->tileSize(), *plan);
   }
   return plans;
-}
-
-TermPlans planForPhases(const TermPlans &plans) {
-  // A lane then reads 16 bytes of 4-bit codes at once.
-  int64_t kBestTile = getenv("X_TERMS") ? atoi(getenv("X_TERMS")) : 32; // KNOB
-  auto beyond = plans.upper_bound(kBestTile);
-  return {beyond == plans.begin() ? *beyond : *std::prev(beyond)};
 }
 
 /// All weights meet the same activations, so the first that cares decides.
@@ -43,6 +45,7 @@ TermPlan inCheapestOrder(Product &product, TermPlan plan) {
 ProductShape shapeOf(Product &product, const TermPlans &plans) {
   constexpr int64_t kManyRows = 1 << 14, kSomeBatches = 8, kTermsInStep = 16;
   Type operands = product.operandType();
+  bool planesInBlocks = hasPlanesInBlocks(product, plans.begin()->second);
   ProductShape shape = {
       .batches = product.batches.asConstant().value_or(kSomeBatches),
       .rows = product.rows.asConstant().value_or(kManyRows) +
@@ -53,7 +56,7 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
       .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
       .packedAcrossRows = product.isPackedAcrossRows(),
       .codeBits = 0,
-      .decodesPairs = true,
+      .decodesPairs = !planesInBlocks,
       .hasDot = product.kernel.machine.hasDot(operands),
       .accumulators = product.accumulators(),
       // Lanes that multiply by themselves have too few sums for it to matter.
@@ -63,7 +66,7 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
       .threads = product.kernel.siblings.threads,
       .panel = product.op.getPanel().value_or(0),
       .splits = product.splits()};
-  shape.isCostly = shape.packedAcrossRows || plans.begin()->second.varyingLoads > kMostPlanes;
+  shape.isCostly = shape.packedAcrossRows || planesInBlocks || plans.begin()->second.varyingLoads > kMostPlanes;
   DecodeEmitter longest = product.probe(plans.rbegin()->second);
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);

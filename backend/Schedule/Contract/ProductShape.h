@@ -10,8 +10,6 @@ namespace fly {
 using TermPlans = std::map<int64_t, TermPlan>;
 
 TermPlans possiblePlans(Product &product);
-/// The one that all of a product's phases take. There must be some.
-TermPlans planForPhases(const TermPlans &plans);
 /// Gives the lanes of a run the order that is cheapest to decode.
 TermPlan inCheapestOrder(Product &product, TermPlan plan);
 

@@ -103,18 +103,14 @@ void ActivationRing::begin() {
       SignalInitOp::create(kernel.b, kernel.shared, signalAt(Signal::Free, turn), waves);
     }
     MatrixFenceOp::create(kernel.b);
-    // The staging let this launch start only once all before it had ended. So the copies alone wait.
+    // The staging let this launch start only once all before it had ended. So the copies alone
+    // wait.
     if (kernel.machine.overlapsLaunches)
       AwaitEarlierOp::create(kernel.b);
     for (int64_t turn = 0; turn < std::min(places, work.turns()); ++turn)
       fill(turn);
   });
   BarrierOp::create(kernel.b);
-  if (auto skew = work.product.op->getAttrOfType<IntegerAttr>("x_skew")) { // KNOB
-    await(Signal::Full, 0);
-    Value cycles = kernel.b.resize(kernel.emit(work.thread.floorDiv(128) * skew.getInt()), 32);
-    PauseOp::create(kernel.b, cycles);
-  }
 }
 
 void ActivationRing::acquire(const IndexExpr &turn) const { await(Signal::Full, turn); }

@@ -59,8 +59,8 @@ Value SumExchange::addShares(int64_t accumulator, const Indices &at, unsigned la
     SmallVector<Value> pieces;
     for (unsigned first = 0; first < lanes; first += together)
       pieces.push_back(
-          ReadOp::create(b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared, offset,
-                         sumAt(accumulator, share, 0, first).getConstant(), together * 4));
+          ReadOp::create(b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared,
+                         offset, sumAt(accumulator, share, 0, first).getConstant(), together * 4));
     Value sum = b.bitcast(b.concatenate(pieces), b.getF32Type());
     total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
   }

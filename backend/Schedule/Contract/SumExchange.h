@@ -5,9 +5,9 @@
 
 namespace fly {
 
-/// Takes a block's sums from the lanes that made them to threads with one output each, or with a few
-/// neighbours if there are many. The waves' shares meet in shared memory and are added in a fixed
-/// order, so nothing is atomic.
+/// Takes a block's sums from the lanes that made them to threads with one output each, or with a
+/// few neighbours if there are many. The waves' shares meet in shared memory and are added in a
+/// fixed order, so nothing is atomic.
 class SumExchange {
 public:
   /// It works in rounds, of as many columns as fit in `spareBytes`.

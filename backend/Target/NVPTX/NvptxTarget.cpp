@@ -126,13 +126,6 @@ public:
       (isa<AdmitNextOp>(op) ? nvvm::launchDependents : nvvm::waitForEarlierGrids)(b);
       return SmallVector<Value>();
     }
-    if (auto pause = dyn_cast<PauseOp>(op)) {
-      b.assembly("{ .reg .pred soon; .reg .u32 start, now; mov.u32 start, %clock; again: "
-                 "mov.u32 now, %clock; sub.u32 now, now, start; setp.lt.u32 soon, now, $0; "
-                 "@soon bra again; }",
-                 "r", Type(), pause.getCycles(), /*hasEffects=*/true);
-      return SmallVector<Value>();
-    }
     if (auto uniform = dyn_cast<UniformOp>(op))
       return SmallVector<Value>{nvvm::readFirstLane(b, uniform.getValue())};
     return GpuTarget::lower(b, op);

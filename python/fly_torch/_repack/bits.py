@@ -12,7 +12,15 @@ from torch import Tensor
 
 from fly_torch._formats.bits import INTEGER_OF_BYTES
 from fly_torch._frontend.fakes import with_data
-from fly_torch._repack.terms import MOVES, NoRepackError, Term, evaluate, in_order, regrouped, span_of
+from fly_torch._repack.terms import (
+    MOVES,
+    NoRepackError,
+    Term,
+    evaluate,
+    in_order,
+    regrouped,
+    span_of,
+)
 
 _MOST_COPIES = 64
 

@@ -4,6 +4,7 @@ import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
+from fly_torch import _C
 from fly_torch._tools.workloads import WORKLOADS
 from support.simulator import SimulatedFaultError, simulate, without_calls
 
@@ -41,3 +42,12 @@ def test_a_kernel_that_starts_early_waits_before_it_reads():
 
 def test_no_kernel_starts_early_before_sm_90():
     assert "griddepcontrol" not in product_for("sm_89")[0].asm
+
+
+@pytest.mark.parametrize(
+    ("chip", "is_apart"), [("sm_90", True), ("sm_90:processors=2", False), ("sm_89", False)]
+)
+def test_blocks_that_start_early_and_could_each_have_a_processor_never_share_one(chip, is_apart):
+    built = _C.compile(product_for("sm_90")[0].mlir, chip)
+    assert (built.shared >= 114 << 10) == is_apart
+    assert is_apart or built.shared < 48 << 10

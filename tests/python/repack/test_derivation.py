@@ -233,4 +233,6 @@ def test_a_later_process_traces_nothing_again_and_misreads_no_record(tmp_path, m
 @pytest.mark.parametrize("format", ["gguf_q4_k", "gguf_q6_k"])
 def test_a_weight_of_one_block_and_one_of_none(format):
     assert_lossless(fly_torch.PackedLinear(random_parts(format, 1, 256), format))
-    assert "no weights" in why_it_stays(fly_torch.PackedLinear(random_parts(format, 0, 256), format))
+    assert "no weights" in why_it_stays(
+        fly_torch.PackedLinear(random_parts(format, 0, 256), format)
+    )
