@@ -143,24 +143,28 @@ def _use_caches(folder: str) -> None:
 
 
 def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
+    speeds: Row = {}
+
+    def note(column: str, value: float) -> None:
+        speeds[column] = value
+        print(f"{variant}, {column}: {value:.1f}", flush=True)
+
     def median(speed: Callable[[Any, int], float], model: Any, batch: int) -> float:
         _generate(model, batch, READY, int)
         return statistics.median(speed(model, batch) for _ in range(ROUNDS))
 
     _use_caches(folder)
     model = model_for(device, variant, options.layers)
-    speeds = {"cold s": _seconds_to_start(model)}
+    note("cold s", _seconds_to_start(model))
     for batch, suffix in BATCHES[device].items():
-        speeds[f"compile_{suffix}"] = median(_tokens_a_second, model, batch)
-        speeds[f"bare{suffix}"] = median(_bare_tokens_a_second, model, batch)
+        note(f"compile_{suffix}", median(_tokens_a_second, model, batch))
+        note(f"bare{suffix}", median(_bare_tokens_a_second, model, batch))
     del model
     gc.collect()
     plain = model_for(device, variant, options.layers)
-    speeds["GB"] = sum(it.nbytes for k, it in plain.state_dict().items() if "embed" not in k) / 1e9
-    speed = functools.partial(_tokens_a_second, count=FEW_TOKENS)
-    speeds = {"plain": median(speed, plain, 1)} | speeds
-    print(variant, {name: round(value, 2) for name, value in speeds.items()}, flush=True)
-    return speeds
+    note("GB", sum(it.nbytes for key, it in plain.state_dict().items() if "embed" not in key) / 1e9)
+    note("plain", median(functools.partial(_tokens_a_second, count=FEW_TOKENS), plain, 1))
+    return {"plain": speeds["plain"]} | speeds
 
 
 def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:

@@ -27,6 +27,8 @@ from vllm.model_executor.utils import replace_parameter
 
 from fly_torch._formats.format import FLOATS
 from fly_torch._formats.integer import int_format
+from fly_torch._repack.repacked import Repacked
+from fly_torch._repack.terms import NoRepackError
 
 Verdict = tuple[bool, str | None]
 # What a layer's graph takes from the values of its weights, which vLLM's cache key does not cover.
@@ -50,6 +52,25 @@ def _unwrap(layer: Any, *names: str) -> None:
     """In vLLM 0.32 this makes them plain parameters, as its own kernels do."""
     for name in names:
         replace_parameter(layer, name, getattr(layer, name).data)
+
+
+def repack_parameters(
+    layer: Any, names: list[str], format: str, shape: Sequence[int]
+) -> tuple[list[str], str]:
+    """As `repack_`. Gives the parameters that the product then reads, and their format."""
+    try:
+        new = Repacked([getattr(layer, name).data for name in names], format, shape, None)
+    except NoRepackError:
+        return names, format
+    if new.order is not None:
+        return names, format
+    for name in names:
+        replace_parameter(layer, name, getattr(layer, name).new_empty(0))
+    held = [f"repacked{position}" for position in range(len(new.parts))]
+    for name, part in zip(held, new.parts, strict=True):
+        replace_parameter(layer, name, part)
+    LAYOUTS.append(new.format)
+    return held, new.format
 
 
 class FlyIntegerKernel(MPLinearKernel):  # type: ignore[misc]
@@ -83,6 +104,7 @@ class FlyIntegerKernel(MPLinearKernel):  # type: ignore[misc]
 
         for name in self._names:
             self._transform_param(layer, name, along_rows)
+        self._names, self._format = repack_parameters(layer, self._names, self._format, self._shape)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         parts = [getattr(layer, name) for name in self._names]

@@ -17,7 +17,7 @@ from vllm.scalar_type import ScalarType
 from fly_torch._checkpoints.repacking import repacked
 from fly_torch._checkpoints.schemes import gptq
 from fly_torch._checkpoints.schemes.settings import Settings, unsupported
-from fly_torch._integrations.vllm.kernels import LAYOUTS, linear
+from fly_torch._integrations.vllm.kernels import LAYOUTS, linear, repack_parameters
 from fly_torch._nn.layers import PackedLinear
 
 _QKV = {"q": 0, "k": 1, "v": 2}
@@ -35,6 +35,7 @@ class _Repacking:
         ]
         for name, part in zip(self._names, packed.parts, strict=True):
             replace_parameter(layer, name, part)
+        self._names, self._format = repack_parameters(layer, self._names, self._format, self._shape)
         self._has_order = packed.order is not None
         if self._has_order:
             replace_parameter(layer, "order", packed.order)

@@ -191,6 +191,15 @@ def test_gptq_layers_of_several_widths(symmetric):
     assert_served(loaded(settings, "down_proj", slices), weight)
 
 
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_gptq_is_repacked_and_held_once(bits):
+    layer, weight = made(gptq(bits))
+    assert layer.qweight.numel() == 0 and len(layer.repacked0) == len(weight)
+    held = sum(each.nbytes for name, each in layer.named_parameters() if name != "g_idx")
+    assert held < weight.numel() * (bits + 1) / 8
+    assert_served(layer, weight)
+
+
 def test_an_act_order_that_is_missing_or_differs_is_refused():
     scheme = WEIGHT_ONLY["gptq in act-order"]
     slices, _ = stored(scheme, "qkv_proj")
