@@ -32,6 +32,7 @@ bench: build
 	python benchmarks/ordinary.py
 	python benchmarks/products.py
 	python benchmarks/formats.py
+	python benchmarks/blocks.py
 	python benchmarks/experts.py
 	python benchmarks/loading.py
 	python benchmarks/models.py

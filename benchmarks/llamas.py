@@ -33,7 +33,7 @@ def _format_of(variant: str, name: str, layers: int) -> str:
     return "gguf_q6_k" if name == "lm_head" else "gguf_q4_k"
 
 
-def _packed(layer: nn.Linear, format: str) -> nn.Module:
+def packed(layer: nn.Linear, format: str) -> nn.Module:
     if not format.startswith("gguf_"):
         return fly_torch.quantize_(nn.Sequential(layer), format)[0]
     size, scales = _K_BLOCKS[format]
@@ -57,7 +57,7 @@ def _random_llama(device: str, variant: str, layers: int) -> Any:
             continue
         layer.to_empty(device=device).weight.data.normal_(mean=layer.weight.ndim == 1, std=0.02)
         if variant != "bf16" and isinstance(layer, nn.Linear):
-            model.set_submodule(name, _packed(layer, _format_of(variant, name, layers)))
+            model.set_submodule(name, packed(layer, _format_of(variant, name, layers)))
     return model.eval()
 
 

@@ -25,6 +25,7 @@ from report import Row, Tables, main, print_table
 from torch import Tensor
 
 GPU_SHAPES = [(4096, 4096), GPU_SHAPE, (28672, 8192)]
+GPU_BATCHES = [1, 16, 48, 128, 256, 512, 1024, 4096]
 CPU_BATCHES = [1, 16, 256]
 COOLING_SECONDS = 0.1
 # At batches up to 16: a workload's time over int4's, and on a CPU over torch's own kernel's.
@@ -66,7 +67,7 @@ def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
 
     rows: dict[str, Row] = {}
     # Small batches come first: a large one heats the card, and slows what follows it.
-    for m, name in itertools.product(BATCHES, options.workloads):
+    for m, name in itertools.product(sorted(options.batches), options.workloads):
         x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
         functions = {"fly": checked_linear(name, x, copies[name][0])}
         if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
@@ -78,7 +79,9 @@ def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
             label: [functools.partial(function, x, *parts) for parts in copies[name]]
             for label, function in functions.items()
         }
-        for peer, layers in others[name].items() if m < BATCHES[-1] else []:
+        for peer, layers in others[name].items():
+            if m >= BATCHES[-1] and peer != "Humming":
+                continue
             calls[peer] = [functools.partial(layer, x) for layer in layers]
         calls["cuBLAS"] = [functools.partial(F.linear, x, weight) for weight in dense]
 
@@ -97,10 +100,10 @@ def missed_on_gpu(rows: dict[str, Row], largest: bool, label: str, row: Row) -> 
     name, m = label.split()[0], int(label.split()[1])
     int4 = rows.get(f"int4 {m}", {})
     limits = {"Inductor": row.get("Inductor")}
-    if m == BATCHES[-1]:
-        limits["1.15 x cuBLAS"] = 1.15 * row["cuBLAS"]
-    elif name not in OVER_INT4:
-        rivals = peers.GPU_PEERS["int4"] if m <= 16 else ["Marlin"]
+    factor = 1.1 if m >= 256 else 1
+    limits[f"{factor} x cuBLAS"] = factor * row["cuBLAS"]
+    if name not in OVER_INT4:
+        rivals = peers.GPU_PEERS["int4"] if m <= 16 else ["Marlin", "Humming"]
         limits |= {peer: row.get(peer, int4.get(peer)) for peer in rivals}
         limits["1.3 x floor"] = 1.3 * row["floor"] if largest and m <= 16 else None
     elif m <= 16 and int4:
@@ -138,21 +141,30 @@ def measure(device: str, options: Any) -> Tables:
         }
         print_table(title, tables[title], missed_on_cpu)
         return tables
-    for n, k in GPU_SHAPES:
+    for n, k in options.shapes:
         title = f"cuda: {n} x {k}, microseconds by workload and batch"
         rows = tables[title] = gpu_rows(n, k, options)
         print_table(title, rows, functools.partial(missed_on_gpu, rows, (n, k) == GPU_SHAPES[-1]))
         if (n, k) == GPU_SHAPE and "int4" in options.workloads:
             heading = f"int4, {n} x {k}, {torch.cuda.get_device_name()}"
             plot_against_batch(
-                {m: rows[f"int4 {m}"] for m in BATCHES}, heading, options.output / "products.png"
+                {m: rows[f"int4 {m}"] for m in sorted(options.batches)},
+                heading,
+                options.output / "products.png",
             )
     return tables
+
+
+def shape(text: str) -> tuple[int, int]:
+    n, k = map(int, text.split("x"))
+    return n, k
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--shapes", nargs="+", type=shape, default=GPU_SHAPES, help="as 4096x4096")
+    parser.add_argument("--batches", nargs="+", type=int, default=GPU_BATCHES)
     parser.add_argument("--cpu-batches", nargs="+", type=int, default=CPU_BATCHES)
     parser.add_argument("--without", nargs="+", default=[], help="peers, or Inductor, to leave out")
     main(parser, "products", measure)

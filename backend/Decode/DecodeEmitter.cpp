@@ -17,8 +17,16 @@ bool isWholeChunks(Value buffer) {
          simplifyAffineExpr(span, 0, symbols).isMultipleOf(kChunkBytes / elementBytes(buffer));
 }
 
-/// Where whole floats can be permuted, a scale that is made from bits mostly picks a table instead.
-bool isWorthSharing(Operation *op, const Machine &machine) {
+bool isWorthSharing(Operation *op, DecodeEmitter &acrossRuns) {
+  const Machine &machine = acrossRuns.kernel.machine;
+  // A CPU converts a vector of halves as fast as one, but runs that share one share its table too.
+  if (isa<arith::ExtFOp>(op) && op->getOperand(0).getType().isF16() && !machine.isGpu()) {
+    std::optional<FieldLayout> stored = acrossRuns.analysis.fieldsOf(op->getOperand(0));
+    return stored && stored->fields.size() == 1 && acrossRuns.analysis.lanes > 1 &&
+           stored->fields.front().positions[0] != stored->fields.front().positions[1];
+  }
+  // Where whole floats can be permuted, a scale that is made from bits mostly picks a table
+  // instead.
   return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(op) ||
          (machine.permutesOnlyBytes && isa<arith::SelectOp, arith::BitcastOp>(op));
 }
@@ -83,7 +91,7 @@ Value DecodeEmitter::compute(Value value) {
     return bytes ? bytes.emit() : emitFields(*layout, type);
   }
   if (auto [acrossRuns, lane] = shared; acrossRuns && info.uniform && type.isF32() &&
-                                        isWorthSharing(value.getDefiningOp(), kernel.machine))
+                                        isWorthSharing(value.getDefiningOp(), *acrossRuns))
     return b.lane(acrossRuns->emit(value), lane);
   if (std::optional<TablePlan> plan =
           tabulator && !info.uniform ? tabulator->plan(value) : std::nullopt)

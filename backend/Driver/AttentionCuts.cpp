@@ -1,10 +1,8 @@
 // Attention in steps. Each way ends in the same mean, weighted by the exponentials of some tops.
 #include "Driver/Cutter.h"
 
-namespace fly {
+namespace fly::graph {
 namespace {
-
-using namespace graph; // NOLINT(google-build-using-namespace)
 
 /// Builds ops on `float32` tensors of [batch, head, query, column, term].
 class Speller {
@@ -34,8 +32,8 @@ public:
   }
 
   Value reduceLast(Reduction reduction, Value terms) {
-    return graph::ReduceOp::create(b, reals(shapeOf(terms).drop_back()), reduction, terms,
-                                   ArrayRef<int64_t>(typeOf(terms).getRank() - 1));
+    return ReduceOp::create(b, reals(shapeOf(terms).drop_back()), reduction, terms,
+                            ArrayRef<int64_t>(typeOf(terms).getRank() - 1));
   }
 
   Value number(double value) { return NumberOp::create(b, b.getF64FloatAttr(value)); }
@@ -65,19 +63,17 @@ public:
   ImplicitLocOpBuilder b;
 };
 
-AttentionOp attentionIn(graph::KernelOp kernel) { return *kernel.getOps<AttentionOp>().begin(); }
+AttentionOp attentionIn(KernelOp kernel) { return *kernel.getOps<AttentionOp>().begin(); }
 
-Cut cutAfter(graph::KernelOp kernel, ValueRange stored) {
+Cut cutAfter(KernelOp kernel, ValueRange stored) {
   Cutter cutter(kernel);
   for (Value tensor : stored)
     cutter.store(tensor, llvm::to_vector(llvm::seq(typeOf(tensor).getRank())));
   return cutter.finish();
 }
 
-} // namespace
-
-Cut Cut::keysInParts(graph::KernelOp kernel, int64_t parts) {
-  OwningOpRef<graph::KernelOp> copy = kernel.clone();
+Cut cutKeys(KernelOp kernel, int64_t parts) {
+  OwningOpRef<KernelOp> copy = kernel.clone();
   Speller s(attentionIn(*copy));
   auto partial = cast<AttentionOp>(s.b.clone(*s.op));
   partial.setParts(parts);
@@ -99,8 +95,8 @@ Cut Cut::keysInParts(graph::KernelOp kernel, int64_t parts) {
   return cutAfter(*copy, partial.getResult());
 }
 
-Cut Cut::aroundScores(graph::KernelOp kernel) {
-  OwningOpRef<graph::KernelOp> copy = kernel.clone();
+Cut cutScores(KernelOp kernel) {
+  OwningOpRef<KernelOp> copy = kernel.clone();
   Speller s(attentionIn(*copy));
   Value queries = s.withOneAt(s.widened(s.op.getQueries()), 3);
   Value terms = s.apply(Function::mul_, {queries, s.withOneAt(s.widened(s.op.getKeys()), 2)});
@@ -120,5 +116,16 @@ Cut Cut::aroundScores(graph::KernelOp kernel) {
   s.replaceByMean(s.withOneAt(values, 2), nullptr, tops, top);
   return cutAfter(*copy, {scores, top});
 }
+
+} // namespace
+} // namespace fly::graph
+
+namespace fly {
+
+Cut Cut::keysInParts(graph::KernelOp kernel, int64_t parts) {
+  return graph::cutKeys(kernel, parts);
+}
+
+Cut Cut::aroundScores(graph::KernelOp kernel) { return graph::cutScores(kernel); }
 
 } // namespace fly

@@ -44,8 +44,8 @@ def _span(tensor, writable, contested):
 
 
 def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir, contested=None):
-    """`edit` may change the LLVM IR, to show what the simulator notices. An earlier kernel may still
-    be using the `contested` tensors, which by default are all."""
+    """`edit` may change the LLVM IR, to show what the simulator notices. An earlier kernel may
+    still be using the `contested` tensors, which by default are all."""
     built = _C.compile(mlir, chip)
     spans = [_span(each, False, contested) for each in inputs]
     spans += [_span(each, True, contested) for each in outputs]

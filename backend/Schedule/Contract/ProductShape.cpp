@@ -66,7 +66,8 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
       .threads = product.kernel.siblings.threads,
       .panel = product.op.getPanel().value_or(0),
       .splits = product.splits()};
-  shape.isCostly = shape.packedAcrossRows || planesInBlocks || plans.begin()->second.varyingLoads > kMostPlanes;
+  shape.isCostly =
+      shape.packedAcrossRows || planesInBlocks || plans.begin()->second.varyingLoads > kMostPlanes;
   DecodeEmitter longest = product.probe(plans.rbegin()->second);
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);

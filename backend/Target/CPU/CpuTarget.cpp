@@ -1,5 +1,6 @@
 #include "Target/CPU/CpuTarget.h"
 
+#include "Target/CPU/VectorFields.h"
 #include "Target/CPU/VectorLowering.h"
 #include "Target/Codegen.h"
 #include "Target/Lowering.h"

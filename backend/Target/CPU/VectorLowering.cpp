@@ -2,6 +2,7 @@
 // they are intrinsics by name.
 #include "Target/CPU/VectorLowering.h"
 
+#include "Target/CPU/VectorFields.h"
 #include "Target/Portable.h"
 
 namespace fly {
@@ -83,29 +84,31 @@ Value interleaveInHalves(Builder &b, ArrayRef<Value> planes) {
   return b.concatenate(words);
 }
 
-Value bytesOf(Builder &b, UnpackOp unpack) {
-  return b.concatenate(
-      llvm::map_to_vector(unpack.getPieces(), [&](Value piece) { return b.regroup(piece, 8); }));
+/// The table again and again. Where it is worked out from scalars, that takes no shuffle.
+Value repeatedOperands(Builder &b, Value table, unsigned entries) {
+  unsigned length = laneCount(table.getType());
+  Operation *op = table.getDefiningOp();
+  if (length >= entries)
+    return table;
+  if (auto broadcast = dyn_cast_if_present<vector::BroadcastOp>(op);
+      broadcast && !isa<VectorType>(broadcast.getSourceType()))
+    return b.broadcast(broadcast.getSource(), entries);
+  if (isa_and_present<arith::MulFOp, arith::AddFOp, arith::SubFOp>(op)) {
+    auto operands = llvm::map_to_vector(op->getOperands(),
+                                        [&](Value it) { return repeatedOperands(b, it, entries); });
+    OperationState longer(op->getLoc(), op->getName(), operands, operands.front().getType(),
+                          op->getAttrs());
+    return b.create(longer)->getResult(0);
+  }
+  return b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(entries),
+                                           [&](int64_t entry) { return entry % length; }));
 }
 
-/// As `shuffleFields`, in lanes of `bits`, if each `count` lanes are at one place in neighbouring
-/// bytes. The fields of one byte then share its load and its widening. Null otherwise.
-Value widenFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsigned bits,
-                  unsigned count) {
-  for (auto [lane, position] : llvm::enumerate(positions))
-    if (position != positions[lane - lane % count] + 8 * int64_t(lane % count) ||
-        position % 8 + unpack.getWidth() > 8 || positions.size() % count != 0)
-      return {};
-  SmallVector<Value> parts;
-  for (size_t lane = 0; lane < positions.size(); lane += count) {
-    Value bytes = b.slice(bytesOf(b, unpack), positions[lane] / 8, count);
-    Value wide = b.resize(bytes, bits);
-    // Keeps LLVM from shifting the bytes first, which x86 has no instruction for.
-    if (bits > 8 && unpack.getWidth() < 8)
-      wide = inRegister(b, wide, 'v');
-    parts.push_back(b.shiftRight(wide, positions[lane] % 8));
-  }
-  return b.concatenate(parts);
+Value repeated(Builder &b, Value table, unsigned entries) {
+  Value longer = repeatedOperands(b, table, entries);
+  // Keeps LLVM from looking up each factor, and multiplying afterwards.
+  bool isProduct = longer != table && longer.getDefiningOp<arith::MulFOp>();
+  return isProduct && totalBits(longer.getType()) == 512 ? inRegister(b, longer, 'v') : longer;
 }
 
 /// 32 codes as `interleaveInHalves` needs them, with no shuffle if that is how they are stored.
@@ -119,25 +122,6 @@ Value inOrderOfHalves(Builder &b, Value codes) {
       return b.bitAnd(fields, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
   }
   return b.regroup(b.pick(b.regroup(codes, 32), kQuads), 8);
-}
-
-/// Each lane's field in its low bits, under whatever followed it.
-Value shuffleFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions) {
-  int64_t width = unpack.getWidth();
-  auto shifts = llvm::map_to_vector(positions, [](int64_t position) { return position % 8; });
-  uint64_t needed = *llvm::max_element(shifts) + width;
-  // No x86 shifts the bytes of a vector by different counts.
-  unsigned bits = std::max<unsigned>(llvm::PowerOf2Ceil(needed), llvm::all_equal(shifts) ? 8 : 16);
-  if (bits > 64)
-    return {};
-
-  SmallVector<int64_t> bytes;
-  for (int64_t position : positions)
-    for (int64_t byte = 0; byte < bits / 8; ++byte)
-      // Bytes that the mask drops could be any, but LLVM would let such a byte poison its lane.
-      bytes.push_back(std::min(position / 8 + byte, (position + width - 1) / 8));
-  Value lanes = b.regroup(b.pick(bytesOf(b, unpack), bytes), bits);
-  return b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
 }
 
 /// For 64 entries of 32 bits whose low halves are zero; null otherwise. With lanes i and i + 16 in
@@ -159,29 +143,22 @@ Value lookUpTopHalves(Builder &b, Value table, UnpackOp unpack) {
   return b.concatenate(parts);
 }
 
-} // namespace
-
-Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
-  bool isWidened = llvm::all_of(unpack->getUsers(), [](Operation *user) {
-    return isa<arith::ExtUIOp, arith::UIToFPOp>(user) &&
-           elementBits(user->getResult(0).getType()) == 32;
-  });
-  ArrayRef<int64_t> positions = unpack.getPositions();
-  Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, positions, 32, vectorFloats)
-                                               : Value();
-  if (!lanes)
-    lanes = widenFields(b, unpack, positions, 8, 16);
-  if (!lanes)
-    lanes = shuffleFields(b, unpack, positions);
-  if (!lanes)
+/// The same for a code in planes, which goes to the top half of its own lane.
+Value lookUpTopHalvesOfPlanes(Builder &b, Value table, Value codes) {
+  std::optional<APInt> low = splatValue(tablePlane(b, table, 0, 16));
+  Value joined = low && low->isZero() ? joinPlanes(b, codes, 6, 16) : Value();
+  if (!joined)
     return {};
-  Value fields = b.bitAnd(lanes, static_cast<int64_t>(llvm::maxUIntN(unpack.getWidth())));
-  // LLVM would narrow the lanes only to widen them again.
-  if (elementBits(fields.getType()) == 32)
-    unpack->replaceUsesWithIf(ValueRange(fields),
-                              [](OpOperand &use) { return isa<arith::UIToFPOp>(use.getOwner()); });
-  return b.resize(fields, elementBits(unpack.getType()));
+  SmallVector<Value> parts;
+  for (unsigned lane = 0; lane < laneCount(joined.getType()); lane += 16) {
+    Value words =
+        kWords1024.emit(b, tablePlane(b, table, 16, 16), b.regroup(b.slice(joined, lane, 16), 16));
+    parts.push_back(b.bitAnd(b.regroup(words, 32), 0xFFFF0000));
+  }
+  return b.concatenate(parts);
 }
+
+} // namespace
 
 Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   unsigned bits = elementBits(lookup.getType()), lanes = laneCount(lookup.getType());
@@ -198,8 +175,16 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
     codes = widenFields(b, unpack, unpack.getPositions(), permute.bits, permute.lanes);
     if (!codes)
       codes = shuffleFields(b, unpack, unpack.getPositions());
-    table = b.pick(table, llvm::map_to_vector(llvm::seq<int64_t>(std::max(length, permute.entries)),
-                                              [&](int64_t entry) { return entry % length; }));
+    table = repeated(b, table, permute.entries);
+  } else if (bits == 32 && length == laneCount(table.getType())) {
+    if (&permute == &kWords1024 && length == permute.entries)
+      if (Value entries = lookUpTopHalvesOfPlanes(b, table, codes))
+        return b.bitcast(entries, getElementTypeOrSelf(lookup.getType()));
+    if (Value joined =
+            permute.bits == 32 ? joinPlanes(b, codes, llvm::Log2_32(length), 0) : Value()) {
+      codes = joined;
+      table = repeated(b, table, permute.entries);
+    }
   }
   codes = b.resize(codes, permute.bits);
   bool staysInHalves = permute.bits == 8 && bits == 32 && lanes == permute.lanes;

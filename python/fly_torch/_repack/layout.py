@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,16 @@ from fly_torch._repack.bits import Bit, as_integers, bits_of, shifted_down, widt
 from fly_torch._repack.groups import steps_of
 from fly_torch._repack.terms import NoRepackError, Term
 
-_WIDEST_WORD = 32
+
+class Taste(NamedTuple):
+    """What a kind of device reads best."""
+
+    # As `Layout.run`, for a code of one plane and of several.
+    runs: tuple[int, int]
+    # The bits of a word that fields of a group share.
+    widest_word: int
+    # In a smaller group, codes that lie side by side are slow to take apart.
+    least_group: int
 
 
 def _or(pieces: Iterator[Tensor]) -> Tensor:
@@ -116,7 +126,7 @@ def _slot_of(field: Field) -> int:
     return 1 << (field.width - 1).bit_length()
 
 
-def words_for(fields: Sequence[Field]) -> list[Word]:
+def words_for(fields: Sequence[Field], widest: int) -> list[Word]:
     """The code comes first."""
     alike: dict[tuple[int, ...], list[Field]] = defaultdict(list)
     # A sign then lies above its magnitude, as chips' own small floats have it.
@@ -130,7 +140,7 @@ def words_for(fields: Sequence[Field]) -> list[Word]:
     for rest in alike.values():
         while rest:
             wanted = -(-sum(map(_slot_of, rest)) // 8) * 8
-            width = max(min(1 << wanted.bit_length() - 1, _WIDEST_WORD), _slot_of(rest[0]))
+            width = max(min(1 << wanted.bit_length() - 1, widest), _slot_of(rest[0]))
             placed, at = [], 0
             while rest and at < width:
                 placed.append((rest[0], at))

@@ -15,7 +15,7 @@ from fly_torch._frontend.fakes import Spec
 from fly_torch._frontend.records import build_identity
 from fly_torch._repack.bits import as_integers, bits_of, parts_behind
 from fly_torch._repack.groups import steps_of
-from fly_torch._repack.layout import Field, Layout, words_for
+from fly_torch._repack.layout import Field, Layout, Taste, words_for
 from fly_torch._repack.reading import opened, part_terms, read_decode, repeated
 from fly_torch._repack.terms import (
     NoRepackError,
@@ -59,7 +59,7 @@ class Recipe:
                 build_identity(),
                 *text_of(self.original),
                 str([(it.dtype, it.shape) for it in self.parts]),
-                str(self.layout.run),
+                str([self.layout.run, *(word.width for word in self.layout.words)]),
             ]
         )
         return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -183,7 +183,7 @@ def _without_kept_parts(
     return (fields, kept) if moved == fields else _without_kept_parts(weight, moved, parts)
 
 
-def _is_laid_out_well(fields: Sequence[Field]) -> bool:
+def _is_laid_out_well(fields: Sequence[Field], taste: Taste) -> bool:
     """Each field has a part to itself, in which it lies along the weight's rows and columns."""
     terms = [each.term for each in fields]
     rows = math.prod(terms[0].shape[:-1])
@@ -197,6 +197,7 @@ def _is_laid_out_well(fields: Sequence[Field]) -> bool:
     return (
         len(codes) == 1
         and codes[0].width in (1, 2, 4, 6, 8)
+        and (codes[0].width == 8 or all(not 1 < it.steps[-1] < taste.least_group for it in fields))
         and sum(len(it.parts) for it in terms) == len(terms) == len({it.parts for it in terms})
         and not any(map(crosses_rows, in_order(terms)))
     )
@@ -207,7 +208,7 @@ def _byte_count(parts: Sequence[Term]) -> int:
 
 
 def _derive(
-    format: str, specs: Sequence[Spec], shape: tuple[int, ...], runs: tuple[int, int]
+    format: str, specs: Sequence[Spec], shape: tuple[int, ...], taste: Taste
 ) -> Recipe:
     original = read_decode(format, specs, shape)
     weight, terms = _without_overlaps(original)
@@ -222,8 +223,8 @@ def _derive(
     if not terms:
         raise NoRepackError("its weights have no codes of their own, in fields of up to 8 bits")
     fields = [Field(it) for it in terms]
-    words = words_for(fields)
-    if not grouping and _is_laid_out_well(fields):
+    words = words_for(fields, taste.widest_word)
+    if not grouping and _is_laid_out_well(fields, taste):
         raise NoRepackError("its codes and scales lie apart and along its rows already")
     others = _leaves(weight, lambda it: it in terms or not it.is_pointwise)
     if grouping and any(
@@ -231,7 +232,7 @@ def _derive(
     ):
         raise NoRepackError("its columns cannot be sorted by their groups")
 
-    layout = Layout(words, runs[len(words[0].planes) > 1])
+    layout = Layout(words, taste.runs[len(words[0].planes) > 1])
     while layout.run > 1 and shape[-1] % layout.columns_in_period():
         layout = Layout(words, layout.run // 2)
     if shape[-1] % layout.columns_in_period():
@@ -244,11 +245,11 @@ def _derive(
 
 @functools.lru_cache(1024)
 def recipe_for(
-    format: str, specs: tuple[Spec, ...], shape: tuple[int, ...], runs: tuple[int, int]
+    format: str, specs: tuple[Spec, ...], shape: tuple[int, ...], taste: Taste
 ) -> Recipe | str:
-    """Or else why there is none. `runs` are for a code of one plane, and of several."""
+    """Or else why there is none."""
     try:
         with torch.device("cpu"):
-            return _derive(format, specs, shape, runs)
+            return _derive(format, specs, shape, taste)
     except NoRepackError as error:
         return str(error)

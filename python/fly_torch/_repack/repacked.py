@@ -13,12 +13,15 @@ from fly_torch._frontend.isolation import isolated
 from fly_torch._frontend.planner import record_body, replay
 from fly_torch._frontend.records import recorded
 from fly_torch._frontend.trace import run_natively
+from fly_torch._repack.layout import Taste
 from fly_torch._repack.recipes import Grouping, Recipe, recipe_for
 from fly_torch._repack.terms import NoRepackError, Term, evaluate
 
-# As `Layout.run`, for a code of one plane and of several. A GPU joins planes a word at a time,
-# and a CPU a vector at a time.
-RUNS = {"cuda": (1, 4), "cpu": (32, 32)}
+# A GPU works a word at a time, and a CPU a vector at a time.
+TASTES = {
+    "cuda": Taste(runs=(1, 4), widest_word=32, least_group=1),
+    "cpu": Taste(runs=(32, 32), widest_word=8, least_group=32),
+}
 
 
 def _run(step: Callable[..., list[Tensor]], recipe: Recipe, *tensors: Tensor) -> list[Tensor]:
@@ -50,10 +53,10 @@ class Repacked:
     ) -> None:
         """Raises NoRepackError."""
         device = parts[0].device
-        if device.type not in RUNS or has_unknown_chip(device):
+        if device.type not in TASTES or has_unknown_chip(device):
             raise NoRepackError(f"we have no kernels for its device, {device}")
         with isolated():
-            recipe = recipe_for(format, tuple(map(Spec.of, parts)), tuple(shape), RUNS[device.type])
+            recipe = recipe_for(format, tuple(map(Spec.of, parts)), tuple(shape), TASTES[device.type])
             if isinstance(recipe, str):
                 raise NoRepackError(recipe)
             given = dict(zip(recipe.parts, parts, strict=True))

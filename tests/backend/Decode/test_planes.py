@@ -1,5 +1,6 @@
 """Codes that are put together from planes of bits, in blocks that lie at any address."""
 
+import functools
 import os
 import platform
 import re
@@ -8,7 +9,7 @@ import fly_torch
 import pytest
 import torch
 from support.planes import assert_each_weight, check_random_planes, planes
-from support.targets import GPU, MAIN_TARGETS, check, random_bits
+from support.targets import ALL_TARGETS, GPU, MAIN_TARGETS, check, random_bits
 
 pytestmark = pytest.mark.sampled
 NVIDIA = ["sm_90", GPU]
@@ -75,3 +76,35 @@ def test_avx2_looks_weights_up_with_no_move_between_halves_and_no_branch_for_a_s
     ).kernels
     (loop,) = [block for block in re.split(r"\tj\w+\t", kernel.asm) if "vfmadd" in block]
     assert "vpshufb" in loop and not re.search(r"vperm[qd]", loop)
+
+
+def scaled_planes(widths, dtype):
+    """Every sum is exact."""
+
+    def linear(x, scales, *parts):
+        starts = [sum(widths[:at]) for at in range(len(widths))]
+        pieces = [planes(*it, 32) << at for *it, at in zip(parts, widths, starts, strict=True)]
+        codes = functools.reduce(torch.bitwise_or, pieces).float() - 2 ** starts[-1]
+        weight = codes.unflatten(1, (scales.shape[1], -1)) * scales.float()[..., None]
+        return x @ weight.flatten(1).to(dtype).t()
+
+    x = torch.randint(-1, 2, (1, 512)).to(dtype)
+    scales = 2 ** torch.randint(3, (8, 16)).half()
+    return linear, x, scales, *(random_bits(8, 64 * bits) for bits in widths)
+
+
+@pytest.mark.parametrize("target", ["cpu", *ALL_TARGETS[-2:]])
+@pytest.mark.parametrize("widths", [(1, 1), (2, 1), (1, 2, 1), (4, 1), (4, 2)], ids=str)
+def test_a_cpu_looks_up_scaled_planes(widths, target):
+    check(*scaled_planes(widths, torch.float32), target=target)
+
+
+@pytest.mark.parametrize("widths", [(2, 1), (4, 1), (4, 2)], ids=str)
+def test_avx512_joins_planes_in_one_instruction_and_converts_scales_together(widths):
+    (kernel,) = fly_torch.explain(
+        *scaled_planes(widths, torch.bfloat16), target="x86-64-v4"
+    ).kernels
+    loop = max(re.split(r"(?m)^\.LBB", kernel.asm), key=lambda it: it.count("vfmadd"))
+    vectors = len(re.findall(r"vfmadd\w+ps", loop))
+    assert loop.count("vpternlogd") == vectors > 0
+    assert not re.search(r"vps[lr]lw|vpinsrw", loop)

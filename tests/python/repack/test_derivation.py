@@ -45,7 +45,7 @@ def assert_lossless(layer):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def laid_out_for(request, monkeypatch):
-    monkeypatch.setitem(repacked.RUNS, "cpu", repacked.RUNS[request.param])
+    monkeypatch.setitem(repacked.TASTES, "cpu", repacked.TASTES[request.param])
 
 
 def random_format(seed):
@@ -92,7 +92,7 @@ def random_format(seed):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FLY_TORCH_LAYOUTS", "8"))))
 def test_a_random_format(seed, monkeypatch):
-    monkeypatch.setitem(repacked.RUNS, "cpu", repacked.RUNS[["cpu", "cuda"][seed % 2]])
+    monkeypatch.setitem(repacked.TASTES, "cpu", repacked.TASTES[["cpu", "cuda"][seed % 2]])
     decode, *parts = random_format(seed)
     layer = layer_of(decode, *parts)
     assert_same_bits(layer.weight, decode(*parts))
@@ -172,7 +172,7 @@ def test_columns_are_sorted_by_their_groups():
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942", GPU])
 @pytest.mark.parametrize("format", ["gguf_q4_k", "gguf_q6_k", "gguf_q5_0"])
 def test_a_product_reads_the_new_layout(format, target, monkeypatch):
-    monkeypatch.setitem(repacked.RUNS, "cpu", repacked.RUNS["cpu" if target == "cpu" else "cuda"])
+    monkeypatch.setitem(repacked.TASTES, "cpu", repacked.TASTES["cpu" if target == "cpu" else "cuda"])
     layer = fly_torch.PackedLinear(random_parts(format, N, K, tame=True), format)
     x = torch.randn(5, K).bfloat16()
     exact = x.double() @ layer.weight.double().t()
