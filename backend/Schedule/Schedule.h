@@ -30,6 +30,8 @@ void scheduleReduce(ScheduledKernel &kernel);
 /// and says so, if the terms do not tile.
 bool scheduleCpuProduct(Product &product);
 bool scheduleGpuProduct(Product &product);
+/// The same with rows side by side. It does nothing unless that is how the weights are stored.
+bool scheduleCpuStrips(Product &product);
 
 /// Throws unless `AttentionBlocking` has a choice for it.
 void scheduleAttention(ScheduledKernel &kernel, AttendOp op);

@@ -1,6 +1,6 @@
 // A work item is a few rows times a few columns, whose sums stay in registers. A thread first
 // copies its columns, as float32 and in the order of the lanes, and then walks over its rows.
-#include "Decode/Subnormals.h"
+#include "Schedule/Contract/CpuWeights.h"
 #include "Schedule/Contract/Epilogue.h"
 #include "Schedule/Contract/RowPrefetch.h"
 #include "Schedule/Schedule.h"
@@ -11,64 +11,6 @@ namespace {
 constexpr int64_t kTermsInTile = 256, kTermsInCheck = 32, kMaxRows = 4;
 /// The most sums of parts that are added in a row.
 constexpr int64_t kMaxParts = 32;
-
-// Skipping a weight's last rounding, and scaling a run's sum, fail near the ends of float32's
-// range. With the activations lifted, no sum underflows, and large ones overflow, which shows. So
-// do the activations that could make a subnormal weight count in a result that is not tiny.
-constexpr double kLift = 0x1p80, kTinyResult = 0x1p-60;
-
-/// Without the last rounding, where a product may skip it.
-Value unrounded(DecodeEmitter &terms, Value weight) {
-  auto extend = weight.getDefiningOp<arith::ExtFOp>();
-  auto rounding = extend ? extend.getIn().getDefiningOp<arith::TruncFOp>() : nullptr;
-  if (!rounding)
-    return weight;
-  if (!rounding.getType().isF16() || !roundsSubnormals(terms, rounding))
-    return rounding.getIn();
-  // In tables that are worked out while compiling, the rounding is free.
-  std::optional<TablePlan> table = terms.tables().plan(weight);
-  Value guarded = table && table->rowCode ? Value() : nanIfSubnormal(terms, rounding);
-  return guarded ? guarded : weight;
-}
-
-/// Puts the codes that lie at the same place in neighbouring bytes side by side, so that a vector
-/// of them takes one shift.
-SmallVector<int64_t> orderByShift(DecodeEmitter &terms, Value weight) {
-  Value code = terms.tables().codeOf(weight);
-  std::optional<FieldLayout> layout = code ? terms.analysis.fieldsOf(code) : std::nullopt;
-  int64_t lanes = terms.analysis.lanes;
-  if (!layout || layout->fields.size() != 1)
-    return {0};
-  const PerLane<int64_t> &positions = layout->fields.front().positions;
-  for (int64_t inByte = 2; inByte * terms.kernel.machine.vectorFloats <= lanes; inByte *= 2)
-    if (positions[inByte] - positions[0] == 8)
-      return llvm::map_to_vector(llvm::seq(lanes), [&](int64_t lane) {
-        return lane % (lanes / inByte) * inByte + lane / (lanes / inByte);
-      });
-  return {0};
-}
-
-bool looksUpFloats(DecodeEmitter &terms, Value value) {
-  if (!value.getType().isF32() || !value.getDefiningOp() || terms.analysis.of(value).uniform)
-    return false;
-  if (terms.tables().plan(value))
-    return true;
-  if (Value alias = terms.analysis.of(value).alias)
-    return looksUpFloats(terms, alias);
-  auto multiply = value.getDefiningOp<arith::MulFOp>();
-  return multiply &&
-         (terms.analysis.of(multiply.getRhs()).uniform ? looksUpFloats(terms, multiply.getLhs())
-                                                       : looksUpFloats(terms, multiply.getRhs()));
-}
-
-/// Floats that are looked up in planes of bytes come out with the two halves of the codes taking
-/// turns, four at a time. In that order they need no move between the halves of a register.
-SmallVector<int64_t> withHalvesInTurn(ArrayRef<int64_t> order) {
-  if (order.size() != 32)
-    return llvm::to_vector(order);
-  return llvm::map_to_vector(
-      llvm::seq(32), [&](int lane) { return order[lane / 4 % 2 * 16 + lane / 8 * 4 + lane % 4]; });
-}
 
 class CpuProduct {
 public:
@@ -88,10 +30,8 @@ public:
     }
     // No shares of other threads are added on, which leaves room for a chain of twice the length.
     tilesInPart = 2 * longestChain(product.operandType()) * termsInAddition / plan.tileSize();
-    bool inPlanes = kernel.machine.permutesOnlyBytes && looksUpFloats(probe, weights.front());
-    plan.order = orderByShift(probe, weights.front());
-    if (inPlanes)
-      plan.order = withHalvesInTurn(plan.order);
+    bool inPlanes = looksUpInPlanes(probe, weights.front());
+    plan.order = cheapestOrder(probe, weights.front());
     if (lifts)
       epilogue.doubtSums(product.planTerms(kTermsInCheck).value_or(plan).tiling, kTinyResult);
 
@@ -276,6 +216,8 @@ private:
 } // namespace
 
 bool scheduleCpuProduct(Product &product) {
+  if (scheduleCpuStrips(product))
+    return true;
   std::optional<TermPlan> plan = product.planTerms(kTermsInTile);
   if (plan)
     CpuProduct(product, *plan).run();
