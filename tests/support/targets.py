@@ -38,15 +38,15 @@ ALL_TARGETS = [
 ]
 
 
-def _assert_agreement(simulated, outputs, is_product):
-    """A matrix instruction adds in an order of its own, which may change an output's rounding."""
-    if not is_product:
+def _assert_agreement(simulated, outputs, mlir):
+    """A matrix instruction adds in an order of its own, which may change an output's rounding, and
+    in attention that of a key's weight."""
+    if "fly.contract" not in mlir and "fly.attend" not in mlir:
         return assert_same_bits(simulated, outputs)
-    tolerance = 2**-20 * outputs[0].abs().max().item()
-    torch.testing.assert_close(
-        simulated, outputs, rtol=torch.finfo(outputs[0].dtype).eps, atol=tolerance
-    )
-    return None
+    share = 2**-8 if "fly.attend" in mlir else 2**-20
+    tolerance = share * outputs[0].nan_to_num(0).abs().max().item()
+    rtol = torch.finfo(outputs[0].dtype).eps
+    return torch.testing.assert_close(simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=True)
 
 
 def runner_for(target):
@@ -80,7 +80,7 @@ def runner_for(target):
             simulated = [each.clone() for each in written]
             simulate(mlir, chip, inputs, simulated, numbers)
             hip.launch(mlir, inputs, written, numbers)
-            _assert_agreement(simulated, written, is_product="fly.contract" in mlir)
+            _assert_agreement(simulated, written, mlir)
         elif target.startswith("x86"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target

@@ -207,9 +207,7 @@ def _byte_count(parts: Sequence[Term]) -> int:
     return sum(math.prod(it.shape) * it.dtype.itemsize for it in parts)
 
 
-def _derive(
-    format: str, specs: Sequence[Spec], shape: tuple[int, ...], taste: Taste
-) -> Recipe:
+def _derive(format: str, specs: Sequence[Spec], shape: tuple[int, ...], taste: Taste) -> Recipe:
     original = read_decode(format, specs, shape)
     weight, terms = _without_overlaps(original)
     replacements, grouping = _sorted_by_group(weight, terms)

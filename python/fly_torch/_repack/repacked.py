@@ -56,7 +56,9 @@ class Repacked:
         if device.type not in TASTES or has_unknown_chip(device):
             raise NoRepackError(f"we have no kernels for its device, {device}")
         with isolated():
-            recipe = recipe_for(format, tuple(map(Spec.of, parts)), tuple(shape), TASTES[device.type])
+            recipe = recipe_for(
+                format, tuple(map(Spec.of, parts)), tuple(shape), TASTES[device.type]
+            )
             if isinstance(recipe, str):
                 raise NoRepackError(recipe)
             given = dict(zip(recipe.parts, parts, strict=True))

@@ -172,7 +172,9 @@ def test_columns_are_sorted_by_their_groups():
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942", GPU])
 @pytest.mark.parametrize("format", ["gguf_q4_k", "gguf_q6_k", "gguf_q5_0"])
 def test_a_product_reads_the_new_layout(format, target, monkeypatch):
-    monkeypatch.setitem(repacked.TASTES, "cpu", repacked.TASTES["cpu" if target == "cpu" else "cuda"])
+    monkeypatch.setitem(
+        repacked.TASTES, "cpu", repacked.TASTES["cpu" if target == "cpu" else "cuda"]
+    )
     layer = fly_torch.PackedLinear(random_parts(format, N, K, tame=True), format)
     x = torch.randn(5, K).bfloat16()
     exact = x.double() @ layer.weight.double().t()
