@@ -90,7 +90,8 @@ def replay(program: Any, tensors: Sequence[Tensor], run_kernel: RunKernel) -> li
 
     for description, inputs, numbers in steps:
         slots += run_kernel(Call(description, [view(*each) for each in inputs], numbers))
-    return [view(*each) for each in outputs]
+    # A view would keep its base, which counts as a second holder of the memory.
+    return [view(*each).data for each in outputs]
 
 
 def _row_major(sizes: Sequence[int]) -> list[int]:

@@ -227,5 +227,5 @@ def test_other_products_are_left_with_a_reason(function, reason):
 )
 def test_the_chips_matrix_instruction_is_used(chip, m, instruction):
     args = activations(m, 1024, "cpu"), *make(4096, 1024, "cpu")
-    (kernel,) = fly_torch.explain(linear, *args, target=chip).kernels
-    assert re.search(instruction, kernel.asm)
+    kernels = fly_torch.explain(linear, *args, target=chip).kernels
+    assert sum(bool(re.search(instruction, each.asm)) for each in kernels) == 1

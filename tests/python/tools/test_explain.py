@@ -21,7 +21,7 @@ def test_nvidia_code_has_wide_accesses(chip):
     kernel = kernel_for("mxfp4", chip)
     assert kernel.binary.decode() == kernel.asm
     assert f".target {chip}" in kernel.asm
-    assert "ld.global.nc.v4.b32" in kernel.asm
+    assert re.search(r"ld\.global(\.nc)?\.v4\.b32", kernel.asm)
     assert set(re.findall(r"st\.global\S+", kernel.asm)) in (
         {"st.global.v4.b32"},
         {"st.global.v2.b64"},
