@@ -310,12 +310,12 @@ def test_what_is_no_module_is_refused():
 @pytest.mark.long
 @pytest.mark.parametrize("name", [each for each in CLASSES if each.endswith("ForCausalLM")])
 def test_every_architecture_generates_as_before(name):
-    plain, _ = small_model(name) or pytest.skip("it cannot be built small")
     inputs = prompt(7, 2)
     try:
+        plain, _ = small_model(name)
         expected = generate(plain, inputs)
-    except Exception:
-        pytest.skip("it does not generate")
+    except Exception as error:
+        pytest.skip(f"transformers does not build it small, or generate from it: {error}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert_alike(generate(fly_torch.compile_(plain), inputs), expected)
