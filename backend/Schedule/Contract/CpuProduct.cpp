@@ -1,5 +1,6 @@
 // A work item is a few rows times a few columns, whose sums stay in registers. A thread first
 // copies its columns, as float32 and in the order of the lanes, and then walks over its rows.
+#include "Schedule/Contract/CpuLoops.h"
 #include "Schedule/Contract/CpuWeights.h"
 #include "Schedule/Contract/Epilogue.h"
 #include "Schedule/Contract/RowPrefetch.h"
@@ -42,23 +43,13 @@ public:
   }
 
   void run() {
-    Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.ceilDiv(rows)};
-    IndexExpr items = fly::product(grid);
     kernel.reserveShared(sumsAt + sumCount() * 4);
-    auto range = WorkRangeOp::create(b);
-    Value begin = kernel.toIndex(range.getBegin());
-    kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
-      Indices at = delinearize(kernel.bindCounter(item, items), grid);
-      for (auto [index, extent] : llvm::zip_equal(at, grid))
-        index = kernel.bindCounter(kernel.emit(index), extent);
-      Place corner = {at[0], at[2] * rows, at[1] * columns};
-      kernel.ifThen(b.bitOr(b.compare(Builder::Predicate::eq, item, begin),
-                            b.compare(Builder::Predicate::eq, kernel.emit(at[2]), 0)),
-                    [&] { stageColumns(corner); });
-      storeSums(corner, sumTiles(corner.batch, product.rowsOfGroup(at[2], rows)));
-      return SmallVector<Value>();
-    });
-    kernel.finish(items, sumsAt / 4 * rows * product.accumulators());
+    finishWithItems(
+        product, rows, columns, sumsAt / 4 * rows * product.accumulators(),
+        [&](const Place &corner) { stageColumns(corner); },
+        [&](const Place &corner, const IndexExpr &group) {
+          storeSums(corner, sumTiles(corner.batch, product.rowsOfGroup(group, rows)));
+        });
   }
 
 private:
@@ -67,14 +58,6 @@ private:
   /// Sums are listed by accumulator, then by row, then by column.
   int64_t sumCount() const { return product.accumulators() * rows * columns; }
 
-  SmallVector<Value> forEach(int64_t count, ValueRange initial,
-                             function_ref<SmallVector<Value>(IndexExpr, ValueRange)> body) {
-    Value begin = kernel.emit(0), end = kernel.emit(count);
-    return kernel.loop(begin, end, 1, initial, [&](Value position, ValueRange carried) {
-      return body(kernel.bindCounter(position, count), carried);
-    });
-  }
-
   /// Each run of terms has its columns one after the other.
   IndexExpr stagedAt(const IndexExpr &tile, int64_t run, const IndexExpr &column) const {
     return ((tile * plan.tileSize() + run) * columns + column * plan.lanes()) * 4;
@@ -82,7 +65,7 @@ private:
 
   void stageColumns(const Place &corner) {
     product.statistics.emit(product, corner, columns);
-    forEach(columns * plan.tiles(), {}, [&](const IndexExpr &job, ValueRange) {
+    forEachBelow(kernel, columns * plan.tiles(), [&](const IndexExpr &job) {
       Indices at = delinearize(job, {columns, plan.tiles()});
       Place place = {corner.batch, 0, kernel.clampBelow(corner.column + at[0], product.columns)};
       for (int64_t run = 0; run < plan.tileSize(); run += plan.lanes()) {
@@ -93,7 +76,6 @@ private:
         WriteOp::create(b, b.asBits(values), kernel.shared,
                         kernel.emit(stagedAt(at[1], run, at[0])), 0, width * 4);
       }
-      return SmallVector<Value>();
     });
   }
 
@@ -138,9 +120,9 @@ private:
     for (auto [column, sum] : llvm::enumerate(sums)) {
       Value total = scale ? Value() : sum;
       for (int64_t lane = 0; lane < plan.lanes(); lane += width)
-        total = multiplyAdd(b.slice(decoded, lane, width),
+        total = multiplyAdd(b, b.slice(decoded, lane, width),
                             readFloats(staged + (column * plan.lanes() + lane) * 4, width), total);
-      sum = scale ? multiplyAdd(total, b.broadcast(scale, width), sum) : total;
+      sum = scale ? multiplyAdd(b, total, b.broadcast(scale, width), sum) : total;
     }
   }
 
@@ -149,13 +131,6 @@ private:
         ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), kernel.shared,
                        kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
     return b.bitcast(bits, b.getF32Type());
-  }
-
-  /// Fused where the chip can. The addend may be null.
-  Value multiplyAdd(Value left, Value right, Value addend) {
-    constexpr arith::FastMathFlags kContract = arith::FastMathFlags::contract;
-    Value product = arith::MulFOp::create(b, left, right, kContract);
-    return addend ? arith::AddFOp::create(b, product, addend, kContract) : product;
   }
 
   /// The sums of up to `count` tiles from `first` on. Long ones are sums of parts.
@@ -187,14 +162,13 @@ private:
     for (auto [position, sum] : llvm::enumerate(sums))
       WriteOp::create(b, b.asBits(addLanes(b, sum)), kernel.shared, kernel.emit(sumsAt),
                       position * 4, 4);
-    forEach(rows * columns, {}, [&](const IndexExpr &output, ValueRange) {
+    forEachBelow(kernel, rows * columns, [&](const IndexExpr &output) {
       Indices at = delinearize(output, {rows, columns});
       Place place = {corner.batch, corner.row + at[0], corner.column + at[1]};
       epilogue.emit(place, [&](int64_t accumulator) {
         Value sum = readFloats((output + accumulator * rows * columns) * 4 + sumsAt, 1);
         return lifts ? b.binary<arith::MulFOp>(sum, b.real(sum.getType(), 1 / kLift)) : sum;
       });
-      return SmallVector<Value>();
     });
   }
 

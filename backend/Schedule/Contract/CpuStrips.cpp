@@ -1,6 +1,7 @@
 // For weights whose rows lie side by side in memory, as those of a backward pass do. The lanes then
 // take neighbouring rows, and each term's activation is broadcast. A work item is a strip of rows
 // times a few columns. Its totals stay in the thread's memory, and grow by a few terms at a time.
+#include "Schedule/Contract/CpuLoops.h"
 #include "Schedule/Contract/CpuWeights.h"
 #include "Schedule/Contract/Epilogue.h"
 #include "Schedule/Schedule.h"
@@ -24,11 +25,9 @@ public:
                                   llvm::PowerOf2Ceil(product.op.getTypicalM()));
     totalsAt = llvm::alignTo(product.depth * columns * 4, kLanes * 8);
 
-    auto anyBelow = [&](const IndexExpr &extent) {
-      return IndexExpr::counter(kernel.context.newVariable(), extent);
-    };
-    Place any = {anyBelow(product.batches), anyBelow(product.rows.floorDiv(rows)) * rows};
-    DecodeEmitter probe = weightsAt(any, anyBelow(product.depth));
+    Place any = {product.anyBelow(product.batches),
+                 product.anyBelow(product.rows.floorDiv(rows)) * rows};
+    DecodeEmitter probe = weightsAt(any, product.anyBelow(product.depth));
     for (Factor weight : product.weights) {
       weights.push_back(unrounded(probe, weight.wide));
       lifts |= weights.back() != weight.wide;
@@ -39,37 +38,20 @@ public:
   }
 
   void run() {
-    Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.floorDiv(rows)};
-    IndexExpr items = fly::product(grid);
-    kernel.reserveShared(totalsAt + product.accumulators() * columns * rows * 8);
-    auto range = WorkRangeOp::create(b);
-    Value begin = kernel.toIndex(range.getBegin());
-    kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
-      Indices at = delinearize(kernel.bindCounter(item, items), grid);
-      for (auto [index, extent] : llvm::zip_equal(at, grid))
-        index = kernel.bindCounter(kernel.emit(index), extent);
-      Place corner = {at[0], at[2] * rows, at[1] * columns};
-      kernel.ifThen(b.bitOr(b.compare(Builder::Predicate::eq, item, begin),
-                            b.compare(Builder::Predicate::eq, kernel.emit(at[2]), 0)),
-                    [&] { stageColumns(corner); });
-      sumStrip(corner);
-      storeTotals(corner);
-      return SmallVector<Value>();
-    });
-    kernel.finish(items, product.depth * columns * rows * product.accumulators());
+    int64_t outputs = product.accumulators() * columns * rows;
+    kernel.reserveShared(totalsAt + outputs * 8);
+    finishWithItems(
+        product, rows, columns, product.depth * outputs,
+        [&](const Place &corner) { stageColumns(corner); },
+        [&](const Place &corner, const IndexExpr &) {
+          sumStrip(corner);
+          storeTotals(corner);
+        });
   }
 
 private:
   /// By accumulator, and then by column.
   using Sums = SmallVector<Value>;
-
-  void forEach(int64_t count, function_ref<void(IndexExpr)> body) {
-    Value begin = kernel.emit(0), end = kernel.emit(count);
-    kernel.loop(begin, end, 1, {}, [&](Value position, ValueRange) {
-      body(kernel.bindCounter(position, count));
-      return SmallVector<Value>();
-    });
-  }
 
   int64_t rowOfLane(int64_t lane) const {
     int64_t period = std::ssize(order);
@@ -105,9 +87,9 @@ private:
 
   void stageColumns(const Place &corner) {
     product.statistics.emit(product, corner, columns);
-    forEach(columns, [&](const IndexExpr &column) {
+    forEachBelow(kernel, columns, [&](const IndexExpr &column) {
       Place place = {corner.batch, 0, kernel.clampBelow(corner.column + column, product.columns)};
-      forEach(product.depth, [&](const IndexExpr &term) {
+      forEachBelow(kernel, product.depth, [&](const IndexExpr &term) {
         Value value =
             product.emitActivations(product.activation.wide, place, *LaneIndex::of(term), 1);
         if (lifts)
@@ -118,15 +100,13 @@ private:
   }
 
   Sums addTerm(const Place &first, const IndexExpr &term, Sums sums) {
-    constexpr arith::FastMathFlags kContract = arith::FastMathFlags::contract;
     DecodeEmitter run = weightsAt(first, term);
     for (auto [accumulator, weight] : llvm::enumerate(weights)) {
       Value decoded = b.broadcast(run.emit(weight), kLanes);
       for (int64_t column = 0; column < columns; ++column) {
         Value activation = read(b.getF32Type(), 1, (term * columns + column) * 4);
         Value &sum = sums[accumulator * columns + column];
-        Value part = arith::MulFOp::create(b, decoded, b.broadcast(activation, kLanes), kContract);
-        sum = arith::AddFOp::create(b, part, sum, kContract);
+        sum = multiplyAdd(b, decoded, b.broadcast(activation, kLanes), sum);
       }
     }
     return sums;
@@ -135,33 +115,34 @@ private:
   void sumStrip(const Place &corner) {
     Type f64 = b.getF64Type(), wide = Builder::withLanes(f64, kLanes);
     int64_t count = product.accumulators() * columns;
-    forEach(count * rows / kLanes,
-            [&](const IndexExpr &run) { write(b.real(wide, 0), totalAt(0, run * kLanes)); });
+    forEachBelow(kernel, count * rows / kLanes,
+                 [&](const IndexExpr &run) { write(b.real(wide, 0), totalAt(0, run * kLanes)); });
     SmallVector<int64_t> laneOfRow(kLanes);
     for (int64_t lane = 0; lane < kLanes; ++lane)
       laneOfRow[rowOfLane(lane)] = lane;
 
-    forEach(llvm::divideCeilSigned(product.depth, kTermsInPart), [&](const IndexExpr &part) {
-      Value begin = kernel.emit(part * kTermsInPart);
-      Value end = b.binary<arith::MinSIOp>(b.add(begin, kTermsInPart), product.depth);
-      for (int64_t row = 0; row < rows; row += kLanes) {
-        Sums zeros(count, b.real(Builder::withLanes(b.getF32Type(), kLanes), 0));
-        Sums sums = kernel.loop(begin, end, 1, zeros, [&](Value term, ValueRange carried) {
-          return addTerm({corner.batch, corner.row + row}, kernel.bindCounter(term, product.depth),
-                         carried);
+    forEachBelow(
+        kernel, llvm::divideCeilSigned(product.depth, kTermsInPart), [&](const IndexExpr &part) {
+          Value begin = kernel.emit(part * kTermsInPart);
+          Value end = b.binary<arith::MinSIOp>(b.add(begin, kTermsInPart), product.depth);
+          for (int64_t row = 0; row < rows; row += kLanes) {
+            Sums zeros(count, b.real(Builder::withLanes(b.getF32Type(), kLanes), 0));
+            Sums sums = kernel.loop(begin, end, 1, zeros, [&](Value term, ValueRange carried) {
+              return addTerm({corner.batch, corner.row + row},
+                             kernel.bindCounter(term, product.depth), carried);
+            });
+            for (auto [position, sum] : llvm::enumerate(sums)) {
+              IndexExpr at = totalAt(static_cast<int64_t>(position), row);
+              Value more = arith::ExtFOp::create(b, wide, b.pick(sum, laneOfRow));
+              write(b.binary<arith::AddFOp>(read(f64, kLanes, at), more), at);
+            }
+          }
         });
-        for (auto [position, sum] : llvm::enumerate(sums)) {
-          IndexExpr at = totalAt(static_cast<int64_t>(position), row);
-          Value more = arith::ExtFOp::create(b, wide, b.pick(sum, laneOfRow));
-          write(b.binary<arith::AddFOp>(read(f64, kLanes, at), more), at);
-        }
-      }
-    });
   }
 
   void storeTotals(const Place &corner) {
     Type f64 = b.getF64Type();
-    forEach(columns * rows, [&](const IndexExpr &output) {
+    forEachBelow(kernel, columns * rows, [&](const IndexExpr &output) {
       Indices at = delinearize(output, {columns, rows});
       epilogue.emit({corner.batch, corner.row + at[1], corner.column + at[0]}, [&](int64_t which) {
         Value total = read(f64, 1, totalAt(at[0] + which * columns, at[1]));

@@ -58,6 +58,8 @@ public:
   /// The prologues, with some terms side by side.
   Value emitActivations(Value factor, const Place &place, const LaneIndex &terms, unsigned lanes);
   DecodeEmitter weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
+  /// An index that is not known, for a probe.
+  IndexExpr anyBelow(const IndexExpr &extent);
   /// For asking about the first run of any tile of any row. It must emit nothing.
   DecodeEmitter probe(const TermPlan &plan, unsigned lanes);
   DecodeEmitter probe(const TermPlan &plan) { return probe(plan, plan.lanes()); }
@@ -84,7 +86,6 @@ public:
 
 private:
   Product(ScheduledKernel &kernel, ContractOp op);
-  IndexExpr anyBelow(const IndexExpr &extent);
 };
 
 /// The most additions in a row to one `f32` whose roundings, if they all go one way, stay well

@@ -1,0 +1,43 @@
+#include "Schedule/Contract/CpuLoops.h"
+
+namespace fly {
+
+void finishWithItems(Product &product, int64_t rows, int64_t columns, int64_t itemSize,
+                     function_ref<void(const Place &)> stage,
+                     function_ref<void(const Place &, const IndexExpr &)> multiply) {
+  ScheduledKernel &kernel = product.kernel;
+  Builder &b = kernel.b;
+  Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.ceilDiv(rows)};
+  IndexExpr items = fly::product(grid);
+  auto range = WorkRangeOp::create(b);
+  Value begin = kernel.toIndex(range.getBegin());
+  kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
+    Indices at = delinearize(kernel.bindCounter(item, items), grid);
+    for (auto [index, extent] : llvm::zip_equal(at, grid))
+      index = kernel.bindCounter(kernel.emit(index), extent);
+    Place corner = {at[0], at[2] * rows, at[1] * columns};
+    kernel.ifThen(b.bitOr(b.compare(Builder::Predicate::eq, item, begin),
+                          b.compare(Builder::Predicate::eq, kernel.emit(at[2]), 0)),
+                  [&] { stage(corner); });
+    multiply(corner, at[2]);
+    return SmallVector<Value>();
+  });
+  kernel.finish(items, itemSize);
+}
+
+void forEachBelow(ScheduledKernel &kernel, int64_t count,
+                  function_ref<void(const IndexExpr &)> body) {
+  Value begin = kernel.emit(0), end = kernel.emit(count);
+  kernel.loop(begin, end, 1, {}, [&](Value position, ValueRange) {
+    body(kernel.bindCounter(position, count));
+    return SmallVector<Value>();
+  });
+}
+
+Value multiplyAdd(Builder &b, Value left, Value right, Value addend) {
+  constexpr arith::FastMathFlags kContract = arith::FastMathFlags::contract;
+  Value product = arith::MulFOp::create(b, left, right, kContract);
+  return addend ? arith::AddFOp::create(b, product, addend, kContract) : product;
+}
+
+} // namespace fly
