@@ -43,10 +43,13 @@ def _assert_agreement(simulated, outputs, mlir):
     in attention that of a key's weight."""
     if "fly.contract" not in mlir and "fly.attend" not in mlir:
         return assert_same_bits(simulated, outputs)
-    share = 2**-8 if "fly.attend" in mlir else 2**-20
+    attends = "fly.attend" in mlir
+    share = 2**-8 if attends else 2**-20
     tolerance = share * outputs[0].nan_to_num(0).abs().max().item()
     rtol = torch.finfo(outputs[0].dtype).eps
-    return torch.testing.assert_close(simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=True)
+    return torch.testing.assert_close(
+        simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=attends
+    )
 
 
 def runner_for(target):

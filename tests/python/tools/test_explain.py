@@ -21,7 +21,9 @@ def test_nvidia_code_has_wide_accesses(chip):
     kernel = kernel_for("mxfp4", chip)
     assert kernel.binary.decode() == kernel.asm
     assert f".target {chip}" in kernel.asm
-    assert re.search(r"ld\.global(\.nc)?\.v4\.b32", kernel.asm)
+    # A kernel that starts early has no read-only loads.
+    starts_early = chip in ("sm_90", "sm_120")
+    assert ("ld.global.v4.b32" if starts_early else "ld.global.nc.v4.b32") in kernel.asm
     assert set(re.findall(r"st\.global\S+", kernel.asm)) in (
         {"st.global.v4.b32"},
         {"st.global.v2.b64"},
