@@ -34,8 +34,10 @@ bench: build
 	python benchmarks/formats.py
 	python benchmarks/blocks.py
 	python benchmarks/experts.py
+	python benchmarks/attention.py
 	python benchmarks/loading.py
 	python benchmarks/models.py
+	python benchmarks/serving.py
 	python benchmarks/perplexities.py
 	python benchmarks/soak.py
 

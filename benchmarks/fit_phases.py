@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from processes import alone
 from variants import Problem, gather, launch, parser_for, ranked
 
 PANELS, TILES, SPLITS = [16, 32, 64, 128, 256], [32, 64], [1, 2, 4, 8]
+STREAMS_EACH = [1, 2]
 
 
 class Trial(NamedTuple):
@@ -29,8 +31,11 @@ class Trial(NamedTuple):
 def trials_of(problem: Problem, device: str, chip: str, ranks: list[int]) -> Iterator[Trial]:
     operands = problem.operands(device)
     panels = [each for each in PANELS if each <= problem.batch][-2:]
-    for panel, tile, splits in itertools.product(panels, TILES, SPLITS):
-        sources = problem.sources(operands, f"{chip}:panel={panel}:tile={tile}:splits={splits}")
+    processors = int(re.findall(r"processors=(\d+)", chip + ":processors=132")[0])
+    divisions = [f"splits={each}" for each in SPLITS]
+    divisions += [f"streams={each * processors}" for each in STREAMS_EACH]
+    for panel, tile, division in itertools.product(panels, TILES, divisions):
+        sources = problem.sources(operands, f"{chip}:panel={panel}:tile={tile}:{division}")
         for rank in ranks if sources.workspace else ():
             stage, multiply, *finish = (each.text for each in sources.kernels)
             variant = ranked(multiply, chip, rank)
@@ -66,7 +71,7 @@ def refit(timings: Sequence[Timing], one_launch: Sequence[Timing]) -> list[dict[
     clock = fit_cycles.refit(one_launch)[0]
     formulas = [in_microseconds(each.cycles, clock) for each in timings]
     times, old = [each.microseconds for each in timings], constants_of(formulas)
-    own = [name for name in old if name.startswith(("kRing", "kPhase"))]
+    own = [name for name in old if name.startswith(("kRing", "kPhase", "kHandover"))]
     return [
         {name: constants[name] for name in own}
         | {

@@ -46,15 +46,20 @@ class _Watcher:
         return scores
 
 
-def _generate(model: Any, batch: int, count: int, after_token: Callable[[int], Any]) -> None:
-    ids = torch.randint(1000, (batch, TOKENS[model.device.type][0]), device=model.device)
+def generate(
+    model: Any, batch: int, count: int, after_token: Callable[[int], Any], cache: Any = None
+) -> None:
+    """The prompt is one token more than a cache holds."""
+    length = TOKENS[model.device.type][0] if cache is None else cache.get_seq_length() + 1
+    ids = torch.randint(1000, (batch, length), device=model.device)
 
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": [], "pad_token_id": 0}
+    options |= {} if cache is None else {"past_key_values": cache}
     watcher = _Watcher(ids.shape[1], after_token)
     model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watcher], **options)
 
 
-def _tokens_a_second(model: Any, batch: int, count: int | None = None) -> float:
+def tokens_a_second(model: Any, batch: int, count: int | None = None, cache: Any = None) -> float:
     """From the first new token to the last, so with the recording of graphs."""
     count, times = count or TOKENS[model.device.type][1], []
 
@@ -64,11 +69,11 @@ def _tokens_a_second(model: Any, batch: int, count: int | None = None) -> float:
             times.append(time.perf_counter())
 
     with alone():
-        _generate(model, batch, count, note)
+        generate(model, batch, count, note, cache)
     return batch * (count - 1) / (times[1] - times[0])
 
 
-def _bare_tokens_a_second(model: Any, batch: int) -> float:
+def bare_tokens_a_second(model: Any, batch: int, cache: Any = None) -> float:
     """The recorded step and an argmax, with none of transformers' loop. The position stays the
     same, which saves nothing: attention reads the whole buffer."""
     count, took = FEW_TOKENS, []
@@ -89,7 +94,7 @@ def _bare_tokens_a_second(model: Any, batch: int) -> float:
         took.append(time.perf_counter() - start)
 
     with alone():
-        _generate(model, batch, READY + 1, repeat_step)
+        generate(model, batch, READY + 1, repeat_step, cache)
     return batch * count / took[0]
 
 
@@ -99,7 +104,7 @@ def _kind_of(name: str) -> str:
     return "ours" if name.startswith(("fly_", "fly::")) else "other ops"
 
 
-def _where_time_goes(model: Any) -> Row:
+def where_time_goes(model: Any, batch: int = 1, cache: Any = None) -> Row:
     """Microseconds of a token in each kind of kernel."""
     first, last, on_gpu = READY, READY + 8, model.device.type == "cuda"
     activity = torch.profiler.ProfilerActivity
@@ -111,7 +116,7 @@ def _where_time_goes(model: Any) -> Row:
             (profiler.start if position == first else profiler.stop)()
 
     with alone():
-        _generate(model, 1, last + 1, switch)
+        generate(model, batch, last + 1, switch, cache)
     spent: Counter[str] = Counter()
     if on_gpu:
         kernels = [it for it in profiler.events() if it.device_type == DeviceType.CUDA]
@@ -132,7 +137,7 @@ def _where_time_goes(model: Any) -> Row:
 def _seconds_to_start(model: Any) -> float:
     with alone():
         start = time.perf_counter()
-        _generate(fly_torch.compile_(model), 1, READY, int)
+        generate(fly_torch.compile_(model), 1, READY, int)
         return time.perf_counter() - start
 
 
@@ -150,20 +155,20 @@ def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
         print(f"{variant}, {column}: {value:.1f}", flush=True)
 
     def median(speed: Callable[[Any, int], float], model: Any, batch: int) -> float:
-        _generate(model, batch, READY, int)
+        generate(model, batch, READY, int)
         return statistics.median(speed(model, batch) for _ in range(ROUNDS))
 
     _use_caches(folder)
     model = model_for(device, variant, options.layers)
     note("cold s", _seconds_to_start(model))
     for batch, suffix in BATCHES[device].items():
-        note(f"compile_{suffix}", median(_tokens_a_second, model, batch))
-        note(f"bare{suffix}", median(_bare_tokens_a_second, model, batch))
+        note(f"compile_{suffix}", median(tokens_a_second, model, batch))
+        note(f"bare{suffix}", median(bare_tokens_a_second, model, batch))
     del model
     gc.collect()
     plain = model_for(device, variant, options.layers)
     note("GB", sum(it.nbytes for key, it in plain.state_dict().items() if "embed" not in key) / 1e9)
-    note("plain", median(functools.partial(_tokens_a_second, count=FEW_TOKENS), plain, 1))
+    note("plain", median(functools.partial(tokens_a_second, count=FEW_TOKENS), plain, 1))
     return {"plain": speeds["plain"]} | speeds
 
 
@@ -173,7 +178,7 @@ def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:
     model = model_for(device, variant, options.layers)
     seconds = _seconds_to_start(model)
     print(variant, f"starts warm in {seconds:.1f} s", flush=True)
-    return {"warm s": seconds} | _where_time_goes(model)
+    return {"warm s": seconds} | where_time_goes(model)
 
 
 def missed(device: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:

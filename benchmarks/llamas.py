@@ -61,6 +61,14 @@ def _random_llama(device: str, variant: str, layers: int) -> Any:
     return model.eval()
 
 
+def random_gpt_oss(device: str, layers: int) -> Any:
+    """gpt-oss-20b as published: experts in MXFP4, and all else in bfloat16."""
+    config = transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=32)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return fly_torch.quantize_(model.eval(), "mxfp4", skip=["*.self_attn", "lm_head", "*.router"])
+
+
 def small_model(variant: str) -> Any:
     dtype = torch.float32 if variant == "fp32" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=dtype)

@@ -3,9 +3,12 @@ install `marlin`, `gemlite` or `humming-kernels` to see them in the tables."""
 
 import functools
 import importlib
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Layer = Callable[[Tensor], Tensor]
@@ -63,16 +66,57 @@ def gemlite(n: int, k: int) -> Layer:
     return layer
 
 
-def _humming(config: dict[str, object], n: int, k: int) -> Layer:
+_HUMMING_FORMATS: dict[str, dict[str, object]] = {
+    "int4": {"dtype": "uint4", "group_size": GROUP, "has_zero_point": True},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+}
+
+
+def _humming_layer(format: str, *shape: int, **options: int) -> Any:
     kind = importlib.import_module("humming.layer").HummingLayer
-    layer = kind(
-        shape_n=n, shape_k=k, weight_config=dict(config), torch_dtype=torch.bfloat16
-    ).cuda()
-    layer.load_from_unquantized(torch.randn(n, k, dtype=torch.bfloat16, device="cuda"))
+    config = dict(_HUMMING_FORMATS[format])
+    layer = kind(*shape[-2:], weight_config=config, torch_dtype=torch.bfloat16, **options).cuda()
+    layer.load_from_unquantized(torch.randn(shape, dtype=torch.bfloat16, device="cuda"))
     layer.transform()
-    # Left to itself it would compile its choices for every batch size, not only for these.
+    return layer
+
+
+def _humming_choice(layer: Any, rows: int, kind: str = "dense") -> Any:
+    """Left to itself it would compile its choices for every batch size, not only for these."""
     choose = importlib.import_module("humming.tune").get_heuristics_config
-    return lambda x: layer(x, tuning_config=choose(layer.humming_config, x.shape[0]))
+    return choose(layer.humming_config, rows, gemm_type=kind)
+
+
+def _humming(format: str, n: int, k: int) -> Layer:
+    layer = _humming_layer(format, n, k)
+    return lambda x: layer(x, tuning_config=_humming_choice(layer, len(x)))
+
+
+def humming_experts(
+    format: str, experts: int, matrices: Sequence[tuple[int, int]]
+) -> Callable[[Tensor], Callable[[], object]] | None:
+    """From a routing to its grouped products alone, on rows that are sorted already."""
+    if not importlib.util.find_spec("humming"):
+        return None
+    options = {"num_experts": experts, "pad_n_to_multiple": 128, "pad_k_to_multiple": 128}
+    layers = [_humming_layer(format, experts, *each, **options) for each in matrices]
+
+    def prepare(ids: Tensor) -> Callable[[], object]:
+        kind, rows = "grouped_contiguous", ids.numel()
+        starts = F.pad(ids.flatten().bincount(minlength=experts).cumsum(0), (1, 0))
+        calls = [
+            functools.partial(
+                layer,
+                torch.randn(rows, k, dtype=torch.bfloat16, device="cuda"),
+                expert_layout=starts,
+                compute_config={"gemm_type": kind},
+                tuning_config=_humming_choice(layer, rows, kind),
+            )
+            for layer, (_, k) in zip(layers, matrices, strict=True)
+        ]
+        return lambda: [call() for call in calls]
+
+    return prepare
 
 
 # By the workload that each stands beside.
@@ -81,13 +125,7 @@ GPU_PEERS: dict[str, dict[str, Callable[[int, int], Layer]]] = {
         "tinygemm": tinygemm,
         "Marlin": marlin,
         "GemLite": gemlite,
-        "Humming": functools.partial(
-            _humming, {"dtype": "uint4", "group_size": GROUP, "has_zero_point": True}
-        ),
+        "Humming": functools.partial(_humming, "int4"),
     },
-    "mxfp4": {
-        "Humming": functools.partial(
-            _humming, {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
-        )
-    },
+    "mxfp4": {"Humming": functools.partial(_humming, "mxfp4")},
 }

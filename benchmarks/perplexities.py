@@ -15,9 +15,10 @@ from report import Row, Tables, main, print_table
 from torch import Tensor
 
 TOPICS, LENGTH = ("compound", "specialnames", "types"), 128
+CACHES = ["int8", "gguf_q8_0", "int4", "gguf_q4_0", "nf4"]
 
 
-def _losses_in_generate(model: Any, ids: Tensor) -> Tensor:
+def _losses_in_generate(model: Any, ids: Tensor, format: str | None) -> Tensor:
     losses = []
 
     def follow_the_text(so_far: Tensor, scores: Tensor) -> Tensor:
@@ -26,6 +27,8 @@ def _losses_in_generate(model: Any, ids: Tensor) -> Tensor:
         return F.one_hot(wanted, scores.shape[1]).float()
 
     start, options = ids[:, :1], {"do_sample": False, "eos_token_id": [], "pad_token_id": 0}
+    if format:
+        options["past_key_values"] = fly_torch.PackedCache(model.config, format)
     model.generate(
         start,
         attention_mask=torch.ones_like(start),
@@ -49,11 +52,11 @@ def measure(device: str, options: Any) -> Tables:
     model = small_model("int4").to(device)
     wide = copy.deepcopy(model).float()
     losses = {"float32": torch.cat([_losses_at_once(wide, each) for each in ids])}
-    for name in ("plain", "compile_"):
+    caches = {"plain": None, "compile_": None} | {f"{it} cache": it for it in options.caches}
+    for name, format in caches.items():
         model = fly_torch.compile_(model) if name == "compile_" else model
-        losses[name] = torch.cat(
-            [_losses_in_generate(model, it) for it in ids.split(options.batch)]
-        )
+        batches = ids.split(options.batch)
+        losses[name] = torch.cat([_losses_in_generate(model, it, format) for it in batches])
 
     def row(own: Tensor) -> Row:
         figures = {"perplexity": own.mean().exp()}
@@ -76,4 +79,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chunks", type=int, default=32, help=f"of {LENGTH} tokens")
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--caches", nargs="*", default=CACHES, help="formats of a PackedCache")
     main(parser, "perplexities", measure)

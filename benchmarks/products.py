@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import functools
-import itertools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
 from fly_torch._tools.timing import (
+    Work,
     gpu_bytes_per_us,
     gpu_operations_per_us,
     gpu_time,
@@ -21,13 +22,17 @@ from fly_torch._tools.timing import (
 )
 from fly_torch._tools.workloads import BATCHES, WORKLOADS
 from plot import plot_against_batch
+from processes import alone, side_by_side
 from report import Row, Tables, main, print_table
 from torch import Tensor
 
-GPU_SHAPES = [(4096, 4096), GPU_SHAPE, (28672, 8192)]
+LARGEST = 28672, 8192
+# The last four are Qwen3-32B's, Gemma 3 27B's and Flux's. No estimate was fitted to them.
+GPU_SHAPES = [GPU_SHAPE, (3584, 18944), (1024, 4096), LARGEST]
+GPU_SHAPES += [(25600, 5120), (5120, 25600), (21504, 5376), (12288, 3072)]
 GPU_BATCHES = [1, 16, 48, 128, 256, 512, 1024, 4096]
 CPU_BATCHES = [1, 16, 256]
-COOLING_SECONDS = 0.1
+COOLING_SECONDS = 0.05
 # At batches up to 16: a workload's time over int4's, and on a CPU over torch's own kernel's.
 OVER_INT4 = {"nf4": 1.25, "q4_k": 1.25, "ternary": 1.25, "mxfp6": 1.6}
 OVER_TORCH = {"mxfp6": 1 / 0.6}
@@ -40,7 +45,6 @@ def compiled_linear(name: str, **options: Any) -> Callable[..., Tensor]:
 
 
 def checked_linear(name: str, x: Tensor, parts: Sequence[Tensor]) -> Callable[..., Tensor]:
-    torch.compiler.reset()
     ours = compiled_linear(name, backend="fly", options={"strict": True})
     exact = x[:16].float() @ WORKLOADS[name].decode(*parts).float().t()
     if not (ours(x, *parts)[:16] - exact).norm() < 2**-7 * exact.norm():
@@ -57,43 +61,64 @@ def peer_layers(name: str, n: int, k: int, left_out: Sequence[str]) -> dict[str,
     return layers
 
 
-def gpu_rows(n: int, k: int, options: Any) -> dict[str, Row]:
+def gpu_calls(name: str, n: int, k: int, options: Any) -> dict[int, dict[str, list[Work]]]:
+    """By batch and by candidate. All have been compiled."""
     dense = rotation(lambda: torch.randn(n, k, dtype=torch.bfloat16, device="cuda"), 2 * n * k)
-    copies, others = {}, {}
-    for name in options.workloads:
-        make = functools.partial(WORKLOADS[name].make, n, k, "cuda")
-        copies[name] = rotation(make, total_bytes(make()))
-        others[name] = peer_layers(name, n, k, options.without)
-
-    rows: dict[str, Row] = {}
-    # Small batches come first: a large one heats the card, and slows what follows it.
-    for m, name in itertools.product(sorted(options.batches), options.workloads):
+    make = functools.partial(WORKLOADS[name].make, n, k, "cuda")
+    copies, others = rotation(make, total_bytes(make())), peer_layers(name, n, k, options.without)
+    by_batch: dict[int, dict[str, Any]] = {}
+    for m in sorted(options.batches):
         x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
-        functions = {"fly": checked_linear(name, x, copies[name][0])}
+        functions = {"fly": checked_linear(name, x, copies[0])}
         if (n, k) == GPU_SHAPE and "Inductor" not in options.without:
             functions["Inductor"] = compiled_linear(name)
             if m == 1:
-                tuned = {"coordinate_descent_tuning": True}
-                functions["tuned"] = compiled_linear(name, options=tuned)
-        calls = {
-            label: [functools.partial(function, x, *parts) for parts in copies[name]]
+                functions["tuned"] = compiled_linear(
+                    name, options={"coordinate_descent_tuning": True}
+                )
+        calls: dict[str, list[Work]] = {
+            label: [functools.partial(function, x, *parts) for parts in copies]
             for label, function in functions.items()
         }
-        for peer, layers in others[name].items():
-            if m >= BATCHES[-1] and peer != "Humming":
-                continue
-            calls[peer] = [functools.partial(layer, x) for layer in layers]
-        calls["cuBLAS"] = [functools.partial(F.linear, x, weight) for weight in dense]
+        for peer, layers in others.items():
+            if m < BATCHES[-1] or peer == "Humming":
+                calls[peer] = [functools.partial(layer, x) for layer in layers]
+        by_batch[m] = calls | {"cuBLAS": [functools.partial(F.linear, x, it) for it in dense]}
+        for each in by_batch[m].values():
+            each[0]()
+    return by_batch
 
-        reading = total_bytes(copies[name][0]) / gpu_bytes_per_us()
-        row = {"floor": max(reading, 2 * m * n * k / gpu_operations_per_us())}
-        for label, each in calls.items():
-            time.sleep(COOLING_SECONDS)
-            row[label] = gpu_time(each, least=9 if m < BATCHES[-1] else 3)
+
+def gpu_rows(name: str, n: int, k: int, options: Any, rates: tuple[float, float]) -> dict[str, Row]:
+    """`rates` are the card's bytes and operations in a microsecond."""
+    torch._dynamo.config.recompile_limit = 256
+    rows: dict[str, Row] = {}
+    stored = total_bytes(WORKLOADS[name].make(n, k, "cuda"))
+    # Small batches come first: a large one heats the card, and slows what follows it.
+    for m, calls in gpu_calls(name, n, k, options).items():
+        row = rows[f"{name} {m}"] = {"floor": max(stored / rates[0], 2 * m * n * k / rates[1])}
+        with alone():
+            for label, each in calls.items():
+                time.sleep(COOLING_SECONDS)
+                row[label] = gpu_time(each, least=9 if m < BATCHES[-1] else 3)
+            torch.cuda.empty_cache()
         if "tuned" in row:
             row["Inductor"] = min(row["Inductor"], row.pop("tuned"))
-        rows[f"{name} {m}"] = row
     return rows
+
+
+def gpu_tables(options: Any) -> dict[tuple[int, int], dict[str, Row]]:
+    """Each workload and shape compiles in a process of its own."""
+    rates = gpu_bytes_per_us(), gpu_operations_per_us()
+    cases: list[Any] = [
+        (name, *each, options, rates) for each in options.shapes for name in options.workloads
+    ]
+    by_shape: dict[tuple[int, int], dict[str, Row]] = {each: {} for each in options.shapes}
+    for first in range(0, len(cases), options.jobs):
+        some = cases[first : first + options.jobs]
+        for (_, n, k, *_), rows in zip(some, side_by_side(gpu_rows, some), strict=True):
+            by_shape[n, k] |= rows
+    return by_shape
 
 
 def missed_on_gpu(rows: dict[str, Row], largest: bool, label: str, row: Row) -> list[str]:
@@ -112,6 +137,7 @@ def missed_on_gpu(rows: dict[str, Row], largest: bool, label: str, row: Row) -> 
 
 
 def cpu_row(name: str, m: int, options: Any) -> Row:
+    torch.compiler.reset()
     x = torch.randn(m, CPU_SHAPE[1], dtype=torch.bfloat16)
     parts = WORKLOADS[name].make(*CPU_SHAPE, "cpu")
     candidates = {
@@ -141,10 +167,10 @@ def measure(device: str, options: Any) -> Tables:
         }
         print_table(title, tables[title], missed_on_cpu)
         return tables
-    for n, k in options.shapes:
+    for (n, k), rows in gpu_tables(options).items():
         title = f"cuda: {n} x {k}, microseconds by workload and batch"
-        rows = tables[title] = gpu_rows(n, k, options)
-        print_table(title, rows, functools.partial(missed_on_gpu, rows, (n, k) == GPU_SHAPES[-1]))
+        tables[title] = rows
+        print_table(title, rows, functools.partial(missed_on_gpu, rows, (n, k) == LARGEST))
         if (n, k) == GPU_SHAPE and "int4" in options.workloads:
             heading = f"int4, {n} x {k}, {torch.cuda.get_device_name()}"
             plot_against_batch(
@@ -152,6 +178,12 @@ def measure(device: str, options: Any) -> Tables:
                 heading,
                 options.output / "products.png",
             )
+    cells = [row for rows in tables.values() for row in rows.values() if "Humming" in row]
+    if cells:
+        ratio = statistics.geometric_mean(row["Humming"] / row["fly"] for row in cells)
+        print(
+            f"\nHumming takes {ratio:.3f} times our time, in the geometric mean; the target is 1.1"
+        )
     return tables
 
 
@@ -167,4 +199,5 @@ if __name__ == "__main__":
     parser.add_argument("--batches", nargs="+", type=int, default=GPU_BATCHES)
     parser.add_argument("--cpu-batches", nargs="+", type=int, default=CPU_BATCHES)
     parser.add_argument("--without", nargs="+", default=[], help="peers, or Inductor, to leave out")
+    parser.add_argument("--jobs", type=int, default=4, help="GPU processes, each of some 3 GB")
     main(parser, "products", measure)

@@ -109,8 +109,11 @@ Value DecodeEmitter::compute(Value value) {
         return LookupOp::create(b, Builder::shapedLike(type, codes), table, codes);
       })
       .Case([&](CheckIndexOp check) {
-        return emitCheck(isInRange(check), Fault::IndexOutOfRange,
-                         b.resize(emit(check.getValue()), elementBits(type)), 0);
+        Value inRange = isInRange(check),
+              index = b.resize(emit(check.getValue()), elementBits(type));
+        if (check->hasAttr(kReportedAttribute))
+          return b.select(inRange, index, b.integer(index.getType(), 0));
+        return emitCheck(inRange, Fault::IndexOutOfRange, index, 0);
       })
       .Case([&](CheckDivisorOp check) {
         Value divisor = emit(check.getValue());

@@ -5,6 +5,9 @@
 
 namespace fly {
 
+/// Marks a `fly.check_index` whose fault an earlier launch has reported.
+constexpr StringLiteral kReportedAttribute = "fly.reported";
+
 /// Emits the scalar body of a kernel-level op for several indices at once, one in each lane.
 /// Schedules differ in which indices they put side by side; they all get their values from here.
 ///

@@ -66,7 +66,8 @@ def Fly_Fault : I32EnumAttr<"Fault", "why a kernel stopped", [
 def Fly_Phase : I32EnumAttr<"Phase", "which of a product's launches a kernel is", [
     I32EnumAttrCase<"Stage", 0, "stage">,
     I32EnumAttrCase<"Multiply", 1, "multiply">,
-    I32EnumAttrCase<"Finish", 2, "finish">]> {
+    I32EnumAttrCase<"Finish", 2, "finish">,
+    I32EnumAttrCase<"Group", 3, "group">]> {
   let cppNamespace = "::fly";
 }
 

@@ -275,6 +275,10 @@ LogicalResult AttentionOp::verify() {
   sizes.back() = values[2];
   if (getMask() && differ(shapeOf(getMask()), sizes))
     return emitOpError("needs a mask of [b, h, m, n]");
+  if (getKeeps() && (differ(shapeOf(getKeeps()), sizes) || !dtypeOf(getKeeps()).isBool()))
+    return emitOpError("needs keeps of bool[b, h, m, n]");
+  if (getSinks() && differ(shapeOf(getSinks()), queries.drop_back()))
+    return emitOpError("needs sinks of [b, h, m]");
   sizes.back() = values[3];
   if (getParts() == 1)
     return verifyResult(*this, sizes);

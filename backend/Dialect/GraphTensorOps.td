@@ -13,8 +13,8 @@ def Graph_NumberOp : Graph_Op<"number", [Pure, AllTypesMatch<["value", "result"]
   }]>];
 }
 
-class Graph_TensorOp<string mnemonic, string format>
-    : Graph_Op<mnemonic, [Pure, ParentOneOf<["NodeOp", "KernelOp"]>]> {
+class Graph_TensorOp<string mnemonic, string format, list<Trait> traits = []>
+    : Graph_Op<mnemonic, !listconcat([Pure, ParentOneOf<["NodeOp", "KernelOp"]>], traits)> {
   let results = (outs Graph_Tensor:$result);
   let assemblyFormat = format # " attr-dict `:` functional-type(operands, results)";
   let hasVerifier = 1;
@@ -171,12 +171,16 @@ def Graph_ProductOp : Graph_TensorOp<"product", "$lhs `,` $rhs (`plus` $bias^)?"
 }
 
 def Graph_AttentionOp : Graph_TensorOp<"attention",
-    "$queries `,` $keys `,` $values (`mask` $mask^)? `scale` $scale"> {
+    "$queries `,` $keys `,` $values (`mask` $mask^)? (`keeps` $keeps^)? (`sinks` $sinks^)? "
+    # "`scale` $scale", [AttrSizedOperandSegments]> {
   let summary = "the mean of values, weighted by the softmax of queries times keys";
   let description = [{
     `[b, h, m, k]`, `[b, h, n, k]` and `[b, h, n, d]`, of one 16-bit float, give `[b, h, m, d]`. The
-    mask is `[b, h, m, n]`: it is added to the scaled scores, or says which count. A row in which
-    none counts gives zeros. `m`, `k` and `d` are constant.
+    mask is `[b, h, m, n]`: it is added to the scaled scores, or says which count. Before that, a
+    score becomes 0 where `keeps`, of the same shape, is false. `m`, `k` and `d` are constant.
+
+    `sinks` is `[b, h, m]`: one more score for each row, with no value. With it the softmax is as
+    written, so a row whose scores are all minus infinity gives NaNs. Without it that gives zeros.
 
     With several `parts` the keys are dealt out among them, and the result is `[b, h, m, d, 3, parts]`
     in `float32`: each part's sum, total and top, as `fly.attend` has them.
@@ -184,7 +188,8 @@ def Graph_AttentionOp : Graph_TensorOp<"attention",
     In a kernel it is the only result.
   }];
   let arguments = (ins Graph_Tensor:$queries, Graph_Tensor:$keys, Graph_Tensor:$values,
-                       Optional<Graph_Tensor>:$mask, F64Attr:$scale,
+                       Optional<Graph_Tensor>:$mask, Optional<Graph_Tensor>:$keeps,
+                       Optional<Graph_Tensor>:$sinks, F64Attr:$scale,
                        DefaultValuedAttr<ConfinedAttr<I64Attr, [IntPositive]>, "1">:$parts);
   let extraClassDeclaration = [{ static constexpr int64_t kFigures = 3; }];
 }

@@ -186,12 +186,16 @@ LogicalResult ContractOp::verifyRegions() {
   Type accumulator = accumulatorOf(getLhsType(), getRhsType());
   if (!accumulator)
     return emitOpError() << "cannot multiply " << getLhsType() << " by " << getRhsType();
-  bool hasSplits = getSplits().value_or(1) > 1;
+  bool hasSplits = getSplits().value_or(1) > 1, hasSums = hasSplits || getStreams();
+  bool isStaged = getTile().has_value();
   if (getPhase().has_value() != getPanel().has_value() ||
-      getPhase().has_value() != getTile().has_value() ||
-      getWorkspace().size() != (getPhase() ? 1U : 0U) + hasSplits ||
-      (getPhase() == Phase::Finish && !hasSplits) || (hasSplits && !getPhase()))
-    return emitOpError("needs a panel, a tile and a workspace for a phase, and sums for splits");
+      getPhase().has_value() != (isStaged || getGrouped()) ||
+      getWorkspace().size() != size_t(isStaged) + hasSums + getGrouped() ||
+      (hasSums && (!isStaged || getGrouped())) || (hasSplits && getStreams()) ||
+      (getPhase() == Phase::Stage && !isStaged) || (getPhase() == Phase::Finish && !hasSplits) ||
+      (getPhase() == Phase::Group && !getGrouped()))
+    return emitOpError("needs a panel and a workspace for a phase, with a tensor for each of its "
+                       "staging, sums and groups");
   if (failed(verifyPrologue(*this, "lhs", getLhs(), getLhsType())) ||
       failed(verifyPrologue(*this, "rhs", getRhs(), getRhsType())))
     return failure();

@@ -67,12 +67,16 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
     yield their SSA types. Two floats of one type accumulate in `f32`, in any fixed order, and may
     keep more precision than the ops say. Two 8-bit integers accumulate exactly, modulo 2^32, in `i32`.
 
-    `typical_m` is the `m` that the schedule should suit, and `variant` picks a schedule other than
-    the default. Neither limits the sizes that the kernel is right for.
+    `typical_m` is the `m` that the schedule should suit, or the `batches` where `m` is 1. `variant`
+    picks a schedule other than the default. Neither limits the sizes that the kernel is right for.
 
-    With a `phase`, it is one of several launches that do all this between them. They share the
-    `workspace`: the activations, staged in panels of `panel` columns and tiles of `tile` terms, and
-    with several `splits` of `k` the sums of each.
+    With a `phase`, it is one of several launches that do all this between them, in panels of `panel`
+    columns. They share the `workspace`, which has these in order:
+
+    - With a `tile`: the activations, staged in tiles of that many terms.
+    - With several `splits` of `k`: the sums of each. With `streams`, the blocks of the launch that
+      deal out all its turns: the sums that they hand each other.
+    - If it is `grouped`: the batches, sorted into panels that share their weights. `m` is then 1.
   }];
   let arguments = (ins Index:$batches, Index:$m, Index:$n, Index:$k, TypeAttr:$lhs_type,
                        TypeAttr:$rhs_type, ConfinedAttr<I32Attr, [IntPositive]>:$typical_m,
@@ -80,7 +84,9 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
                        Variadic<Fly_MemRef>:$workspace, OptionalAttr<Fly_Phase>:$phase,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$panel,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$tile,
-                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$splits);
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$splits,
+                       OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$streams,
+                       UnitAttr:$grouped);
   let regions = (region SizedRegion<1>:$lhs, SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     `[` $batches `,` $m `,` $n `,` $k `]` `for` $typical_m

@@ -53,6 +53,11 @@ LogicalResult verifySignal(auto op) {
                                               : op.emitOpError("needs its signal in shared memory");
 }
 
+LogicalResult verifyFlag(auto op) {
+  return op.getPointer().getType().getShared() ? op.emitOpError("needs its flag in device memory")
+                                               : success();
+}
+
 /// What fly.matrix_step and fly.matrix_start have in common.
 LogicalResult verifyMultiply(auto op, bool inBackground) {
   const MatrixInstruction *row = findMatrixInstruction(op.getInstruction());
@@ -116,6 +121,10 @@ LogicalResult WriteOp::verify() {
   return verifyAccess(*this, getValue().getType(), getAlignment());
 }
 
+LogicalResult CountOp::verify() {
+  return getPointer().getType().getShared() ? success() : emitOpError("counts in shared memory");
+}
+
 LogicalResult PrefetchOp::verify() { return verifyOnCpu(*this); }
 
 LogicalResult WorkRangeOp::verify() { return verifyOnCpu(*this); }
@@ -142,6 +151,16 @@ LogicalResult BulkCopyOp::verify() {
                          << " bytes from device memory";
   return verifySignal(*this);
 }
+
+LogicalResult CopyStartOp::verify() {
+  if (getSource().getType().getShared() || !getShared().getType().getShared())
+    return emitOpError("copies from device memory to shared memory");
+  return success();
+}
+
+LogicalResult PublishOp::verify() { return verifyFlag(*this); }
+
+LogicalResult AwaitPublishedOp::verify() { return verifyFlag(*this); }
 
 LogicalResult ShuffleXorOp::verify() {
   if (getMask() == 0 || getMask() >= kWidestWave)

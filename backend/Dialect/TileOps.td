@@ -56,7 +56,8 @@ def Fly_ReadOp : Fly_TileOp<"read"> {
   let summary = "the raw bits that start `displacement` bytes past element `offset`";
   let description = [{
     The bytes must lie inside the tensor or the shared memory, and start at a multiple of
-    `alignment`. A kernel never writes the device memory that it reads.
+    `alignment`. A kernel never writes the device memory that it reads, unless the read is `early`
+    and follows a fly.await_published.
 
     No later compiler may move an `early` read past a barrier. What is read `once` need not stay in
     the nearest cache. Both are for device memory.
@@ -123,6 +124,20 @@ def Fly_WriteOp : Fly_TileOp<"write"> {
   let assemblyFormat = [{
     $value `,` $pointer `[` $offset `]` `+` $displacement `align` $alignment attr-dict
     `:` type($value) `,` qualified(type($pointer)) `,` type($offset)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_CountOp : Fly_TileOp<"count"> {
+  let summary = "adds 1 to a word of shared memory, and gives what it held";
+  let description = [{
+    Threads may count at one word with no barrier between them. Each gets a number of its own, in no
+    particular order. `offset` is a multiple of four.
+  }];
+  let arguments = (ins Arg<Fly_Pointer, "", [MemRead, MemWrite]>:$pointer, Fly_Offset:$offset);
+  let results = (outs I32:$result);
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` attr-dict `:` qualified(type($pointer)) `,` type($offset)
   }];
   let hasVerifier = 1;
 }
@@ -234,6 +249,64 @@ def Fly_BulkCopyOp : Fly_SignalOp<"bulk_copy"> {
     `:` qualified(type($source)) `,` type($from) `,` qualified(type($shared)) `,` type($to) `,`
     type($signal)
   }];
+}
+
+def Fly_CopyStartOp : Fly_GpuOp<"copy_start"> {
+  let summary = "starts copying `bytes` for each lane of the wave, from device to shared memory";
+  let description = [{
+    The whole wave takes part, with the same `from` and `to`, and copies one stretch that starts
+    `displacement` bytes past each. `bytes` is the chip's `copyBytes`, and all are aligned to it. The
+    bytes at `to` must be left alone until a fly.copy_wait of this wave, and by others until a
+    fly.barrier after that.
+  }];
+  let arguments = (ins Fly_Pointer:$source, Fly_Offset:$from, Fly_Pointer:$shared, Fly_Offset:$to,
+                       I32Attr:$displacement, ConfinedAttr<I32Attr, [IntPositive]>:$bytes);
+  let assemblyFormat = [{
+    $bytes `from` $source `[` $from `]` `to` $shared `[` $to `]` `+` $displacement attr-dict
+    `:` qualified(type($source)) `,` type($from) `,` qualified(type($shared)) `,` type($to)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_CopyWaitOp : Fly_GpuOp<"copy_wait"> {
+  let summary = "waits until this wave's fly.copy_start ops have ended";
+  let description = [{
+    The whole wave takes part. It may wait for earlier reads of device memory too.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
+class Fly_FlagOp<string mnemonic> : Fly_GpuOp<mnemonic> {
+  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset);
+  let assemblyFormat = [{
+    $pointer `[` $offset `]` attr-dict `:` qualified(type($pointer)) `,` type($offset)
+  }];
+  let hasVerifier = 1;
+}
+
+def Fly_PublishOp : Fly_FlagOp<"publish"> {
+  let summary = "tells other blocks of all that this one has written to device memory";
+  let description = [{
+    The whole block takes part, as in a fly.barrier. It sets a flag: four aligned bytes of device
+    memory, which an earlier launch has cleared.
+  }];
+}
+
+def Fly_AwaitPublishedOp : Fly_FlagOp<"await_published"> {
+  let summary = "waits for another block's fly.publish, and sees what that block wrote";
+  let description = [{
+    The whole block takes part, as in a fly.barrier. The other block must have a lower number, since
+    a chip starts its blocks in that order and may have no room for a later one.
+  }];
+}
+
+def Fly_PriorityOp : Fly_GpuOp<"priority"> {
+  let summary = "lets this wave go before the others of its SIMD, or no longer";
+  let description = [{
+    It changes no value.
+  }];
+  let arguments = (ins BoolAttr:$raised);
+  let assemblyFormat = "$raised attr-dict";
 }
 
 def Fly_ShuffleXorOp : Fly_GpuOp<"shuffle_xor"> {

@@ -54,7 +54,13 @@ public:
     Value sum = reduceLast(Reduction::sum_, apply(Function::mul_, {weights, sums}));
     Value total =
         reduceLast(Reduction::sum_, totals ? apply(Function::mul_, {weights, totals}) : weights);
-    Value mean = apply(Function::div_, {sum, apply(Function::clamp_min_, {total, number(1)})});
+    if (Value sinks = op.getSinks())
+      total = apply(Function::add_,
+                    {total, apply(Function::exp_,
+                                  apply(Function::sub_, {withOneAt(widened(sinks), 3), top}))});
+    else
+      total = apply(Function::clamp_min_, {total, number(1)});
+    Value mean = apply(Function::div_, {sum, total});
     op.replaceAllUsesWith(ConvertOp::create(b, op.getType(), mean).getResult());
     op.erase();
   }
@@ -77,6 +83,7 @@ Cut cutKeys(KernelOp kernel, int64_t parts) {
   Speller s(attentionIn(*copy));
   auto partial = cast<AttentionOp>(s.b.clone(*s.op));
   partial.setParts(parts);
+  partial.getSinksMutable().clear();
   auto shapeWith = [&](int64_t count) {
     Shape shape(shapeOf(s.op));
     shape.append({s.size(count), s.size(parts)});
@@ -102,6 +109,8 @@ Cut cutScores(KernelOp kernel) {
   Value terms = s.apply(Function::mul_, {queries, s.withOneAt(s.widened(s.op.getKeys()), 2)});
   Value products = s.reduceLast(Reduction::sum_, terms);
   Value scores = s.apply(Function::mul_, {products, s.number(s.op.getScale().convertToDouble())});
+  if (Value keeps = s.op.getKeeps())
+    scores = s.apply(Function::where_, {keeps, scores, s.number(0)});
   if (Value mask = s.op.getMask()) {
     Value added = dtypeOf(mask).isBool()
                       ? s.apply(Function::where_, {mask, s.number(0), s.number(-INFINITY)})

@@ -1,7 +1,7 @@
 #include "Driver/Cut.h"
 
 #include "Driver/Cutter.h"
-#include "Schedule/Attend/AttentionBlocking.h"
+#include "Schedule/Attend/Attention.h"
 
 namespace fly {
 namespace {
@@ -23,6 +23,9 @@ bool prefersUnfused(const KernelInterface::Product &product, const Specializatio
   constexpr int64_t kLargestMatrixBatch = 256, kLargestVectorBatch = 64;
   if (specialization.general)
     return true;
+  // Each row would get a decoded copy of its weights.
+  if (product.picksWeights)
+    return false;
   if (!product.operands->isHalf() || (machine.isGpu() && machine.matrixFeatures.empty()))
     return specialization.batch > kLargestVectorBatch;
   // For a float32 result the vendor would multiply in float32.
@@ -45,7 +48,7 @@ bool hasSchedule(const KernelInterface::Attention &attention, const Machine &mac
                           attention.queries,
                           attention.depth,
                           attention.columns};
-  return AttentionBlocking::choose(machine, shape).has_value();
+  return machine.isGpu() ? AttentionBlocking::choose(machine, shape).has_value() : suitsCpu(shape);
 }
 
 Cut Cut::aroundProducts(graph::KernelOp kernel) {

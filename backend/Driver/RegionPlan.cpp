@@ -16,7 +16,7 @@ using Formulas = std::vector<SizeFormula>;
 
 /// Up to this many keys, a second launch costs more than the idle processors that it puts to work.
 constexpr int64_t kMostKeysInOneLaunch = 2048;
-constexpr int64_t kKeyParts[] = {4, 32};
+constexpr int64_t kKeyParts[] = {2, 4, 8, 16, 32};
 
 SizeFormula constant(int64_t value) { return SizeFormula::constant(value); }
 
@@ -132,15 +132,15 @@ public:
 private:
   SmallVector<int64_t> addWorkspace(const KernelInterface::Product &product) {
     SmallVector<int64_t> buffers;
-    auto addFlat = [&](StringRef dtype, const SizeFormula &count) {
-      buffers.push_back(add({&runtime::ScalarType::named(dtype), {count}, {constant(1)}}));
-    };
-    for (auto [panel, tile, depth, sums] : phases.sections) {
-      SizeFormula panels = SizeFormula::combine(
-          SizeFormula::Kind::FloorDivide, product.batch + constant(panel - 1), constant(panel));
-      addFlat(product.operands->name, panels * constant(panel * depth));
-      if (phases.splits > 1)
-        addFlat("float32", product.batch * constant(sums));
+    for (const Phases::Section &section : phases.sections) {
+      SizeFormula panels = SizeFormula::combine(SizeFormula::Kind::FloorDivide,
+                                                product.batch + constant(section.emptySlots),
+                                                constant(section.panel));
+      for (auto [dtype, forPanel, forColumn, besides] : section.workspace) {
+        SizeFormula count =
+            panels * constant(forPanel) + product.batch * constant(forColumn) + constant(besides);
+        buffers.push_back(add({&runtime::ScalarType::named(dtype->name), {count}, {constant(1)}}));
+      }
     }
     return buffers;
   }
@@ -226,17 +226,33 @@ void planSteps(Planner &planner, const Division &division, ArrayRef<Specializati
 }
 
 /// Larger batches share its kernels.
-constexpr int64_t kLargestPhasedBatch = 2048;
+constexpr int64_t kLargestPhasedBatch = 2048, kLargestGroupedBatch = 16384;
+
+bool mayHavePhases(const KernelInterface::Product &product, const Specialization &specialization,
+                   const Machine &machine) {
+  if (specialization.general || product.picksWeights)
+    return !specialization.general && specialization.batch > 1;
+  return !machine.matrixFeatures.empty() && specialization.batch >= kLeastPanel &&
+         product.operands->isHalf();
+}
+
+bool needsWideIndices(const Phases::Section &section, int64_t batch) {
+  return llvm::any_of(section.workspace, [&](const Phases::Buffer &each) {
+    int64_t panels = (batch + section.emptySlots) / section.panel;
+    return batch >= kLargestBatch ||
+           panels * each.forPanel + batch * each.forColumn + each.besides >= kNarrowLimit;
+  });
+}
 
 /// With them, `specialization` may get a smaller batch.
 Phases phasesOf(Fused &fused, Specialization &specialization, StringRef chip,
                 const Machine &machine) {
   const KernelInterface::Product &product = *fused.interface.product;
-  if (!machine.copiesInBulk || specialization.batch < kLeastPanel || specialization.general ||
-      !product.operands->isHalf())
+  if (!mayHavePhases(product, specialization, machine))
     return {};
   Specialization capped = specialization;
-  capped.batch = std::min(capped.batch, kLargestPhasedBatch);
+  capped.batch =
+      std::min(capped.batch, product.picksWeights ? kLargestGroupedBatch : kLargestPhasedBatch);
   Phases phases = fused.phases.get({chip.str(), capped}, [&] {
     Phases chosen;
     onCompilerThread([&] {
@@ -248,8 +264,7 @@ Phases phasesOf(Fused &fused, Specialization &specialization, StringRef chip,
   });
   // A workspace must not be what makes a kernel's indices wide.
   if (llvm::any_of(phases.sections, [&](const Phases::Section &each) {
-        int64_t size = std::max(each.stagedDepth, phases.splits > 1 ? each.sums : 0);
-        return specialization.batch >= std::min(kLargestBatch, kNarrowLimit / size);
+        return needsWideIndices(each, specialization.batch);
       }))
     return {};
   if (phases)

@@ -20,6 +20,8 @@ void fitToDevice(Target &target, StringRef settings) {
                       : name == "tile"     ? &target.machine.trialTile
                       : name == "panel"    ? &target.machine.trialPanel
                       : name == "splits"   ? &target.machine.trialSplits
+                      : name == "streams"  ? &target.machine.trialStreams
+                      : name == "rows"     ? &target.machine.trialRows
                                            : nullptr;
     unsigned number = 0;
     if (!field || digits.getAsInteger(10, number) || number == 0 || number == *field)

@@ -78,7 +78,7 @@ private:
       loss = losses.unpacking;
     if (readsNarrowCodes && reducesIntegers)
       loss = std::max(loss, losses.narrowReduction);
-    return loss * chain.largest;
+    return loss * chain.largest + idleBytes;
   }
 
   /// Writing it and reading it back.
@@ -125,6 +125,7 @@ private:
         });
       if (auto reduce = dyn_cast<ReduceOp>(op)) {
         reduced.insert(node);
+        addSearch(node, reduce);
         reducesIntegers |= !isPlainFloat(reduce.getSource()) &&
                            chains.workOf(node) >= kLongRow * costs.elementsOf(node->result());
         ours.bytes += chains.workOf(node) *
@@ -135,6 +136,16 @@ private:
       for (Value tensor : node->tensors)
         if (crosses(tensor, node->result()))
           ours.bytes += losses.transpose * costs.elementsOf(tensor);
+  }
+
+  /// Inductor gives a row's argmax to one block, where we cut a long row of a known size in chunks.
+  void addSearch(const Node *node, ReduceOp reduce) {
+    constexpr double kLongSearch = 1 << 16, kProcessors = 100;
+    double rows = costs.elementsOf(node->result()), terms = chains.workOf(node);
+    if (isOnGpu(node) && reduce.findsPosition() && terms >= rows * kLongSearch &&
+        rows < kProcessors &&
+        llvm::all_of(shapeOf(reduce.getSource()), llvm::IsaPred<AffineConstantExpr>))
+      idleBytes += (kProcessors - rows) / rows * costs.bytesOf(reduce.getSource());
   }
 
   bool isLarge(Value tensor) const { return !chain.isNegligible(costs.elementsOf(tensor)); }
@@ -176,6 +187,8 @@ private:
   const Losses &losses;
   /// Beyond one launch that reads the inputs and writes the results.
   Cost ours;
+  /// What the processors that Inductor leaves idle could have read.
+  double idleBytes = 0;
   /// The reductions, and what is computed from them.
   DenseSet<const Node *> reduced;
   bool isStatic = true;

@@ -77,6 +77,17 @@ double CostModel::packedBitsOf(Value weights, const Group &decode) const {
   if (llvm::any_of(decode.inputs, isDense) &&
       llvm::any_of(decode.nodes, [](const Node *node) { return anyOp(node, isApproximate); }))
     return 0;
+  // A matrix that an index picks from a stack many times is stored once.
+  double repeats = 1;
+  for (const Node *node : decode.nodes)
+    for (IndexOp index : NodeOp(node->spelled).getOps<IndexOp>())
+      if (shapeOf(index).size() >= 3 &&
+          shapeOf(index).drop_front() == shapeOf(index.getSource()).drop_front())
+        repeats = std::max(
+            repeats,
+            double(dataflow.exampleOf(shapeOf(index).front())) /
+                std::max<double>(dataflow.exampleOf(shapeOf(index.getSource()).front()), 1));
+  count /= repeats;
   for (Value input : decode.inputs)
     bits += isPlainFloat(input) ? 0 : bytesOf(input) * 8;
   return count > 0 && bits >= kLeastBitsPerWeight * count ? bits / count : 0;

@@ -1,3 +1,4 @@
+#include "Fusion/Gathers.h"
 #include "Fusion/Outliner.h"
 #include "Fusion/Partition.h"
 #include "Fusion/Passes.h"
@@ -25,7 +26,10 @@ LogicalResult fuseAttention(FuncOp function) {
         for (Node *step : decode.nodes)
           fused.inlineNode(step, dataflow);
     }
-    kernels.push_back(CostModel::fitsOneLaunch(fused) ? fused : plain);
+    Group &kernel = kernels.emplace_back(CostModel::fitsOneLaunch(fused) ? fused : plain);
+    // Work on the queries is better off in the product that makes them.
+    DenseSet<Node *> queries = {dataflow.producerOf(op.getQueries())};
+    inlineGathers(dataflow, kernel, queries, /*computes=*/true);
   }
   outlineKernels(function, kernels);
   return success();

@@ -10,6 +10,8 @@
 namespace fly::graph {
 namespace {
 
+constexpr double kRepeatedTerms = 256;
+
 class GlueFinder {
 public:
   explicit GlueFinder(Dataflow &dataflow)
@@ -54,17 +56,21 @@ private:
     return dataflow.exampleOf(batch) <= CostModel::kFewRows ? room : 0;
   }
 
+  double elementsOf(Value tensor) const {
+    return static_cast<double>(dataflow.exampleOf(productOf(shapeOf(tensor), tensor.getContext())));
+  }
+
+  bool reducesMoreThan(Node *node, double terms) const {
+    return llvm::any_of(node->spelled.getOps<ReduceOp>(), [&](ReduceOp reduce) {
+      return elementsOf(reduce.getSource()) > elementsOf(reduce) * terms;
+    });
+  }
+
   bool canBeGlue(Node *node, double room) {
-    if (!node->spelled || node->needsKernel() || node->inBackward)
+    if (!node->spelled || node->product || node->inBackward)
       return false;
-    auto elementsOf = [&](Value tensor) {
-      return static_cast<double>(
-          dataflow.exampleOf(productOf(shapeOf(tensor), tensor.getContext())));
-    };
-    for (ReduceOp reduce : node->spelled.getOps<ReduceOp>())
-      if (elementsOf(reduce.getSource()) > elementsOf(reduce) * CostModel::kShortRow)
-        return false;
-    return (node->isPointwiseOrMove() || node->has<ReduceOp, PutOp>()) &&
+    return !reducesMoreThan(node, CostModel::kShortRow) &&
+           (node->isPointwiseOrMove() || node->has<ReduceOp, PutOp, BitcastOp, GatherOp>()) &&
            elementsOf(node->stored()) <= room;
   }
 
@@ -130,11 +136,15 @@ private:
   /// The framework does a chain of pointwise ops as well, and joins it to what follows.
   bool isWorthTaking(const Group &kernel) {
     auto any = [&](auto holds) { return llvm::any_of(kernel.nodes, holds); };
+    // The alternative to a write that finds a small block's scale many times is three launches.
+    bool mayRepeat = any([](Node *node) { return node->has<PutOp>(); }) &&
+                     !any([&](Node *node) { return reducesMoreThan(node, kRepeatedTerms); });
     return any([](Node *node) { return node->has<ReduceOp, PutOp>(); }) && !any([&](Node *node) {
              return !inOnePass(node, kernel.roots.front()) ||
                     llvm::any_of(node->users, [](Node *user) { return user->inBackward; });
            }) &&
-           CostModel::fitsOneLaunch(kernel) && repeatsNoWork(dataflow.function, kernel);
+           CostModel::fitsOneLaunch(kernel) &&
+           (mayRepeat || repeatsNoWork(dataflow.function, kernel));
   }
 
   Dataflow &dataflow;

@@ -1,4 +1,5 @@
 #include "Fusion/Epilogues.h"
+#include "Fusion/Gathers.h"
 #include "Fusion/Outliner.h"
 #include "Fusion/Partition.h"
 #include "Fusion/Passes.h"
@@ -14,10 +15,17 @@ public:
   explicit ProductFinder(Dataflow &dataflow)
       : dataflow(dataflow), partition(dataflow, /*takesAll=*/false), costs(dataflow) {}
 
+  bool isPacked(Node *node) {
+    Group decode;
+    return findWeights(node, decode).has_value();
+  }
+
   /// Fills in a kernel of the product and its decode, or says why the product is not ours.
-  std::string claim(Node *node, Group &kernel) {
+  std::string claim(Node *node, Group &kernel, bool takesDense) {
     ProductOp product = node->product;
     std::optional<unsigned> side = findWeights(node, kernel);
+    if (!side && takesDense)
+      side = findDenseWeights(node, kernel);
     if (!side)
       return "neither matrix is decoded from packed data";
     if (!llvm::all_of(product.getOperands(), [](Value each) { return canMultiply(dtypeOf(each)); }))
@@ -31,6 +39,8 @@ public:
       else if (!node->isOpened())
         return "its activations or its bias are part of the decode";
     }
+    for (IndexOp index : node->spelled.getOps<IndexOp>())
+      kernel.inputs.insert(index->getOperand(1));
     if (kernel.countArguments() > CostModel::kMaxArguments)
       return llvm::formatv("its decode needs over {0} arguments", CostModel::kMaxArguments);
     kernel.nodes.insert(node);
@@ -52,12 +62,34 @@ private:
       return side;
     }
     for (unsigned side : {1, 0}) {
+      // The matrices that a node picks by index are its weights, or it is not ours.
+      if (side == 0 && node->has<IndexOp>())
+        break;
       Value weights = sourceOfOperand(product, side);
       decode = partition.groupOf(weights);
       if (!decode.nodes.empty() && costs.packedBitsOf(weights, decode) > 0)
         return side;
     }
     return std::nullopt;
+  }
+
+  /// Of a product that only reads a stored matrix, for a batch that cannot grow. The vendor's
+  /// kernel reads it as fast, but takes on none of the work around it.
+  std::optional<unsigned> findDenseWeights(Node *node, Group &decode) {
+    constexpr int64_t kMostColumns = 8;
+    ProductOp product = node->product;
+    Value weights = sourceOfOperand(product, 1);
+    auto batch = dyn_cast<AffineConstantExpr>(shapeOf(product).front());
+    if (product.getType().getRank() != 2 || !dtypeOf(weights).isHalf() || !batch ||
+        batch.getValue() > kMostColumns || node->inBackward)
+      return std::nullopt;
+    decode = Group();
+    decode.inputs.insert(weights);
+    Node *stored = dataflow.producerOf(weights);
+    while (stored->isView() && stored->operands.size() == 1)
+      stored = stored->operands.front();
+    auto argument = dyn_cast<OpaqueOp>(stored->op);
+    return argument && argument.getInput() ? std::optional(1U) : std::nullopt;
   }
 
   Dataflow &dataflow;
@@ -71,15 +103,17 @@ LogicalResult fuseProducts(FuncOp function) {
   if (llvm::all_of(function.getOps<NodeOp>(),
                    [](NodeOp node) { return node.getOps<ProductOp>().empty(); }))
     return success();
+  storeCountedIndices(function);
   Dataflow dataflow(function);
   ProductFinder finder(dataflow);
   std::vector<Group> products;
   DenseMap<Operation *, std::string> reasons;
-  for (Node *node : dataflow.all()) {
-    if (!node->product)
-      continue;
+  auto nodes = llvm::filter_to_vector(dataflow.all(), [](Node *node) { return node->product; });
+  // A graph with no packed product is left as Inductor would have it.
+  bool hasPacked = llvm::any_of(nodes, [&](Node *node) { return finder.isPacked(node); });
+  for (Node *node : nodes) {
     Group kernel;
-    if (std::string reason = finder.claim(node, kernel); reason.empty())
+    if (std::string reason = finder.claim(node, kernel, hasPacked); reason.empty())
       products.push_back(std::move(kernel));
     else if (node->isOpened())
       return emitError(node->op->getLoc(), "a product cannot be compiled, as ") << reason;
@@ -87,7 +121,15 @@ LogicalResult fuseProducts(FuncOp function) {
       reasons[node->op] = reason;
   }
   DenseSet<Node *> prologues = addPrologues(dataflow, products);
-  outlineKernels(function, shareLaunches(dataflow, addEpilogues(dataflow, products, prologues)));
+  std::vector<Group> kernels = shareLaunches(dataflow, addEpilogues(dataflow, products, prologues));
+  DenseSet<Node *> claimed;
+  for (const Group &kernel : kernels)
+    claimed.insert_range(kernel.nodes);
+  for (Group &kernel : kernels)
+    if (llvm::any_of(kernel.nodes,
+                     [](Node *node) { return node->product && hasSingleColumns(node->product); }))
+      inlineGathers(dataflow, kernel, claimed, /*computes=*/false);
+  outlineKernels(function, kernels);
   for (NodeOp node : llvm::to_vector(function.getOps<NodeOp>()))
     if (reasons.contains(node) && !node.getOps<ProductOp>().empty())
       refuse(node, reasons[node]);

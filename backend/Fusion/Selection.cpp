@@ -49,7 +49,9 @@ Marks takePackedOpsAndFollowers(Dataflow &dataflow) {
       decoded.set(node, llvm::any_of(node->operands, follows) || llvm::any_of(packed, isData));
       taken.set(node, !packed.empty() || decoded(node) || node->needsKernel());
     }
-    roundTrips[node->position] = trips + (!taken(node) && taken.any(node->operands) ? 1 : 0);
+    bool leaves = !taken(node) && !node->isOpened() && taken.any(node->operands);
+    // A tensor that is written in place is still an input.
+    roundTrips[node->position] = node->has<PutOp>() ? 0 : trips + int(leaves);
   }
   return taken;
 }

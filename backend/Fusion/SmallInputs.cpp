@@ -9,7 +9,8 @@ bool isCheap(const Node *node, const Node *root) {
   return node->hasOnly<NumberOp, IotaOp, ElementwiseOp, ConvertOp, ReshapeOp>() &&
          llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
                        [](ElementwiseOp op) { return op.isTranscendental(); }) &&
-         isSmall(node->result()) && onOneDevice(node, root);
+         (isSmall(node->result()) || (node->needsKernel() && node->isGenerator())) &&
+         onOneDevice(node, root);
 }
 
 /// Whether it is no result of work on other tensors, which would be stored for it all the same.

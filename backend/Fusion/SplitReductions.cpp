@@ -9,7 +9,7 @@
 namespace fly::graph {
 namespace {
 
-constexpr int64_t kLong = 1 << 17, kFewResults = 256, kChunk = 8192, kLeastChunk = 256;
+constexpr int64_t kLong = 1 << 16, kFewResults = 256, kChunk = 8192, kLeastChunk = 256;
 
 using Inside = ImplicitLocOpBuilder;
 

@@ -1,5 +1,7 @@
 #include "Import/AttentionImporter.h"
 
+#include "Import/Transcendentals.h"
+
 namespace fly {
 namespace {
 
@@ -46,6 +48,9 @@ void importAttention(Builder &b, ElementImporter &elements, const Bindings &bind
   elements.fill(attend.getScore(), {groups, m, n}, [&](const Indices &at) {
     Value scale = b.real(b.getF32Type(), op.getScale().convertToDouble());
     Value score = b.binary<arith::MulFOp>(addReal(attend.getScore()), scale);
+    if (Value keeps = op.getKeeps())
+      score = b.select(elements.element(keeps, inGroup(at[0], {at[1], at[2]})).value, score,
+                       b.real(b.getF32Type(), 0));
     if (!op.getMask())
       return SmallVector<Value>{score};
     TypedValue mask = elements.element(op.getMask(), inGroup(at[0], {at[1], at[2]}));
@@ -64,6 +69,13 @@ void importAttention(Builder &b, ElementImporter &elements, const Bindings &bind
     // The top's own weight is 1, so only a row with nothing to attend to has a smaller total.
     Value one = b.real(b.getF32Type(), 1);
     Value divisor = b.select(b.compare(arith::CmpFPredicate::OLT, total, one), one, total);
+    if (Value sinks = op.getSinks()) {
+      // Where its weight overflows, the mean is 0.
+      Value sink = convert(b, elements.element(sinks, inGroup(at[0], {at[1]})), float32()).value;
+      Value above = b.binary<arith::SubFOp>(sink, top);
+      divisor = b.binary<arith::AddFOp>(
+          total, importTranscendental(b, graph::Function::exp_, /*toHalf=*/false, above));
+    }
     Value mean = b.binary<arith::DivFOp>(sum, divisor);
     store(inGroup(at[0], {at[1], at[2]}), convert(b, {mean, &float32()}, dtype).value);
     return SmallVector<Value>();

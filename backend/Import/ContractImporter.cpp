@@ -60,7 +60,7 @@ public:
       build(/*fold=*/0);
       return RowUse::Once;
     }
-    if (rank == 3 || !splitDimensions())
+    if ((rank == 3 && columns != 1) || !splitDimensions())
       return RowUse::AcrossColumns;
     SmallVector<int64_t> folds = {0};
     // Partners are the halves of the innermost dimension, or neighbours in it.
@@ -95,6 +95,9 @@ private:
 
   IndexExpr stepsOf(int64_t fold) const { return product(sizesOf(rowDims)).floorDiv(fold ? 2 : 1); }
 
+  /// In a batch of single columns, the batch takes the column's place among the dimensions.
+  bool splitsBatches() const { return rank == 3 && !aligned; }
+
   /// Asks for any element, and sees which dimensions its column follows.
   bool splitDimensions() {
     Indices at;
@@ -118,17 +121,18 @@ private:
       return false;
 
     Indices column = {0};
+    size_t lead = splitsBatches() ? 0 : m;
     for (auto [dim, id] : llvm::enumerate(ids)) {
       if (shape[dim] == 1)
         continue;
-      bool picksColumn = asked.front()[m].dependsOn(id);
+      bool picksColumn = asked.front()[lead].dependsOn(id);
       (picksColumn ? columnDims : rowDims).push_back(dim);
       if (picksColumn)
         column.push_back(at[dim]);
     }
-    return product(sizesOf(columnDims)) == columns &&
+    return product(sizesOf(columnDims)) == (splitsBatches() ? batches : columns) &&
            llvm::all_of(asked, [&](const Indices &index) {
-             return index[m] == linearize(column, sizesOf(columnDims)) &&
+             return index[lead] == linearize(column, sizesOf(columnDims)) &&
                     llvm::none_of(columnDims,
                                   [&](size_t dim) { return index[n].dependsOn(ids[dim]); });
            });
@@ -141,9 +145,10 @@ private:
     b.setLoc(first.getLoc());
     SmallVector<Value> extents = elements.emitAll({batches, columns, steps, depth});
     Type type = dtype.storageType(b.getContext());
-    auto op = ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
-                                 section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(),
-                                 PhaseAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr());
+    auto op =
+        ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
+                           section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(),
+                           PhaseAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr());
     if (std::cmp_equal(first.getTunedBatch(), section.typicalBatch) && first.getVariant() != 0)
       op.setVariant(first.getVariant());
 
@@ -188,13 +193,14 @@ private:
 
   void storeStep(const IndexExpr &batch, const IndexExpr &column, const IndexExpr &step,
                  int64_t fold) {
-    Indices at(shape.size(), rank == 3 ? batch : 0),
-        parts = delinearize(column, sizesOf(columnDims));
-    // Counters of their own simplify as they did when the dimensions were split.
+    Indices at(shape.size(), rank == 3 && aligned ? batch : 0),
+        parts = delinearize(splitsBatches() ? batch : column, sizesOf(columnDims));
+    // Counters of their own simplify as they did when the dimensions were split. A batch stays
+    // whole, so that its index reads as it does for the weights.
     for (auto [dim, part] : llvm::zip_equal(columnDims, llvm::drop_begin(parts))) {
       auto [counter, id] = elements.newCounter(shape[dim]);
       indices.bind(id, indices.emit(part));
-      at[dim] = counter;
+      at[dim] = splitsBatches() ? part : counter;
     }
     for (int64_t partner = 0; partner < (fold ? 2 : 1); ++partner) {
       IndexExpr row = fold ? (step.floorDiv(fold) * 2 + partner) * fold + step.mod(fold) : step;

@@ -4,6 +4,17 @@ namespace fly {
 
 using graph::dtypeOf, graph::shapeOf;
 
+namespace {
+
+bool picksWeights(graph::KernelOp kernel, graph::ProductOp product) {
+  return product.getType().getRank() == 3 && graph::isOne(product.getBatch()) &&
+         llvm::any_of(kernel.getOps<graph::IndexOp>(), [&](graph::IndexOp index) {
+           return shapeOf(index).take_front() == shapeOf(product).take_front();
+         });
+}
+
+} // namespace
+
 ShapeFormula formulasOf(ArrayRef<AffineExpr> sizes) {
   auto formulas = llvm::map_range(sizes, formulaOfAffine);
   return {formulas.begin(), formulas.end()};
@@ -39,8 +50,13 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
   for (graph::ProductOp op : kernel.getOps<graph::ProductOp>()) {
     bool widens = (product && product->widens) || dtypeOf(op) != dtypeOf(op.getLhs());
     SizeFormula rows = formulaOfAffine(op.getRows());
-    product = {formulaOfAffine(op.getBatch()), product ? product->rows + rows : rows,
-               formulaOfAffine(op.getDepth()), &dtypeOf(op.getLhs()), widens};
+    bool picks = picksWeights(kernel, op);
+    product = {formulaOfAffine(picks ? shapeOf(op).front() : op.getBatch()),
+               product ? product->rows + rows : rows,
+               formulaOfAffine(op.getDepth()),
+               &dtypeOf(op.getLhs()),
+               widens,
+               picks};
   }
   for (graph::AttentionOp op : kernel.getOps<graph::AttentionOp>()) {
     ArrayRef<AffineExpr> queries = shapeOf(op.getQueries()), values = shapeOf(op.getValues());

@@ -31,11 +31,13 @@ struct KernelInterface {
 
   /// What the kernel's products have in common.
   struct Product {
-    /// The rows are those of them all.
+    /// The rows are those of them all. If it `picksWeights`, the batch is its number of products.
     SizeFormula batch, rows, depth;
     const DType *operands;
     /// Whether a result is wider than the operands.
     bool widens;
+    /// Whether it is a batch of products of one column, with an index for the weights of each.
+    bool picksWeights;
   };
 
   struct Attention {

@@ -3,6 +3,8 @@
 #include "Schedule/BlockingFormula.h"
 #include "Support/Log.h"
 
+#include <numeric>
+
 namespace fly {
 namespace {
 
@@ -22,16 +24,21 @@ constexpr Fitted kWaveShare = {"kWaveShare", 0.65}, kBlockShare = {"kBlockShare"
                  kLastShare = {"kLastShare", 0.5};
 
 // With staged activations (benchmarks/fit_phases.py). The step and the decodes count as above.
-constexpr Fitted kRingStep = {"kRingStep", 17.5}, kRingPairDecode = {"kRingPairDecode", 184},
-                 kRingOtherDecode = {"kRingOtherDecode", 335};
+constexpr Fitted kRingStep = {"kRingStep", 17.2}, kRingPairDecode = {"kRingPairDecode", 160},
+                 kRingOtherDecode = {"kRingOtherDecode", 294};
 /// What a turn of one group of waves waits for, and the share of its own work that comes on top.
-constexpr Fitted kRingTurnLatency = {"kRingTurnLatency", 1010},
-                 kRingGroupShare = {"kRingGroupShare", 0.49};
-/// For each 1,024 sums of a block.
-constexpr Fitted kRingOutputs = {"kRingOutputs", 160};
+constexpr Fitted kRingTurnLatency = {"kRingTurnLatency", 1220},
+                 kRingGroupShare = {"kRingGroupShare", 0.09};
+/// For each tile of outputs, and for each 1,024 of its sums.
+constexpr Fitted kRingStart = {"kRingStart", 3260}, kRingOutputs = {"kRingOutputs", 177};
+/// What a stream waits for when it takes over another's sums, and for each 1,024 of them.
+constexpr Fitted kHandoverLatency = {"kHandoverLatency", 1080},
+                 kHandoverSums = {"kHandoverSums", 73};
+/// For each KiB of activations that a stream reads at another time than its neighbours do.
+constexpr Fitted kRingSkew = {"kRingSkew", 45};
 /// The other phases: a launch, and each KiB that one multiprocessor stages or adds up.
-constexpr Fitted kPhaseLatency = {"kPhaseLatency", 1480}, kPhaseStaging = {"kPhaseStaging", 71},
-                 kPhaseAdding = {"kPhaseAdding", 180};
+constexpr Fitted kPhaseLatency = {"kPhaseLatency", 600}, kPhaseStaging = {"kPhaseStaging", 69},
+                 kPhaseAdding = {"kPhaseAdding", 154};
 
 // Registers of a thread, fitted to what NVIDIA's assembler gives it (benchmarks/fit_registers.py).
 constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kOtherRegisters", 70};
@@ -47,6 +54,12 @@ constexpr Fitted kRingPairRegisters = {"kRingPairRegisters", 29},
 /// from the times of whole layers.
 constexpr double kNormStaging = 30, kNormLatency = 1500, kNormRegisters = 24;
 
+/// Of a launch that cannot start before the last has ended: some 2 us, set by hand.
+constexpr double kLaunchGap = 4000;
+
+/// LLVM keeps the addresses of a stream's epilogue through its main loop.
+constexpr double kStreamRegisters = 48;
+
 /// A second wave in a SIMD hides the first one's waits.
 constexpr int64_t kMaxRegisters = 255, kLeastWaves = 2;
 constexpr int64_t kMinThreads = 128, kMaxThreads = 512;
@@ -55,6 +68,7 @@ constexpr int64_t kMaxColumns = 256, kMaxScalarColumns = 8;
 constexpr int64_t kGroupColumns = 32;
 /// One place is in use, one is about to be free, and the others fill.
 constexpr int64_t kLeastRingTurns = 3, kMostRingTurns = 4;
+constexpr int64_t kSignalsBytes = 128;
 
 double ceilDiv(int64_t dividend, int64_t divisor) {
   return static_cast<double>(llvm::divideCeil(dividend, divisor));
@@ -77,6 +91,9 @@ public:
            wholeRegisters() <=
                std::min({kMaxRegisters, machine.laneRegisters() / kLeastWaves - held,
                          machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))}) &&
+           shape.accumulators * blocking.sums() <= shape.mostSums &&
+           (!machine.trialRows || machine.trialRows == blocking.rows()) &&
+           blocking.streams <= resident() * machine.processors && fillsSimds() &&
            (!blocking.grouped() || blocking.rowWaves % blocking.instruction->waves == 0);
   }
 
@@ -84,22 +101,18 @@ public:
   Number cycles() const {
     using std::pow;
     int64_t rows = blocking.rows();
-    double blocks = shape.batches * shape.splits * ceilDiv(shape.rows, rows) *
-                    ceilDiv(shape.columns, blocking.columns);
+    double blocks = blocking.streams != 0 ? blocking.streams : shape.splits * tiles();
     double blocksEach = std::ceil(blocks / machine.processors);
-    int64_t resident = std::min({machine.registerFile / (threads * wholeRegisters()),
-                                 machine.sharedBytes / sharedBytes(),
-                                 machine.simds * machine.wavesInSimd / waves});
-    double rounds = std::ceil(blocksEach / resident);
+    double rounds = std::ceil(blocksEach / resident());
 
     double slower = kFittedLanes / machine.lanesInCycle;
     double bytes =
         shape.codeBits / 8.0 * shape.accumulators * shape.batches * shape.rows * shape.depth;
     double reading = bytes / (machine.bytesInCycle * machine.processors);
-    if (shape.panel)
+    if (shape.isStaged)
       return ringCycles<Number>(slower, blocksEach, rounds, reading);
 
-    Number decode(shape.decodesPairs ? kPairDecode : kOtherDecode);
+    Number decode(decodeCycles());
     Number staging = Number(kStaging) + ifNormalised(kNormStaging);
     Number blockLatency = Number(kBlockLatency) + ifNormalised(kNormLatency);
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
@@ -107,7 +120,7 @@ public:
                   staging * slower * blocking.columns * termsInTurn / 256 +
                   Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators;
     Number working =
-        blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident, blocksEach));
+        blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident(), blocksEach));
     Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
     Number computing =
         ceilDiv(shape.depth, termsInTurn) * (working + waiting) + rounds * blockLatency;
@@ -122,43 +135,113 @@ public:
     int64_t tiles = shape.accumulators * blocking.rowTiles;
     double weights = tiles * unit.rowsPerLine * blocking.terms;
     int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
-    if (shape.panel)
+    if (shape.isStaged && blocking.grouped())
       return Number(shape.decodesPairs ? kRingPairRegisters : kRingOtherRegisters) + sums +
              weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * weights;
-    double staged = 4 * ceilDiv(turnBytes(), 16 * threads);
+    double staged =
+        shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
-           Number(kInFlightRegisters) * (blocking.grouped() ? weights : 0) +
-           Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters);
+           Number(shape.isStaged ? kRingInFlightRegisters : kInFlightRegisters) *
+               (blocking.grouped() || shape.isStaged ? weights : 0) +
+           Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters) +
+           (blocking.streams != 0 ? kStreamRegisters : 0);
   }
 
   int64_t turnBytes() const { return blocking.columns * termsInTurn * shape.elementBytes; }
+  /// Of the outputs, each as many as a block has sums for.
+  double tiles() const {
+    return shape.batches * ceilDiv(shape.rows, blocking.rows()) *
+           ceilDiv(shape.columns, blocking.columns);
+  }
+  /// The least that `SumExchange` needs.
+  int64_t exchangeBytes() const {
+    return shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
+           (blocking.rows() + 4) * 4;
+  }
 
 private:
+  int64_t resident() const {
+    return std::min({machine.registerFile / (threads * wholeRegisters()),
+                     machine.sharedBytes / sharedBytes(),
+                     machine.simds * machine.wavesInSimd / waves});
+  }
+
+  /// Waves that multiply staged activations by themselves need a partner to alternate with.
+  bool fillsSimds() const {
+    return !shape.isStaged || blocking.grouped() ||
+           (waves % machine.simds == 0 && waves * resident() >= kLeastWaves * machine.simds);
+  }
+
+  /// What the busiest block takes on.
+  struct Share {
+    double turns, tiles = 1, handovers = 0, skewedTurns = 0;
+  };
+
+  Share shareOfBlock() const {
+    auto turns = static_cast<int64_t>(ceilDiv(shape.depth, termsInTurn * shape.splits));
+    if (blocking.streams == 0)
+      return {double(turns)};
+    int64_t streams = blocking.streams, all = std::lround(tiles()), grain = blocking.grainOf(turns);
+    int64_t whole = all / streams - int64_t(all % streams != 0 && all > streams);
+    auto run =
+        static_cast<int64_t>(ceilDiv((all - whole * streams) * turns, streams * grain)) * grain;
+    double others =
+        run % turns == 0 ? 0 : std::max(ceilDiv(turns, run) - double(turns % run == 0), 1.0);
+    bool isSkewed = turns / std::gcd(turns, run) > Blocking::kPlacesInPanel;
+    return {double(whole * turns + run), ceilDiv(all, streams), others, isSkewed ? double(run) : 0};
+  }
+
+  template <typename Number>
+  Number ringTurnCycles(double slower) const {
+    using std::pow;
+    double weights = shape.accumulators * blocking.rows() * termsInTurn / 4096.0;
+    Number multiplying = Number(kRingStep) * (kFittedMatrixTerms / machine.matrixTermsInCycle) *
+                         (weights * columns / 8);
+    // Lanes that are on the same line and in the same slot decode the same weights.
+    double repeats = double(machine.waveSize) / (unit.lines * unit.slots);
+    Number decoding = Number(decodeCycles()) * (slower * repeats * weights);
+    // A wave that multiplies by itself reads all of the turn's activations.
+    double sharing = blocking.grouped()
+                         ? 0
+                         : double(blocking.rowWaves * turnBytes()) / machine.sharedBytesInCycle;
+    double overlap = machine.multipliesOnLanes ? 1 : 2;
+    Number computing = pow(pow(multiplying, overlap) + pow(decoding, overlap), 1 / overlap);
+    return pow(pow(computing, 4) + pow(sharing, 4), 0.25);
+  }
+
   /// The loop is bound by a processor's work, by one group's turns or by the memory.
   template <typename Number>
   Number ringCycles(double slower, double blocksEach, double rounds, double reading) const {
     using std::pow;
-    double turns = ceilDiv(shape.depth, termsInTurn * shape.splits);
-    double weights = shape.accumulators * blocking.rows() * termsInTurn / 4096.0;
-    Number multiplying = Number(kRingStep) * (kFittedMatrixTerms / machine.matrixTermsInCycle) *
-                         (weights * columns / 8);
-    Number decoding =
-        Number(shape.decodesPairs ? kRingPairDecode : kRingOtherDecode) * (slower * weights);
-    Number turn = pow(pow(multiplying, 2) + pow(decoding, 2), 0.5);
-    Number groupTurn = Number(kRingTurnLatency) +
-                       Number(kRingGroupShare) * turn / ceilDiv(waves, blocking.instruction->waves);
+    auto [turns, tilesEach, handovers, skewedTurns] = shareOfBlock();
+    // Streams take the panels one after the other.
+    if (blocking.streams != 0)
+      reading *= ceilDiv(shape.columns, blocking.columns);
+    auto turn = ringTurnCycles<Number>(slower);
+    Number groupTurn =
+        Number(kRingTurnLatency) + Number(kRingGroupShare) * turn / ceilDiv(waves, machine.simds);
+    Number skew = Number(kRingSkew) * (blocksEach * skewedTurns * turnBytes() / 1024);
     Number loop = pow(pow(turns * blocksEach * turn, 4) + pow(turns * rounds * groupTurn, 4) +
-                          pow(reading, 4),
+                          pow(reading, 4) + pow(skew, 4),
                       0.25);
 
-    double sums = shape.accumulators * blocking.rows() * columns * blocking.termWaves / 1024.0;
-    double columnsEach = shape.columns / (1024.0 * machine.processors);
+    double sums = blocksEach * shape.accumulators * blocking.sums() / 1024.0;
+    double columnsEach = shape.batches * shape.columns / (1024.0 * machine.processors);
     double added = shape.splits > 1 ? 4 * shape.splits * shape.accumulators * shape.rows : 0;
-    return loop + Number(kRingOutputs) * (blocksEach * sums) +
-           Number(kPhaseLatency) * (shape.splits > 1 ? 2 : 1) +
+    Number launch = Number(kPhaseLatency) + (machine.overlapsLaunches ? 0 : kLaunchGap);
+    return loop + (Number(kRingStart) * rounds + Number(kRingOutputs) * sums) * tilesEach +
+           Number(kHandoverLatency) * handovers +
+           Number(kHandoverSums) * (sums * (handovers + (handovers > 0))) +
+           launch * (shape.splits > 1 ? 2 : 1) +
            Number(kPhaseStaging) * (columnsEach * 2 * shape.depth * shape.elementBytes) +
            Number(kPhaseAdding) * (columnsEach * added);
+  }
+
+  const Fitted &decodeCycles() const {
+    if (shape.isStaged && blocking.grouped())
+      return shape.decodesPairs ? kRingPairDecode : kRingOtherDecode;
+    return shape.decodesPairs ? kPairDecode : kOtherDecode;
   }
 
   double ifNormalised(double cost) const { return shape.normalises ? cost : 0; }
@@ -173,14 +256,14 @@ private:
   }
 
   int64_t sharedBytes() const {
-    constexpr int64_t kMostPadding = 32, kSignalsBytes = 128;
+    constexpr int64_t kMostPadding = 32;
     int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
-    int64_t staged = 2 * (turnBytes() + pieces * kMostPadding + 128 * blocking.termWaves);
-    if (shape.panel)
-      staged = blocking.ringTurns * turnBytes() + kSignalsBytes;
-    int64_t sums = shape.accumulators * blocking.termWaves * std::max(unit.columns, unit.slots) *
-                   (blocking.rows() + 4) * 4;
-    return std::max(staged, sums) + threads * shape.bytesForThread;
+    int64_t ring = blocking.ringTurns * turnBytes();
+    if (!shape.isStaged)
+      ring += blocking.ringTurns * (pieces * kMostPadding + 128 * blocking.termWaves);
+    int64_t both = blocking.streams != 0 ? ring + exchangeBytes() : std::max(ring, exchangeBytes());
+    return both + (shape.isStaged && blocking.grouped() ? kSignalsBytes : 0) +
+           threads * shape.bytesForThread;
   }
 
   int64_t wholeRegisters() const { return std::lround(registers<double>()); }
@@ -198,8 +281,8 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
   if (shape.packedAcrossRows)
     return {8 / unit.rowsPerLine};
   // With more, the assembler spills.
-  if (shape.panel)
-    return {1, 2};
+  if (shape.isStaged)
+    return unit.rowsPerLine == 1 ? SmallVector<int64_t>{1, 2, 4} : SmallVector<int64_t>{1, 2};
   // More rows save reading the activations again, which matters only if there are many.
   if (columns <= 2 * unit.columns)
     return {std::max<int64_t>(2 / unit.rowsPerLine / shape.accumulators, 1)};
@@ -215,34 +298,66 @@ MatrixUnit scalarUnit(const Machine &machine, const ProductShape &shape) {
           .laneStep = 0};
 }
 
+const MatrixInstruction *groupInstructionOf(ArrayRef<const MatrixInstruction *> instructions) {
+  const auto *found = llvm::find_if(instructions, [](auto *each) { return each->waves > 1; });
+  return found == instructions.end() ? nullptr : *found;
+}
+
 /// The first of a group of waves if it suits this many columns, or else the first of one wave.
 const MatrixInstruction *instructionFor(ArrayRef<const MatrixInstruction *> instructions,
                                         const ProductShape &shape, int64_t columns) {
   const MatrixInstruction *grouped = groupInstructionOf(instructions);
-  if (grouped && (shape.panel || (columns >= kGroupColumns && columns <= grouped->mostColumns)))
+  if (grouped && (shape.isStaged || (columns >= kGroupColumns && columns <= grouped->mostColumns)))
     return grouped;
   const auto *single = llvm::find_if(instructions, [](auto *each) { return each->waves == 1; });
   return single == instructions.end() ? nullptr : *single;
+}
+
+/// None, or one or two for each processor. Few tiles do better with splits.
+SmallVector<int64_t> streamsFor(const Machine &machine, const ProductShape &shape,
+                                const Blocking &blocking) {
+  if (shape.streams)
+    return {*shape.streams};
+  SmallVector<int64_t> counts = {0};
+  for (int64_t streams : {machine.processors, 2 * machine.processors})
+    if (2 * Estimate(machine, shape, blocking).tiles() > streams)
+      counts.push_back(streams);
+  return counts;
+}
+
+Blocking withRing(const Machine &machine, const ProductShape &shape, Blocking blocking,
+                  int64_t streams) {
+  // The driver keeps this much for each block.
+  constexpr int64_t kReservedBytes = 1024;
+  blocking.streams = streams;
+  Estimate estimate(machine, shape, blocking);
+  int64_t together = std::max<int64_t>(llvm::divideCeil(streams, machine.processors), 1);
+  int64_t room = (machine.sharedBytes + kReservedBytes) / together - kReservedBytes - kSignalsBytes;
+  if (blocking.grouped())
+    blocking.ringTurns =
+        std::clamp((room - (streams != 0 ? estimate.exchangeBytes() : 0)) / estimate.turnBytes(),
+                   kLeastRingTurns, kMostRingTurns);
+  blocking.spareBytes = room - blocking.ringTurns * estimate.turnBytes();
+  return blocking;
 }
 
 std::multimap<double, Blocking> estimateAll(const Machine &machine,
                                             ArrayRef<const MatrixInstruction *> instructions,
                                             const ProductShape &shape) {
   std::multimap<double, Blocking> ranked;
-  auto consider = [&](Blocking blocking) {
-    Estimate estimate(machine, shape, blocking);
-    if (shape.panel)
-      blocking.ringTurns = std::clamp((machine.sharedBytes - 1) / estimate.turnBytes(),
-                                      kLeastRingTurns, kMostRingTurns);
-    if (estimate.fits())
-      ranked.emplace(estimate.cycles<double>(), blocking);
+  auto consider = [&](const Blocking &plain) {
+    for (int64_t streams : streamsFor(machine, shape, plain)) {
+      Blocking blocking = shape.isStaged ? withRing(machine, shape, plain, streams) : plain;
+      if (Estimate estimate(machine, shape, blocking); estimate.fits())
+        ranked.emplace(estimate.cycles<double>(), blocking);
+    }
   };
-  for (int64_t columns = 1; columns <= shape.columns; columns *= 2) {
+  for (int64_t columns = std::max<int64_t>(shape.panel, 1);
+       columns <= (shape.panel ? shape.panel : shape.columns); columns *= 2) {
     const MatrixInstruction *instruction = instructionFor(instructions, shape, columns);
     MatrixUnit unit = instruction ? instruction->unit : scalarUnit(machine, shape);
     if (columns < std::min<int64_t>(shape.columns, unit.columns) ||
-        columns > (instruction ? kMaxColumns : kMaxScalarColumns) ||
-        (shape.panel && columns != shape.panel))
+        columns > (instruction ? kMaxColumns : kMaxScalarColumns))
       continue;
     for (int64_t tiles : rowTilesFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
@@ -255,9 +370,9 @@ std::multimap<double, Blocking> estimateAll(const Machine &machine,
 
 } // namespace
 
-const MatrixInstruction *groupInstructionOf(ArrayRef<const MatrixInstruction *> instructions) {
-  const auto *found = llvm::find_if(instructions, [](auto *each) { return each->waves > 1; });
-  return found == instructions.end() ? nullptr : *found;
+const MatrixInstruction *instructionForPhases(ArrayRef<const MatrixInstruction *> instructions) {
+  const MatrixInstruction *grouped = groupInstructionOf(instructions);
+  return grouped || instructions.empty() ? grouped : instructions.front();
 }
 
 std::vector<Blocking> rankBlockings(const Machine &machine,
@@ -268,10 +383,12 @@ std::vector<Blocking> rankBlockings(const Machine &machine,
   return {blockings.begin(), blockings.end()};
 }
 
-double leastCycles(const Machine &machine, ArrayRef<const MatrixInstruction *> instructions,
-                   const ProductShape &shape) {
+EstimatedBlocking bestBlocking(const Machine &machine,
+                               ArrayRef<const MatrixInstruction *> instructions,
+                               const ProductShape &shape) {
   std::multimap<double, Blocking> ranked = estimateAll(machine, instructions, shape);
-  return ranked.empty() ? INFINITY : ranked.begin()->first;
+  return ranked.empty() ? EstimatedBlocking()
+                        : EstimatedBlocking{ranked.begin()->second, ranked.begin()->first};
 }
 
 double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
@@ -281,15 +398,15 @@ double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
   double decoding =
       weights * (shape.codeBits / 8.0 + shape.elementBytes) / (kDecodeShare * machine.bytesInCycle);
   double multiplying = weights * shape.columns / (kVendorShare * machine.matrixTermsInCycle);
-  return (decoding + multiplying) / machine.processors + 2 * double(kPhaseLatency);
+  return (decoding + multiplying) / machine.processors + double(kRingStart);
 }
 
 void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking) {
   if (!loggingEnabled())
     return;
-  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms",
+  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms, {5} streams",
                     blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
-                    blocking.terms));
+                    blocking.terms, blocking.streams));
   Estimate estimate(machine, shape, blocking);
   json::Value formulas = json::Object{{"cycles", estimate.cycles<Formula>()},
                                       {"registers", estimate.registers<Formula>()}};

@@ -17,12 +17,24 @@ struct Blocking {
   int64_t rowWaves = 1, termWaves = 1;
   /// The terms of each row that a lane takes in one turn.
   int64_t terms = 32;
-  /// The turns whose staged activations shared memory holds.
-  int64_t ringTurns = 0;
+  /// The turns whose activations shared memory holds.
+  int64_t ringTurns = 2;
+  /// If not 0, the launch has this many blocks, which share out all turns. Each then has some bytes
+  /// of shared memory to spare beside its ring.
+  int64_t streams = 0, spareBytes = 0;
 
   /// Whether groups of waves run the matrix instruction together.
   bool grouped() const { return instruction && instruction->waves > 1; }
   int64_t rows() const { return rowWaves * rowTiles * unit.rows(); }
+  /// A stream's run is a multiple of this many of a tile's turns. Streams that are at the same turn
+  /// share their reads of a panel, without which the cache could not keep up with a wide one.
+  int64_t grainOf(int64_t turns) const {
+    constexpr int64_t kWidePanel = 128;
+    return columns >= kWidePanel && turns % kPlacesInPanel == 0 ? turns / kPlacesInPanel : 1;
+  }
+  static constexpr int64_t kPlacesInPanel = 4;
+  /// Of a block, for each accumulator.
+  int64_t sums() const { return termWaves * rows() * columns; }
 };
 
 /// The sizes that a blocking is chosen for. Those that are not known are guesses.
@@ -49,14 +61,18 @@ struct ProductShape {
   std::optional<int64_t> threads;
   /// Of a product in phases: the columns of a block, and the blocks that share each sum's terms.
   int64_t panel = 0, splits = 1;
+  bool isStaged = false;
+  /// The launch's streams, if that is settled, and the sums that each can hand over.
+  std::optional<int64_t> streams = 0;
+  int64_t mostSums = std::numeric_limits<int64_t>::max();
   /// Whether decoding may take far longer than the estimates say.
   bool isCostly = false;
 };
 
 constexpr int64_t kLeastPanel = 16;
 
-/// The first that several waves run together, or null.
-const MatrixInstruction *groupInstructionOf(ArrayRef<const MatrixInstruction *> instructions);
+/// The one that staged activations are laid out for. Null if there is none.
+const MatrixInstruction *instructionForPhases(ArrayRef<const MatrixInstruction *> instructions);
 
 /// The blockings that fit the machine, with the one that should be fastest first. Each uses one
 /// of `instructions`, or the lanes' own arithmetic if there are none.
@@ -64,9 +80,14 @@ std::vector<Blocking> rankBlockings(const Machine &machine,
                                     ArrayRef<const MatrixInstruction *> instructions,
                                     const ProductShape &shape);
 
-/// The first one's estimate, through all phases; infinity if there is none.
-double leastCycles(const Machine &machine, ArrayRef<const MatrixInstruction *> instructions,
-                   const ProductShape &shape);
+struct EstimatedBlocking {
+  Blocking blocking;
+  /// Through all phases; infinity if none fits.
+  double cycles = INFINITY;
+};
+EstimatedBlocking bestBlocking(const Machine &machine,
+                               ArrayRef<const MatrixInstruction *> instructions,
+                               const ProductShape &shape);
 /// For one decode into scratch, and the vendor's product.
 double cyclesWithVendor(const Machine &machine, const ProductShape &shape);
 

@@ -10,7 +10,7 @@ namespace fly {
 namespace {
 
 /// The elements that a GPU thread should reduce by itself, before a second thread pays.
-constexpr int64_t kElementsForThread = 16;
+constexpr int64_t kElementsForThread = 16, kLeastElementsForThread = 4;
 constexpr int64_t kLanesInRow = 8;
 
 class ReduceSchedule {
@@ -39,8 +39,11 @@ public:
   }
 
   void runOnGpu() {
-    groupSize = std::clamp<int64_t>(llvm::bit_floor<uint64_t>(terms / kElementsForThread), 1,
-                                    kernel.threads);
+    int64_t wanted = terms / kElementsForThread;
+    // Each output of such a row takes several terms, as a packed word does.
+    if (int64_t words = rowLength.asConstant().value_or(terms); words < terms)
+      wanted = std::max(wanted, std::min(words, terms / kLeastElementsForThread));
+    groupSize = std::clamp<int64_t>(llvm::bit_floor<uint64_t>(wanted), 1, kernel.threads);
     int64_t groups = kernel.threads / groupSize;
     ThreadGroup group(kernel, groupSize);
     Value output = b.add(b.mul(kernel.toIndex(BlockIdOp::create(b)), groups), group.position);
@@ -69,6 +72,8 @@ private:
     for (Value statistic : statistics)
       reduced.emit(statistic);
     int64_t lanes = std::gcd(rowLength.knownDivisor(), kLanesInRow);
+    while (lanes > 1 && lanes * groupSize > rowLength.range().high && kernel.machine.isGpu())
+      lanes /= 2;
     IndexExpr runs = rowLength.floorDiv(lanes);
     auto emitRuns = [&](ValueRange some) {
       std::deque<DecodeEmitter> emitters;

@@ -10,12 +10,21 @@ namespace {
 
 constexpr int64_t kShortReduction = 16;
 
+/// Whether one waits for another, as in a softmax. As loops they would be a long chain of reads.
+bool hasChainedReductions(MapOp map) {
+  return llvm::any_of(map.getOps<ReduceOp>(), [&](ReduceOp first) {
+    DenseSet<Value> later = dependentsOf(*map.getBody(), first.getResult());
+    return llvm::any_of(map.getOps<ReduceOp>(),
+                        [&](ReduceOp other) { return other != first && later.contains(other); });
+  });
+}
+
 /// Whether lanes are better spent on the terms of the reductions than on the outputs.
 bool prefersReduceSchedule(ScheduledKernel &kernel) {
   if (llvm::all_of(kernel.map.getOps<ReduceOp>(), [&](ReduceOp reduce) {
         return product(kernel.extentsOf(reduce)).range().high <= kShortReduction;
       }))
-    return false;
+    return kernel.machine.isGpu() && hasChainedReductions(kernel.map);
   if (rowDimensionOf(kernel.map))
     return true;
 
@@ -48,6 +57,10 @@ bool trySchedule(ScheduledKernel &kernel) {
   } else if (auto attend = dyn_cast<AttendOp>(section)) {
     scheduleAttention(kernel, attend);
   } else if (auto contract = dyn_cast<ContractOp>(section)) {
+    if (contract.getPhase() == Phase::Group) {
+      Groups(kernel, contract).scheduleSort();
+      return true;
+    }
     std::optional<Product> product = Product::of(kernel, contract);
     return product && (kernel.machine.isGpu() ? scheduleGpuProduct : scheduleCpuProduct)(*product);
   } else if (prefersReduceSchedule(kernel)) {

@@ -33,7 +33,7 @@ bool scheduleGpuProduct(Product &product);
 /// The same with rows side by side. It does nothing unless that is how the weights are stored.
 bool scheduleCpuStrips(Product &product);
 
-/// Throws unless `AttentionBlocking` has a choice for it.
+/// Throws unless it `suitsCpu`, or on a GPU `AttentionBlocking` has a choice for it.
 void scheduleAttention(ScheduledKernel &kernel, AttendOp op);
 
 } // namespace fly

@@ -34,6 +34,7 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
       .Case([&](ShuffleXorOp shuffle) {
         return Results({shuffleXor(b, shuffle.getValue(), shuffle.getMask())});
       })
+      .Case([&](PriorityOp) { return Results(std::in_place); })
       .Case([&](MatrixStepOp step) { return Results({matrixStep(b, step)}); })
       .Case([&](DotPairOp dot) { return Results({dotByMultiplyAdds(b, dot)}); })
       .Case([&](MaskAndFlipOp logic) {
@@ -52,6 +53,49 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
         return Results({lookUpByPermutes(b, lookup, *this)});
       })
       .Default(std::nullopt);
+}
+
+bool GpuTarget::lowerTransfer(Builder &b, Operation *op, AddressOf addressOf) const {
+  if (auto copy = dyn_cast<CopyStartOp>(op); copy && copy.getBytes() == machine.copyBytes) {
+    Value from = addressOf(copy.getSource(), copy.getFrom());
+    Value to = addressOf(copy.getShared(), copy.getTo());
+    startCopy(b, copy, from, to,
+              b.mul(b.bitAnd(threadId(b), machine.waveSize - 1), copy.getBytes()));
+  } else if (isa<CopyWaitOp>(op) && machine.copyBytes != 0) {
+    waitForCopies(b);
+  } else if (auto set = dyn_cast<PublishOp>(op)) {
+    publish(b, addressOf(set.getPointer(), set.getOffset()));
+  } else if (auto wait = dyn_cast<AwaitPublishedOp>(op)) {
+    awaitPublished(b, addressOf(wait.getPointer(), wait.getOffset()));
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void GpuTarget::publish(Builder &b, Value flag) const {
+  orderDeviceMemory(b, LLVM::AtomicOrdering::release);
+  barrier(b);
+  b.ifThen(b.compare(Builder::Predicate::eq, threadId(b), 0), [&] {
+    auto store = LLVM::StoreOp::create(b, b.integer(b.getI32Type(), 1), flag, /*alignment=*/4);
+    store.setOrdering(LLVM::AtomicOrdering::release);
+    store.setSyncscope(deviceScope());
+  });
+}
+
+void GpuTarget::awaitPublished(Builder &b, Value flag) const {
+  auto poll = [&](OpBuilder &, Location, ValueRange) {
+    auto load = LLVM::LoadOp::create(b, b.getI32Type(), flag, /*alignment=*/4);
+    load.setOrdering(LLVM::AtomicOrdering::acquire);
+    load.setSyncscope(deviceScope());
+    scf::ConditionOp::create(b, b.compare(Builder::Predicate::eq, load, 0), ValueRange());
+  };
+  b.ifThen(b.compare(Builder::Predicate::eq, threadId(b), 0), [&] {
+    scf::WhileOp::create(b, TypeRange(), ValueRange(), poll,
+                         [&](OpBuilder &, Location, ValueRange) { scf::YieldOp::create(b); });
+  });
+  barrier(b);
+  orderDeviceMemory(b, LLVM::AtomicOrdering::acquire);
 }
 
 } // namespace fly

@@ -111,9 +111,10 @@ private:
       allocations.push_back(op);
       return;
     }
-    if (isa<SignalInitOp, SignalArriveOp, SignalWaitOp, BulkCopyOp>(op)) {
-      if (!target.lowerCopy(b, op, [&](Value base, Value at) { return elementAt(base, at); }))
-        fail("{0} has no bulk copies", target.identity);
+    if (isa<SignalInitOp, SignalArriveOp, SignalWaitOp, BulkCopyOp, CopyStartOp, CopyWaitOp,
+            PublishOp, AwaitPublishedOp>(op)) {
+      if (!target.lowerTransfer(b, op, [&](Value base, Value at) { return elementAt(base, at); }))
+        fail("{0} has no {1}", target.identity, op->getName().getStringRef());
       op->erase();
       return;
     }
@@ -145,6 +146,11 @@ private:
         .Case([&](WriteOp write) {
           LLVM::StoreOp::create(b, write.getValue(), addressOf(write), write.getAlignment());
           return Results(std::in_place);
+        })
+        .Case([&](CountOp count) {
+          Value address = elementOf(count), one = b.integer(count.getType(), 1);
+          return Results({LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, address, one,
+                                                    LLVM::AtomicOrdering::monotonic)});
         })
         .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
         .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })

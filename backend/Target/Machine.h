@@ -53,8 +53,12 @@ struct Machine {
   bool overlapsLaunches = false;
   /// Whether it has signals, and copies into shared memory that end at one.
   bool copiesInBulk = false;
+  /// What a lane copies into shared memory in the background; 0 if that takes its registers.
+  unsigned copyBytes = 0;
+  /// Whether a matrix instruction takes the lanes that would decode meanwhile.
+  bool multipliesOnLanes = false;
   /// If not 0, tests and fitting have settled these of a product's `Phases`.
-  unsigned trialPanel = 0, trialTile = 0, trialSplits = 0;
+  unsigned trialPanel = 0, trialTile = 0, trialSplits = 0, trialStreams = 0, trialRows = 0;
   /// Whether it lowers a lookup `across_wave`.
   bool looksUpAcrossWave = false;
   /// The multiprocessors of a GPU, and the shared memory of one block.
@@ -63,8 +67,8 @@ struct Machine {
   /// Of a multiprocessor: its 32-bit registers, its SIMDs, and the waves that each of them holds.
   unsigned registerFile = 1 << 16, simds = 4, wavesInSimd = 16;
   /// What a multiprocessor does in a cycle: lanes, multiply-adds of 16-bit floats on its matrix
-  /// unit, and its share of the memory's bytes.
-  unsigned lanesInCycle = 128, matrixTermsInCycle = 0;
+  /// unit, bytes of shared memory, and its share of the memory's bytes.
+  unsigned lanesInCycle = 128, matrixTermsInCycle = 0, sharedBytesInCycle = 128;
   double bytesInCycle = 0;
   /// The float32 values that a CPU's vector register holds, and the registers.
   unsigned vectorFloats = 0, vectorRegisters = 0;

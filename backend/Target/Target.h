@@ -22,7 +22,7 @@ public:
   /// leaves the op to the portable lowering.
   virtual std::optional<SmallVector<Value>> lower(Builder &builder, Operation *op) const = 0;
 
-  /// A read that passes the nearest cache by. Null leaves it an ordinary one.
+  /// A read that leaves the nearest cache first. Null leaves it an ordinary one.
   virtual Value readOnce(Builder & /*builder*/, ReadOp /*op*/, Value /*address*/) const {
     return {};
   }
@@ -34,8 +34,9 @@ public:
 
   /// Of the element at an offset from a pointer.
   using AddressOf = function_ref<Value(Value pointer, Value offset)>;
-  /// Builds a signal's op or a bulk copy, if it is one and the chip `copiesInBulk`.
-  virtual bool lowerCopy(Builder & /*builder*/, Operation * /*op*/, AddressOf /*addressOf*/) const {
+  /// Builds a copy, or the op of a signal or a flag. False if the chip has none of its kind.
+  virtual bool lowerTransfer(Builder & /*builder*/, Operation * /*op*/,
+                             AddressOf /*addressOf*/) const {
     return false;
   }
 

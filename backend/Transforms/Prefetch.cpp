@@ -22,7 +22,7 @@ bool isPlain(Operation *op) { return op->getNumRegions() == 0 && isMemoryEffectF
 
 class Prefetcher {
 public:
-  /// `barrier` is where a turn waits for its activations.
+  /// `barrier` is where a turn waits for its activations, or null if it does not.
   Prefetcher(scf::ForOp loop, Operation *barrier, const Machine &machine)
       : loop(loop), barrier(barrier), machine(machine), b(loop) {}
 
@@ -97,7 +97,7 @@ private:
     auto alike = llvm::filter_to_vector(reads, [&](Operation *other) {
       return cast<ReadOp>(other).getPointer() == read.getPointer();
     });
-    return barrier->isBeforeInBlock(read) && !read->hasAttr(kChunksAttribute) &&
+    return (!barrier || barrier->isBeforeInBlock(read)) && !read->hasAttr(kChunksAttribute) &&
            llvm::isPowerOf2_64(alike.size()) && llvm::all_of(alike, [](Operation *op) {
              return totalBits(op->getResult(0).getType()) == 128;
            });
@@ -136,7 +136,8 @@ private:
           b.clone(op, mapping);
     };
 
-    copy(loop.getBody()->begin(), barrier->getIterator());
+    Block::iterator rest = barrier ? barrier->getIterator() : loop.getBody()->begin();
+    copy(loop.getBody()->begin(), rest);
     Value next = b.add(turn, loop.getStep());
     // After the last turn any values will do, and undefined ones cost no copies.
     SmallVector<Value> unused(fetched);
@@ -146,9 +147,10 @@ private:
     SmallVector<Value> coming =
         b.valuesIf(b.compare(Builder::Predicate::slt, next, loop.getUpperBound()), unused,
                    [&] { return fetch(next); });
-    b.clone(*barrier, mapping);
+    if (barrier)
+      b.clone(*rest++, mapping);
     auto compute = [&] {
-      copy(std::next(barrier->getIterator()), std::prev(loop.getBody()->end()));
+      copy(rest, std::prev(loop.getBody()->end()));
       return llvm::map_to_vector(loop.getYieldedValues(),
                                  [&](Value value) { return mapping.lookupOrDefault(value); });
     };
@@ -182,9 +184,9 @@ void prefetchReads(KernelOp kernel, const Machine &machine) {
   SmallVector<scf::ForOp> loops;
   kernel.walk([&](scf::ForOp loop) {
     auto barrier = llvm::find_if(*loop.getBody(), llvm::IsaPred<BarrierOp, SignalWaitOp>);
-    if (loop->hasAttr(kPrefetchAttribute) && barrier != loop.getBody()->end() &&
-        loop.getNumResults() != 0)
-      loops.push_back(Prefetcher(loop, &*barrier, machine).run());
+    if (loop->hasAttr(kPrefetchAttribute) && loop.getNumResults() != 0)
+      loops.push_back(
+          Prefetcher(loop, barrier == loop.getBody()->end() ? nullptr : &*barrier, machine).run());
   });
   if (loops.size() == 1 && takeTurnsInPairs(loops.front(), machine))
     kernel.setTurnSize(2 * kernel.getTurnSize().value_or(0));

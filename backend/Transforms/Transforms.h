@@ -32,7 +32,7 @@ void mergeLoads(KernelOp kernel, const Machine &machine);
 /// Replaces a lookup in a constant table with a few arithmetic ops, where they give the same table.
 void applyDecodeIdioms(KernelOp kernel, const Machine &machine);
 
-/// Marks a loop that has a barrier, runs at least once, and is to read ahead.
+/// Marks a loop that runs at least once, and is to read ahead.
 constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
 
 /// Makes such loops ask for the next turn's data from device memory at their barrier.

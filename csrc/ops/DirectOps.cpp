@@ -51,6 +51,15 @@ Tensor embedding(const Tensor &ids, const Parts &parts, const std::string &forma
   return DirectCall::run("_embedding", ids, parts, format, dtype, shape).front();
 }
 
+Parts quantizeRows(const Tensor &rows, const std::string &format) {
+  return DirectCall::run("_quantize_rows", rows, format);
+}
+
+Tensor dequantizeRows(const Parts &parts, const std::string &format, ScalarType dtype,
+                      int64_t width) {
+  return DirectCall::run("_dequantize_rows", parts, format, dtype, width).front();
+}
+
 } // namespace
 
 // Exported programs name these, so a schema can only gain arguments that have defaults.
@@ -72,6 +81,9 @@ STABLE_TORCH_LIBRARY(fly, library) {
               " int[]? shape) -> Tensor");
   library.def("_embedding(Tensor ids, Tensor[] parts, str format, ScalarType dtype,"
               " int[]? shape) -> Tensor");
+  library.def("_quantize_rows(Tensor rows, str format) -> Tensor[]");
+  library.def(
+      "_dequantize_rows(Tensor[] parts, str format, ScalarType dtype, int width) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
@@ -84,6 +96,8 @@ STABLE_TORCH_LIBRARY_IMPL(fly, CompositeExplicitAutograd, library) {
   library.impl("_forward_linear", TORCH_BOX(&linear));
   library.impl("_transposed_linear", TORCH_BOX(&transposedLinear));
   library.impl("_embedding", TORCH_BOX(&embedding));
+  library.impl("_quantize_rows", TORCH_BOX(&quantizeRows));
+  library.impl("_dequantize_rows", TORCH_BOX(&dequantizeRows));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fly, Autograd, library) {

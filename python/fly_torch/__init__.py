@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fly_torch._formats import register_format
     from fly_torch._frontend.packages import compile_and_package
     from fly_torch._integrations.compiling import compile_
+    from fly_torch._integrations.packed_cache import PackedCache
     from fly_torch._nn.layers import PackedLinear
     from fly_torch._nn.parallel import ColwiseParallel, RowwiseParallel
     from fly_torch._nn.quantizing import quantize_
@@ -27,6 +28,7 @@ __all__ = [
     "ColwiseParallel",
     "FlyConfig",
     "Kernel",
+    "PackedCache",
     "PackedLinear",
     "RowwiseParallel",
     "compile_",
@@ -43,6 +45,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "ColwiseParallel": "_nn.parallel",
     "FlyConfig": "_checkpoints.quantizer",
+    "PackedCache": "_integrations.packed_cache",
     "PackedLinear": "_nn.layers",
     "RowwiseParallel": "_nn.parallel",
     "compile_": "_integrations.compiling",

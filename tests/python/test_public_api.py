@@ -20,6 +20,7 @@ SCHEMAS = [
 ]
 PARAMETERS = {
     "Kernel": "mlir_text",
+    "PackedCache": "config format max_cache_len",
     "PackedLinear": "parts format bias shape order",
     "compile_and_package": "exported package_path inductor_configs",
     "explain": "fn args target",

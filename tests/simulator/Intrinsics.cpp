@@ -1,6 +1,7 @@
 // Written from the PTX and AMD instruction set manuals, and sharing no code with the compiler.
 #include "Intrinsics.h"
 
+#include "Copies.h"
 #include "Hazards.h"
 #include "Matrices.h"
 #include "Signals.h"
@@ -176,6 +177,7 @@ void blockY(const uint32_t *, uint32_t *out) { *out = position().blockY; }
 void barrier(const uint32_t *, uint32_t *) {
   waitForBlock();
   hazards::passBarrier();
+  copies::passBarrier();
 }
 template <void (*Note)()>
 void noting(const uint32_t *, uint32_t *) {
@@ -195,10 +197,36 @@ void initSignal(const uint32_t *in, uint32_t *) { signals::init(placeOf(in[0]), 
 void arriveAtSignal(const uint32_t *in, uint32_t *) { signals::arrive(placeOf(in[0]), 0); }
 void expectBytes(const uint32_t *in, uint32_t *) { signals::arrive(placeOf(in[0]), in[2]); }
 void waitForSignal(const uint32_t *in, uint32_t *) { signals::wait(placeOf(in[0]), in[1]); }
+const void *pointerAt(const uint32_t *words) {
+  const void *pointer = nullptr;
+  std::memcpy(static_cast<void *>(&pointer), words, sizeof(pointer));
+  return pointer;
+}
 void copyInBulk(const uint32_t *in, uint32_t *) {
-  const void *from = nullptr;
-  std::memcpy(static_cast<void *>(&from), in + 4, sizeof(from));
-  signals::copy(placeOf(in[0]), from, in[6], placeOf(in[2]));
+  signals::copy(placeOf(in[0]), pointerAt(in + 4), in[6], placeOf(in[2]));
+}
+void nvidiaCopy(const uint32_t *in, uint32_t *) {
+  copies::start(placeOf(in[0]), pointerAt(in + 2), in[4]);
+}
+void nvidiaWaitForCopies(const uint32_t *in, uint32_t *) {
+  if (*in != 0)
+    fault("only a wait for all copies is modelled");
+  copies::wait();
+}
+/// Each lane's bytes land after those of the lane before it.
+void amdCopy(const uint32_t *in, uint32_t *) {
+  uint64_t lane = position().thread % waveSize();
+  copies::start(placeOf(in[0]) + lane * in[4], pointerAt(in + 2), in[4]);
+  copies::commit();
+}
+void amdWaitForCounts(const uint32_t *in, uint32_t *) {
+  constexpr uint32_t kReadsLeft = 0xC00F;
+  if ((*in & kReadsLeft) == 0)
+    copies::wait();
+}
+void amdFirstLane(const uint32_t *in, uint32_t *out) {
+  shareInWave({in, 1});
+  *out = sharedBy(0)[0];
 }
 
 void nothing(const uint32_t *, uint32_t *) {}
@@ -226,6 +254,9 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.mbarrier.arrive.shared", arriveAtSignal},
       {"llvm.nvvm.mbarrier.arrive.expect.tx.scope.cta.space.cta", expectBytes},
       {"llvm.nvvm.cp.async.bulk.global.to.shared.cluster", copyInBulk},
+      {"llvm.nvvm.cp.async.cg.shared.global.16", nvidiaCopy},
+      {"llvm.nvvm.cp.async.commit.group", noting<copies::commit>},
+      {"llvm.nvvm.cp.async.wait.group", nvidiaWaitForCopies},
       {"llvm.nvvm.prmt", nvidiaPermute},
       {"llvm.nvvm.ff2bf16x2.rn", roundPair<llvm::APFloat::BFloat>},
       {"llvm.nvvm.ff2f16x2.rn", roundPair<llvm::APFloat::IEEEhalf>},
@@ -238,6 +269,10 @@ Model findModel(std::string_view name) {
       {"llvm.amdgcn.workgroup.id.x", blockX},
       {"llvm.amdgcn.workgroup.id.y", blockY},
       {"llvm.amdgcn.s.barrier", barrier},
+      {"llvm.amdgcn.s.setprio", nothing},
+      {"llvm.amdgcn.s.waitcnt", amdWaitForCounts},
+      {"llvm.amdgcn.raw.ptr.buffer.load.lds", amdCopy},
+      {"llvm.amdgcn.readfirstlane.i32", amdFirstLane},
       {"llvm.amdgcn.ds.bpermute", amdBackwardPermute},
       {"llvm.amdgcn.perm", amdPermute},
       {"llvm.amdgcn.ds.swizzle", amdSwizzle},

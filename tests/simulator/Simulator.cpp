@@ -1,6 +1,8 @@
 // Runs a GPU kernel's optimised LLVM IR on the host, lane by lane. Intrinsics become calls of their
 // models, and every access is checked for bounds and alignment. What the GPU's own back end does
 // with the IR is not covered.
+#include "Copies.h"
+#include "Flags.h"
 #include "Hazards.h"
 #include "Intrinsics.h"
 #include "Signals.h"
@@ -43,9 +45,9 @@ struct Launch {
 };
 
 thread_local std::vector<Span> accessible;
-thread_local bool startsEarly;
+thread_local bool startsEarly, hasFlags;
 
-void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
+const Span &checkTouch(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
   if (address % alignment != 0)
     fault(formatv("an access that claims alignment {0} is misaligned", alignment));
   auto found = find_if(accessible, [&](const Span &span) {
@@ -55,8 +57,25 @@ void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t 
     fault(formatv("a {0} of {1} bytes is out of bounds", writes ? "write" : "read", bytes));
   if (startsEarly && found->contested)
     hazards::touchTensor();
+  return *found;
+}
+
+void checkAccess(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
+  const Span &span = checkTouch(address, bytes, alignment, writes);
   if (writes)
     hazards::writeMemory(address, bytes);
+  uint64_t place = address - reinterpret_cast<uintptr_t>(hazards::sharedMemory().data());
+  if (place < hazards::sharedMemory().size()) {
+    if (!writes)
+      copies::read(place, bytes);
+  } else if (hasFlags && span.writable) {
+    writes ? flags::write(address, bytes) : flags::read(address);
+  }
+}
+
+void checkFlag(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t writes) {
+  checkTouch(address, bytes, alignment, writes);
+  (writes ? flags::publish : flags::await)(address);
 }
 
 /// A host without bfloat16 instructions calls this, and takes the low half of the register.
@@ -95,6 +114,12 @@ public:
         replaceWithLoad(*call);
       else if (call && nameOf(*call).starts_with("llvm.nvvm.cp.async.bulk"))
         replaceBulkCopy(*call);
+      else if (call && nameOf(*call) == "llvm.nvvm.cp.async.cg.shared.global.16")
+        replaceCopy(*call, call->getArgOperand(0), call->getArgOperand(1), b.getInt32(16));
+      else if (call && nameOf(*call).starts_with("llvm.amdgcn.make.buffer.rsrc"))
+        replaceDescriptor(*call);
+      else if (call && nameOf(*call) == "llvm.amdgcn.raw.ptr.buffer.load.lds")
+        replaceLoadIntoShared(*call);
       else if (call && needsModel(*call))
         replace(*call, nameOf(*call), to_vector_of<Value *>(call->args()));
       else if (isa<FPTruncInst>(each) && each->getType()->isBFloatTy())
@@ -163,7 +188,8 @@ private:
   uint64_t bytesOf(Type *type) const { return kernel.getDataLayout().getTypeStoreSize(type); }
 
   void guard(Instruction &access) {
-    callHost(reinterpret_cast<uintptr_t>(checkAccess),
+    hasFlags |= access.isAtomic();
+    callHost(reinterpret_cast<uintptr_t>(access.isAtomic() ? checkFlag : checkAccess),
              {b.CreatePtrToInt(getLoadStorePointerOperand(&access), b.getInt64Ty()),
               b.getInt64(bytesOf(getLoadStoreType(&access))),
               b.getInt64(getLoadStoreAlignment(&access).value()),
@@ -179,13 +205,34 @@ private:
     guard(*load);
   }
 
-  void replaceBulkCopy(CallInst &call) {
-    constexpr uint64_t kAlignment = 16;
+  void guardSource(Value *from, Value *bytes, Value *alignment) {
     callHost(reinterpret_cast<uintptr_t>(checkAccess),
-             {b.CreatePtrToInt(call.getArgOperand(2), b.getInt64Ty()),
-              b.CreateZExt(call.getArgOperand(3), b.getInt64Ty()), b.getInt64(kAlignment),
-              b.getInt64(0)});
+             {b.CreatePtrToInt(from, b.getInt64Ty()), b.CreateZExt(bytes, b.getInt64Ty()),
+              b.CreateZExt(alignment, b.getInt64Ty()), b.getInt64(0)});
+  }
+
+  void replaceBulkCopy(CallInst &call) {
+    guardSource(call.getArgOperand(2), call.getArgOperand(3), b.getInt32(16));
     replace(call, nameOf(call), to_vector_of<Value *>(call.args()));
+  }
+
+  void replaceCopy(CallInst &call, Value *to, Value *from, Value *bytes) {
+    guardSource(from, bytes, bytes);
+    replace(call, nameOf(call), {to, from, bytes});
+  }
+
+  /// One with no stride is its address.
+  void replaceDescriptor(CallInst &call) {
+    call.replaceAllUsesWith(
+        b.CreateIntToPtr(b.CreatePtrToInt(call.getArgOperand(0), b.getInt64Ty()), call.getType()));
+    call.eraseFromParent();
+  }
+
+  /// The lane's and the wave's offsets count for the source alone.
+  void replaceLoadIntoShared(CallInst &call) {
+    Value *from = b.CreatePtrAdd(call.getArgOperand(0),
+                                 b.CreateAdd(call.getArgOperand(3), call.getArgOperand(4)));
+    replaceCopy(call, call.getArgOperand(1), from, call.getArgOperand(2));
   }
 
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
@@ -246,6 +293,8 @@ std::string simulate(const Launch &launch) {
   module->setTargetTriple(jit->getTargetTriple());
   module->setDataLayout(jit->getDataLayout());
   startsEarly = module->getFunction("llvm.nvvm.griddepcontrol.wait") != nullptr;
+  hasFlags = false;
+  flags::startLaunch();
   Rehoster(*module->getFunction(launch.name)).run();
 
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;
@@ -276,6 +325,8 @@ std::string simulate(const Launch &launch) {
       std::ranges::fill(memory, '\xCD');
     hazards::startBlock(shared.empty() ? std::span<char>() : shared.front(), launch.threads);
     signals::startBlock(launch.threads, launch.threads / launch.waveSize);
+    copies::startBlock(launch.threads);
+    flags::startBlock();
     std::string fault = runBlock([&] { entry(launch.arguments); }, launch.threads, launch.waveSize,
                                  block % kGridWidth, block / kGridWidth);
     if (!fault.empty())

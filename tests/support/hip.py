@@ -115,3 +115,13 @@ def launch(mlir, inputs, outputs, numbers):
         fly_torch.Kernel(mlir)(*addresses, *numbers, device="hip")
     for tensor, kept in zip(inputs, before, strict=True):
         assert torch.equal(kept.new_empty(0).set_(tensor.untyped_storage()), kept)
+
+
+def launch_phases(sources, chip, inputs, outputs, integers):
+    """The workspace starts as NaNs."""
+    workspace = [torch.full((size,), 0xFF, dtype=torch.uint8) for size in sources.workspace]
+    with on_device(*inputs, *outputs, *workspace) as addresses:
+        for each in sources.kernels:
+            kernel = fly_torch.Kernel(each.text)
+            kernel._chip = chip
+            kernel(*addresses, *each.sizes, *integers, device="hip")

@@ -71,9 +71,10 @@ def simulate_phases(sources, chip, inputs, outputs, integers=(), edit=lambda ir:
     contested = None
     for each in sources.kernels:
         written, numbers = [*outputs, *workspace], [*each.sizes, *integers]
+        before = [it.clone() for it in workspace]
         simulate(each.text, chip, inputs, written, numbers, edit, contested)
         # The staging admits the next launch only after its own wait, so it alone still runs.
-        staged = [it for it in workspace if (it != 0xFF).any()]
+        staged = [it for it, old in zip(workspace, before, strict=True) if not it.equal(old)]
         contested = staged if "phase stage" in each.text else None
 
 

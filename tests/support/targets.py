@@ -38,6 +38,18 @@ ALL_TARGETS = [
 ]
 
 
+def with_settings(settings, *chips):
+    """Those chips on the simulator, and a HIP device."""
+    on_device = pytest.param("hip" + settings, marks=hip.needs_device, id="hip")
+    return [*(pytest.param(chip + settings, id=chip) for chip in chips), on_device]
+
+
+def chip_of(target):
+    if target == "cuda":
+        return _C.device("cuda", 0).target
+    return hip.target() + target[3:] if target.startswith("hip") else target
+
+
 def _assert_agreement(simulated, outputs, mlir):
     """A matrix instruction adds in an order of its own, which may change an output's rounding, and
     in attention that of a key's weight."""
@@ -64,7 +76,7 @@ def runner_for(target):
         return outputs
 
     def run_kernel(call):
-        chip = hip.target() if target == "hip" else target
+        chip = chip_of(target)
         sources = _C.sources_of(call.description, chip, call.example())
         if sources.parts:
             return run_parts(call, sources.parts)
@@ -76,10 +88,11 @@ def runner_for(target):
         read = len(call.tensors) - call.interface.target_count
         inputs, written = call.tensors[:read], [*call.tensors[read:], *outputs]
         if sources.workspace:
-            simulate_phases(sources, chip, inputs, written, call.numbers[call.symbol_count :])
+            launch = hip.launch_phases if target.startswith("hip") else simulate_phases
+            launch(sources, chip, inputs, written, call.numbers[call.symbol_count :])
             return outputs
         mlir, numbers = import_kernel(call, chip)
-        if target == "hip":
+        if target.startswith("hip"):
             simulated = [each.clone() for each in written]
             simulate(mlir, chip, inputs, simulated, numbers)
             hip.launch(mlir, inputs, written, numbers)
@@ -137,7 +150,7 @@ def run(function, *args, target="cpu", kernels=1, dynamic=False):
         launches.append(call)
         return runner_for(target)(call)
 
-    chip = None if target in ("cpu", "cuda") else hip.target() if target == "hip" else target
+    chip = None if target in ("cpu", "cuda") else chip_of(target)
     result, fallbacks = trace(function, place(args, target), run_kernel, dynamic, chip=chip)
     assert not fallbacks, "\n".join(map(str, fallbacks))
     assert len(launches) == kernels if kernels is not None else launches

@@ -49,6 +49,8 @@ std::optional<AttentionBlocking> AttentionBlocking::choose(const Machine &machin
   int64_t wanted = std::min({resident / int64_t(llvm::divideCeil(blocks(), machine.processors)),
                              kMostThreads / machine.waveSize, machine.sharedBytes / bytesForWave});
   blocking.waves = std::max<int64_t>(wanted / machine.simds * machine.simds, 2);
+  // So few waves hide little, and leave each other the registers for a second turn.
+  blocking.prefetches = machine.putsReadsOff && blocking.waves <= 2 * machine.simds;
   return blocking;
 }
 

@@ -33,6 +33,8 @@ struct AttentionBlocking {
   int64_t keyTiles;
   /// Blocks that share the columns of one group's values. Each works out all the scores.
   int64_t slices;
+  /// Whether a wave reads its next turn while it works on one.
+  bool prefetches = false;
 };
 
 } // namespace fly

@@ -2,8 +2,7 @@
 // in shared memory, in a fixed order. AttentionBlocking.h says what each lane holds.
 #include "Decode/WeightEmitter.h"
 #include "Schedule/Accesses.h"
-#include "Schedule/Attend/AttentionBlocking.h"
-#include "Schedule/Schedule.h"
+#include "Schedule/Attend/Attention.h"
 #include "Support/Error.h"
 #include "Transforms/Transforms.h"
 
@@ -13,8 +12,6 @@ namespace fly {
 namespace {
 
 using Values = SmallVector<Value>;
-
-Value yieldedBy(Region &region) { return region.front().back().getOperand(0); }
 
 /// A lane's neighbouring elements of one operand, in the order that is cheapest to decode.
 struct Runs {
@@ -67,7 +64,10 @@ public:
     Value block = kernel.toIndex(BlockIdOp::create(b));
     kernel.ifThen(kernel.isBelow(block, product(grid)), [&] {
       locate(delinearize(kernel.bindCounter(block, product(grid)), grid));
-      share(emitTurns());
+      Running state = emitTurns();
+      if (kernel.machine.overlapsLaunches)
+        AdmitNextOp::create(b);
+      share(state);
       BarrierOp::create(b);
       emitOutputs();
     });
@@ -249,11 +249,20 @@ private:
         Values(queriesInLane, b.real(b.getF32Type(), 0)), Values(columnsInLine, zeros())};
     IndexExpr turns = keys.ceilDiv(blocking.keysInTurn());
     Value begin = kernel.emit(wave * shape.parts + part), end = kernel.emit(turns);
-    Values last = kernel.loop(
-        begin, end, shape.parts * blocking.waves, initial.flat(), [&](Value turn, ValueRange old) {
-          IndexExpr firstKey = kernel.bindCounter(turn, turns) * blocking.keysInTurn();
-          return emitTurn(firstKey, queries, Running::of(Values(old), queriesInLane)).flat();
-        });
+    auto emitLoop = [&] {
+      Values last = kernel.loop(
+          begin, end, shape.parts * blocking.waves, initial.flat(),
+          [&](Value turn, ValueRange old) {
+            IndexExpr firstKey = kernel.bindCounter(turn, turns) * blocking.keysInTurn();
+            return emitTurn(firstKey, queries, Running::of(Values(old), queriesInLane)).flat();
+          });
+      if (blocking.prefetches)
+        last.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());
+      return last;
+    };
+    // A prefetched loop reads its first turn in any case.
+    Values last =
+        b.valuesIf(b.compare(Builder::Predicate::ult, begin, end), initial.flat(), emitLoop);
     return Running::of(last, queriesInLane);
   }
 
@@ -305,14 +314,8 @@ private:
       sum = math::FmaOp::create(b, read(other, column), weight, sum);
       total = math::FmaOp::create(b, read(other, columnsInBlock), weight, total);
     }
-    Region &region = op.getEpilogue();
-    DecodeEmitter output(kernel, 1, region,
-                         inEveryLane({group, query, slice * columnsInBlock + column, part}));
-    for (auto [argument, figure] :
-         llvm::zip_equal(region.getArguments().take_back(3), std::array{sum, total, top}))
-      output.define(argument, figure);
-    for (StoreOp store : region.getOps<StoreOp>())
-      output.emitStore(store);
+    finishAttention(kernel, op, {group, query, slice * columnsInBlock + column, part}, sum, total,
+                    top);
   }
 
   void emitOutputs() {
@@ -339,15 +342,7 @@ private:
 
 } // namespace
 
-void scheduleAttention(ScheduledKernel &kernel, AttendOp op) {
-  auto known = [&](Value size) {
-    std::optional<int64_t> value = kernel.sizeOf(size).asConstant();
-    if (value.value_or(0) < 1)
-      fail("a fly.attend needs a constant, positive m, k, d and parts");
-    return *value;
-  };
-  AttentionShape shape = {op.getOperandType(), op.getTypicalGroups(), known(op.getParts()),
-                          known(op.getM()),    known(op.getK()),      known(op.getD())};
+void scheduleGpuAttention(ScheduledKernel &kernel, AttendOp op, const AttentionShape &shape) {
   std::optional<AttentionBlocking> blocking = AttentionBlocking::choose(kernel.machine, shape);
   if (!blocking)
     fail("this chip has no matrix instruction that suits the fly.attend");

@@ -7,15 +7,26 @@ void finishWithItems(Product &product, int64_t rows, int64_t columns, int64_t it
                      function_ref<void(const Place &, const IndexExpr &)> multiply) {
   ScheduledKernel &kernel = product.kernel;
   Builder &b = kernel.b;
-  Indices grid = {product.batches, product.columns.ceilDiv(columns), product.rows.ceilDiv(rows)};
+  Indices grid = {product.groups ? 1 : product.batches, product.columns.ceilDiv(columns),
+                  product.rows.ceilDiv(rows)};
   IndexExpr items = fly::product(grid);
   auto range = WorkRangeOp::create(b);
-  Value begin = kernel.toIndex(range.getBegin());
-  kernel.loop(begin, kernel.toIndex(range.getEnd()), 1, {}, [&](Value item, ValueRange) {
+  // The threads share out only the panels that are in use.
+  auto inUse = [&](Value item) {
+    if (!product.groups)
+      return kernel.toIndex(item);
+    Value scaled = b.mul(item, b.resize(product.groups->panelsInUse(), 64));
+    return kernel.toIndex(
+        b.binary<arith::DivUIOp>(scaled, b.resize(kernel.emit(product.groups->panels), 64)));
+  };
+  Value begin = inUse(range.getBegin()), end = inUse(range.getEnd());
+  kernel.loop(begin, end, 1, {}, [&](Value item, ValueRange) {
     Indices at = delinearize(kernel.bindCounter(item, items), grid);
     for (auto [index, extent] : llvm::zip_equal(at, grid))
       index = kernel.bindCounter(kernel.emit(index), extent);
     Place corner = {at[0], at[2] * rows, at[1] * columns};
+    if (product.groups)
+      corner.batch = product.groups->leaderOf(corner.column.floorDiv(product.groups->panel));
     kernel.ifThen(b.bitOr(b.compare(Builder::Predicate::eq, item, begin),
                           b.compare(Builder::Predicate::eq, kernel.emit(at[2]), 0)),
                   [&] { stage(corner); });

@@ -19,7 +19,7 @@ public:
       : product(product), kernel(product.kernel), b(kernel.b), plan(std::move(terms)),
         epilogue(product, plan), width(std::min(kernel.machine.vectorFloats, plan.lanes())) {
     int64_t registers = kernel.machine.vectorRegisters;
-    columns = std::min<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM()), registers / 4);
+    columns = std::min<int64_t>(product.typicalColumns(), registers / 4);
 
     DecodeEmitter probe = product.probe(plan);
     int64_t termsInAddition = plan.lanes();

@@ -22,7 +22,7 @@ public:
     const Machine &machine = kernel.machine;
     int64_t room = machine.vectorRegisters / 2 * machine.vectorFloats / kLanes;
     columns = std::clamp<int64_t>(llvm::bit_floor<uint64_t>(room / product.accumulators()), 1,
-                                  llvm::PowerOf2Ceil(product.op.getTypicalM()));
+                                  product.typicalColumns());
     totalsAt = llvm::alignTo(product.depth * columns * 4, kLanes * 8);
 
     Place any = {product.anyBelow(product.batches),

@@ -102,9 +102,10 @@ int64_t Epilogue::reads() const {
 DecodeEmitter &Epilogue::outputAt(const Place &place, unsigned lanes) {
   auto rows = llvm::map_to_vector(llvm::seq<int64_t>(lanes),
                                   [&](int64_t lane) { return place.row + lane; });
+  Place own = product.inOp(place);
   return outputs.emplace_back(
       kernel, lanes, product.op.getEpilogue(),
-      Run{*LaneIndex::of(place.batch), *LaneIndex::of(place.column), *LaneIndex::of(rows)});
+      Run{*LaneIndex::of(own.batch), *LaneIndex::of(own.column), *LaneIndex::of(rows)});
 }
 
 DecodeEmitter &Epilogue::readAhead(const Place &place, unsigned lanes) {
@@ -126,6 +127,9 @@ void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, Deco
   IndexExpr groups = product.rows.floorDiv(lanes);
   Value group = kernel.emit(place.row.floorDiv(lanes)), column = kernel.emit(place.column);
   Value exists = b.bitAnd(kernel.isBelow(group, groups), kernel.isBelow(column, product.columns));
+  if (product.groups)
+    exists = b.bitAnd(exists, kernel.isBelow(kernel.emit(product.groups->batchIn(place.column)),
+                                             product.batches));
   kernel.ifThen(exists, [&] {
     Place inside = {place.batch, kernel.bindCounter(group, groups) * lanes,
                     kernel.bindCounter(column, product.columns)};

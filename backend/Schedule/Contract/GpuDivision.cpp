@@ -2,23 +2,72 @@
 
 namespace fly {
 
-/// Blocks with the same weights run together, and share them in the cache.
+/// Blocks with the same weights run together, and share them in the cache. Panels of groups come
+/// one after the other, so that those not in use are the last blocks.
 Indices GpuDivision::grid() const {
-  return {product.batches, product.rows.ceilDiv(blocking.rows()), product.splits(),
-          product.columns.ceilDiv(blocking.columns)};
+  if (product.groups)
+    return {panels(), rowBlocks(), 1, 1};
+  return {product.batches, rowBlocks(), product.splits(), panels()};
+}
+
+std::optional<int64_t> GpuDivision::typicalBlocks() const {
+  std::optional<int64_t> others = fly::product(ArrayRef(grid()).drop_back()).asConstant();
+  if (!others)
+    return std::nullopt;
+  return *others * llvm::divideCeilSigned(product.typicalColumns(), blocking.columns);
+}
+
+Value GpuDivision::hasWork(Value block) const {
+  if (!product.groups)
+    return kernel.isBelow(block, blocks());
+  return kernel.isBelow(block, kernel.bindCounter(product.groups->panelsInUse(), panels() + 1) *
+                                   rowBlocks());
+}
+
+void GpuDivision::locateBlock(const IndexExpr &block) {
+  Indices at = delinearize(block, grid());
+  split = at[2];
+  turnsOfBlock = turns();
+  firstTurn = {0, split * turns(), at[0], at[1], at[3]};
+  if (product.groups) {
+    firstTurn.panel = at[0];
+    firstTurn.batch = product.groups->leaderOf(at[0]);
+  }
+}
+
+Turn GpuDivision::turnAt(const IndexExpr &number) const {
+  return {number, firstTurn.ofOutputs + number, firstTurn.batch, firstTurn.rowBlock,
+          firstTurn.panel};
+}
+
+Turn GpuDivision::after(const Turn &first, const IndexExpr &count) const {
+  return turnAt(first.ofBlock + count);
+}
+
+void GpuDivision::admitNext() const {
+  if (kernel.machine.overlapsLaunches)
+    AdmitNextOp::create(kernel.b);
+}
+
+void GpuDivision::emitTiles(Multiply multiply, Finish finish) const {
+  Turn first = turnAt(0);
+  SmallVector<Value> sums = multiply(first, turns());
+  admitNext();
+  finish(cornerOf(first), sums);
+}
+
+Place GpuDivision::cornerOf(const Turn &turn) const {
+  return {turn.batch, turn.rowBlock * blocking.rows(), turn.panel * blocking.columns};
+}
+
+Indices GpuDivision::rowsOf(const Turn &turn) const {
+  return product.rowsOfGroup((turn.rowBlock * blocking.rowWaves + rowWave) * unit.lines + line,
+                             rowsInLane());
 }
 
 void GpuDivision::locate(Value block) {
-  // A counter of its own, so that nothing is divided again.
-  auto named = [&](const IndexExpr &value, int64_t extent) {
-    return kernel.bindCounter(kernel.emit(value), extent);
-  };
   Builder &b = kernel.b;
-  Indices inGrid = delinearize(kernel.bindCounter(block, blocks()), grid());
-  corner = {inGrid[0], inGrid[1] * blocking.rows(), inGrid[3] * blocking.columns};
-  split = inGrid[2];
-  firstTurn = split * turns();
-
+  locateBlock(kernel.bindCounter(block, blocks()));
   int64_t wave = kernel.machine.waveSize, lanesInLine = wave / unit.lines;
   thread = kernel.bindCounter(kernel.toIndex(ThreadIdOp::create(b)), threads());
   Indices at = delinearize(thread, {blocking.termWaves, blocking.rowWaves, wave});
@@ -33,8 +82,6 @@ void GpuDivision::locate(Value block) {
   inLine =
       named(unit.lanesShareRows ? at[2].mod(lanesInLine) : at[2].floorDiv(unit.lines), lanesInLine);
   slot = inLine.mod(unit.slots);
-  rows = product.rowsOfGroup((inGrid[1] * blocking.rowWaves + rowWave) * unit.lines + line,
-                             rowsInLane());
 }
 
 } // namespace fly

@@ -10,24 +10,31 @@
 
 namespace fly {
 
+/// What a block works on in one pass through its main loop.
+struct Turn {
+  /// Its number among the block's turns, and among those that add up these outputs.
+  IndexExpr ofBlock, ofOutputs;
+  /// The outputs, in blocks of rows and in panels.
+  IndexExpr batch, rowBlock, panel;
+};
+
+/// Each block has outputs of its own. `GpuStreams` is the other way.
 struct GpuDivision {
   GpuDivision(Product &product, const Blocking &blocking, TermPlan plan)
       : product(product), kernel(product.kernel), blocking(blocking), unit(blocking.unit),
         plan(std::move(plan)) {}
+  virtual ~GpuDivision() = default;
+  GpuDivision(const GpuDivision &) = delete;
+  GpuDivision &operator=(const GpuDivision &) = delete;
 
-  IndexExpr blocks() const { return fly::product(grid()); }
+  virtual IndexExpr blocks() const { return fly::product(grid()); }
   /// At the typical batch, if no other size is open.
-  std::optional<int64_t> typicalBlocks() const {
-    std::optional<int64_t> others = fly::product(ArrayRef(grid()).drop_back()).asConstant();
-    if (!others)
-      return std::nullopt;
-    return *others * llvm::divideCeilSigned<int64_t>(product.op.getTypicalM(), blocking.columns);
-  }
+  virtual std::optional<int64_t> typicalBlocks() const;
   int64_t threads() const {
     return blocking.rowWaves * blocking.termWaves * kernel.machine.waveSize;
   }
   int64_t tilesInTurn() const { return blocking.termWaves * unit.slots; }
-  /// Of one block.
+  /// That add up one output.
   int64_t turns() const {
     return llvm::divideCeilSigned(plan.tiles(), tilesInTurn() * product.splits());
   }
@@ -43,8 +50,23 @@ struct GpuDivision {
     return (accumulator * blocking.rowTiles + rowTile) * columnTiles() + columnTile;
   }
 
-  /// Emits where this thread stands, for a block below `blocks()`.
+  Value hasWork(Value block) const;
+  /// Emits where this thread stands, for a block that has work.
   void locate(Value block);
+  /// For a number below `turnsOfBlock`.
+  virtual Turn turnAt(const IndexExpr &number) const;
+  /// A later turn of the same outputs.
+  virtual Turn after(const Turn &first, const IndexExpr &count) const;
+
+  /// Builds a lane's sums over some turns of the same outputs.
+  using Multiply = function_ref<SmallVector<Value>(const Turn &first, const IndexExpr &count)>;
+  using Finish = function_ref<void(const Place &corner, ArrayRef<Value> sums)>;
+  /// Builds all of the block's turns, and finishes each tile of outputs that is its own.
+  virtual void emitTiles(Multiply multiply, Finish finish) const;
+
+  /// The first output of a turn, and this lane's rows in it.
+  Place cornerOf(const Turn &turn) const;
+  Indices rowsOf(const Turn &turn) const;
 
   Product &product;
   ScheduledKernel &kernel;
@@ -52,16 +74,25 @@ struct GpuDivision {
   const MatrixUnit unit;
   const TermPlan plan;
 
-  /// The block's first output.
-  Place corner;
-  /// Which split of the terms it has, and the turns that earlier ones take.
-  IndexExpr split, firstTurn;
+  IndexExpr turnsOfBlock, split;
   IndexExpr thread, rowWave, termWave, line, inLine, slot;
-  /// Of this lane.
-  Indices rows;
+
+protected:
+  virtual void locateBlock(const IndexExpr &block);
+  /// After the block's last turn. Any sooner, the next kernel's blocks would crowd onto the few
+  /// processors that have room.
+  void admitNext() const;
+  IndexExpr rowBlocks() const { return product.rows.ceilDiv(blocking.rows()); }
+  IndexExpr panels() const { return product.columns.ceilDiv(blocking.columns); }
+  /// A counter of its own, so that nothing is divided again.
+  IndexExpr named(const IndexExpr &value, const IndexExpr &extent) const {
+    return kernel.bindCounter(kernel.emit(value), extent);
+  }
 
 private:
   Indices grid() const;
+
+  Turn firstTurn;
 };
 
 } // namespace fly

@@ -4,6 +4,22 @@
 #include "Decode/WeightEmitter.h"
 
 namespace fly {
+namespace {
+
+int64_t piecesInTileOf(const GpuDivision &work) {
+  return work.plan.tileSize() * work.elementBytes() / ActivationSource::kPieceBytes;
+}
+
+/// It spreads the pieces that neighbouring threads write over the banks.
+int64_t paddingOf(const GpuDivision &work) {
+  constexpr int64_t kBankRowBytes = 128;
+  uint64_t neighbours =
+      piecesInTileOf(work) * (work.blocking.grouped() ? work.blocking.termWaves : 1);
+  return std::max<int64_t>(kBankRowBytes / llvm::bit_ceil(neighbours),
+                           ActivationSource::kPieceBytes);
+}
+
+} // namespace
 
 Value activationWords(Product &product, const TermPlan &plan, const Place &place,
                       const IndexExpr &tile, const IndexExpr &first, int64_t lanes) {
@@ -18,37 +34,37 @@ Value activationWords(Product &product, const TermPlan &plan, const Place &place
                   b.integer(words.getType(), 0));
 }
 
-ActivationLoader::ActivationLoader(const GpuDivision &work)
-    : ActivationSource(work),
-      piecesInTile(work.plan.tileSize() * work.elementBytes() / kPieceBytes) {
-  // The padding spreads the pieces that neighbouring threads write over the banks.
-  constexpr int64_t kBankRowBytes = 128;
-  const Blocking &blocking = work.blocking;
-  uint64_t neighbours = piecesInTile * (blocking.grouped() ? blocking.termWaves : 1);
-  pieceStride = blocking.columns * work.unit.slots * kPieceBytes +
-                std::max<int64_t>(kBankRowBytes / llvm::bit_ceil(neighbours), kPieceBytes);
-  turnBytes = blocking.termWaves * piecesInTile * pieceStride;
+ActivationSource::ActivationSource(const GpuDivision &work, int64_t padding)
+    : work(work), piecesInTile(piecesInTileOf(work)),
+      pieceStride(work.blocking.columns * work.unit.slots * kPieceBytes + padding),
+      turnBytes(work.blocking.termWaves * piecesInTile * pieceStride) {}
+
+IndexExpr placeInPiece(const MatrixUnit &unit, int64_t columns, const IndexExpr &column,
+                       const IndexExpr &slot) {
+  return unit.lanesShareRows ? column * unit.slots + slot : slot * columns + column;
 }
 
-IndexExpr ActivationLoader::stagedAt(const IndexExpr &turn, const IndexExpr &tile,
+IndexExpr ActivationSource::stagedAt(const Turn &turn, const IndexExpr &tile,
                                      const IndexExpr &piece, const IndexExpr &column) const {
   int64_t slots = work.unit.slots;
-  IndexExpr inWave = work.unit.lanesShareRows ? column * slots + tile.mod(slots)
-                                              : tile.mod(slots) * work.blocking.columns + column;
-  return turn.mod(2) * turnBytes + (tile.floorDiv(slots) * piecesInTile + piece) * pieceStride +
-         inWave * (work.blocking.grouped() ? 4 : kPieceBytes);
+  return startOf(turn) + (tile.floorDiv(slots) * piecesInTile + piece) * pieceStride +
+         placeInPiece(work.unit, work.blocking.columns, column, tile.mod(slots)) *
+             (work.blocking.grouped() ? 4 : kPieceBytes);
 }
 
-IndexExpr ActivationLoader::startOfGroup(const IndexExpr &turn) const {
+IndexExpr ActivationSource::startOfGroup(const Turn &turn) const {
   return stagedAt(turn, work.termWave * work.unit.slots, 0, 0);
 }
 
-int64_t ActivationLoader::displacementOf(int64_t word) const {
+int64_t ActivationSource::displacementOf(int64_t word) const {
   return word / kPieceWords * pieceStride +
          word % kPieceWords * work.blocking.columns * work.unit.slots * 4;
 }
 
-void ActivationLoader::acquire(const IndexExpr &turn) const {
+ActivationLoader::ActivationLoader(const GpuDivision &work)
+    : ActivationSource(work, paddingOf(work)) {}
+
+void ActivationLoader::acquire(const Turn &turn) const {
   ScheduledKernel &kernel = work.kernel;
   Builder &b = kernel.b;
   const TermPlan &plan = work.plan;
@@ -58,9 +74,9 @@ void ActivationLoader::acquire(const IndexExpr &turn) const {
   int64_t jobs = product(shape).getConstant();
   for (int64_t first = 0; first < jobs; first += work.threads()) {
     Indices job = delinearize(kernel.clampBelow(work.thread + first, jobs), shape);
-    IndexExpr tile = turn * work.tilesInTurn() + job[1];
-    Place place = {work.corner.batch, 0,
-                   kernel.clampBelow(work.corner.column + job[0], work.product.columns)};
+    IndexExpr tile = turn.ofOutputs * work.tilesInTurn() + job[1];
+    Place place = {turn.batch, 0,
+                   kernel.clampBelow(work.cornerOf(turn).column + job[0], work.product.columns)};
     Value words = activationWords(work.product, plan, place, tile, job[2] * lanes, lanes);
 
     auto write = [&] {
@@ -81,7 +97,7 @@ void ActivationLoader::acquire(const IndexExpr &turn) const {
   BarrierOp::create(b);
 }
 
-Value ActivationLoader::read(const IndexExpr &turn, int64_t columnTile, int64_t firstPiece,
+Value ActivationSource::read(const Turn &turn, int64_t columnTile, int64_t firstPiece,
                              int64_t pieces) const {
   Builder &b = work.kernel.b;
   IndexExpr column = work.line.mod(std::min<int64_t>(work.unit.columns, work.blocking.columns)) +
@@ -112,15 +128,16 @@ WeightLoader::WeightLoader(const GpuDivision &work) : work(work) {
   }
 }
 
-SmallVector<Value> WeightLoader::decode(const IndexExpr &tile, int64_t first, int64_t count) {
+SmallVector<Value> WeightLoader::decode(const IndexExpr &batch, const Indices &rows,
+                                        const IndexExpr &tile, int64_t first, int64_t count) {
   const TermPlan &plan = work.plan;
   SmallVector<Value> decoded;
   for (Value weight : weights) {
-    for (const IndexExpr &row : work.rows) {
+    for (const IndexExpr &row : rows) {
       SmallVector<Value> runs;
       for (int64_t term = first; term < first + count; term += plan.lanes()) {
         DecodeEmitter prologue = work.product.weightsAt(
-            {work.corner.batch, row}, plan.termsAt(tile, term, plan.lanes()), plan.lanes());
+            {batch, row}, plan.termsAt(tile, term, plan.lanes()), plan.lanes());
         WeightEmitter emitter(prologue, weight);
         runs.push_back(emitter.emitWords());
         overflows |= emitter.mayOverflow();

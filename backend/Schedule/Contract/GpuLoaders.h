@@ -11,49 +11,54 @@ Value activationWords(Product &product, const TermPlan &plan, const Place &place
                       const IndexExpr &tile, const IndexExpr &first, int64_t lanes);
 
 /// Brings each turn's activations to the start of shared memory, in the order that the lanes want.
+///
+/// A turn's place holds them by wave along the terms, then by piece of a lane's tile. A piece's
+/// columns and slots lie in the order of the lanes that read them, so no two meet in a bank.
 class ActivationSource {
-public:
-  explicit ActivationSource(const GpuDivision &work) : work(work) {}
-  virtual ~ActivationSource() = default;
-  ActivationSource(const ActivationSource &) = delete;
-  ActivationSource &operator=(const ActivationSource &) = delete;
-
-  virtual int64_t sharedBytes() const = 0;
-  /// Before the main loop, and before and after a turn's products.
-  virtual void begin() {}
-  virtual void acquire(const IndexExpr &turn) const = 0;
-  virtual void release(const IndexExpr & /*turn*/) const {}
-
-  /// For a group of waves: where its activations start, and how far from there each word of a tile
-  /// lies for all columns and slots.
-  virtual IndexExpr startOfGroup(const IndexExpr &turn) const = 0;
-  virtual int64_t displacementOf(int64_t word) const = 0;
-
-protected:
-  const GpuDivision &work;
-};
-
-/// The block runs the prologue itself. There are two buffers, so one barrier a turn is enough.
-class ActivationLoader : public ActivationSource {
 public:
   /// What a lane reads or writes at once.
   static constexpr int64_t kPieceBytes = 16, kPieceWords = 4;
 
-  explicit ActivationLoader(const GpuDivision &work);
+  /// `padding` follows the columns of each piece.
+  ActivationSource(const GpuDivision &work, int64_t padding);
+  virtual ~ActivationSource() = default;
+  ActivationSource(const ActivationSource &) = delete;
+  ActivationSource &operator=(const ActivationSource &) = delete;
 
-  int64_t sharedBytes() const override { return 2 * turnBytes; }
-  void acquire(const IndexExpr &turn) const override;
-  IndexExpr startOfGroup(const IndexExpr &turn) const override;
-  int64_t displacementOf(int64_t word) const override;
+  int64_t sharedBytes() const { return work.blocking.ringTurns * turnBytes; }
+  /// Before the main loop, and before and after a turn's products.
+  virtual void begin() {}
+  virtual void acquire(const Turn &turn) const = 0;
+  virtual void release(const Turn & /*turn*/) const {}
 
   /// Some pieces of this lane's tile.
-  Value read(const IndexExpr &turn, int64_t columnTile, int64_t firstPiece, int64_t pieces) const;
+  Value read(const Turn &turn, int64_t columnTile, int64_t firstPiece, int64_t pieces) const;
+  /// For a group of waves: where its activations start, and how far from there each word of a tile
+  /// lies for all columns and slots.
+  IndexExpr startOfGroup(const Turn &turn) const;
+  int64_t displacementOf(int64_t word) const;
 
-private:
-  IndexExpr stagedAt(const IndexExpr &turn, const IndexExpr &tile, const IndexExpr &piece,
+protected:
+  IndexExpr startOf(const Turn &turn) const {
+    return turn.ofBlock.mod(work.blocking.ringTurns) * turnBytes;
+  }
+  IndexExpr stagedAt(const Turn &turn, const IndexExpr &tile, const IndexExpr &piece,
                      const IndexExpr &column) const;
 
-  int64_t piecesInTile, pieceStride, turnBytes;
+  const GpuDivision &work;
+  const int64_t piecesInTile, pieceStride, turnBytes;
+};
+
+/// The place of a column's slot among those of a piece, for a wave that reads them itself.
+IndexExpr placeInPiece(const MatrixUnit &unit, int64_t columns, const IndexExpr &column,
+                       const IndexExpr &slot);
+
+/// The block runs the prologue itself. There are two places, so one barrier a turn is enough.
+class ActivationLoader : public ActivationSource {
+public:
+  explicit ActivationLoader(const GpuDivision &work);
+
+  void acquire(const Turn &turn) const override;
 };
 
 /// Weights go from device memory straight to the lane that decodes them, as the long side of the
@@ -62,8 +67,9 @@ class WeightLoader {
 public:
   explicit WeightLoader(const GpuDivision &work);
 
-  /// `count` terms of a tile, from `first` on: by accumulator, and then for each row of this lane.
-  SmallVector<Value> decode(const IndexExpr &tile, int64_t first, int64_t count);
+  /// `count` terms of a tile, from `first` on: by accumulator, and then for each of the rows.
+  SmallVector<Value> decode(const IndexExpr &batch, const Indices &rows, const IndexExpr &tile,
+                            int64_t first, int64_t count);
 
   /// Whether a weight that has been decoded may not be finite where the prologue's is.
   bool mayOverflow() const { return overflows; }

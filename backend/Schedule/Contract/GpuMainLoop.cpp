@@ -22,7 +22,7 @@ Value GpuMainLoop::weightsOfStep(ArrayRef<Value> decoded, int64_t rowTile, int64
 }
 
 /// A group of waves takes all columns at once, so it has one vector of sums for each tile of rows.
-void GpuMainLoop::startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded,
+void GpuMainLoop::startSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded,
                              Sums &sums) {
   Value offset = kernel.emit(activations.startOfGroup(turn));
   for (int64_t word = 0; word < laneCount(decoded.front().getType()); word += wordsInStep())
@@ -32,17 +32,15 @@ void GpuMainLoop::startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<
                                   work.blocking.instruction->name);
 }
 
-void GpuMainLoop::runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded,
+void GpuMainLoop::runSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded,
                            Sums &sums) {
-  constexpr int64_t kPieceWords = ActivationLoader::kPieceWords;
-  // Only groups of waves have another source.
-  const auto &loader = static_cast<const ActivationLoader &>(activations);
+  constexpr int64_t kPieceWords = ActivationSource::kPieceWords;
   int64_t columnTiles = work.columnTiles(), rowTiles = std::ssize(sums) / columnTiles;
   int64_t readWords = llvm::alignTo(wordsInStep(), kPieceWords);
   for (int64_t first = 0; first < laneCount(decoded.front().getType()); first += readWords) {
     for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
-      Value staged =
-          loader.read(turn, columnTile, (firstWord + first) / kPieceWords, readWords / kPieceWords);
+      Value staged = activations.read(turn, columnTile, (firstWord + first) / kPieceWords,
+                                      readWords / kPieceWords);
       for (int64_t word = 0; word < readWords; word += wordsInStep()) {
         for (int64_t rowTile = 0; rowTile < rowTiles; ++rowTile) {
           Value &sum = sums[rowTile * columnTiles + columnTile];
@@ -54,21 +52,28 @@ void GpuMainLoop::runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Va
   }
 }
 
-GpuMainLoop::Sums GpuMainLoop::emitTurn(const IndexExpr &turn, Sums sums) {
+GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
   bool grouped = work.blocking.grouped();
   activations.acquire(turn);
-  IndexExpr tile = kernel.clampBelow(
-      (work.firstTurn + turn) * work.tilesInTurn() + work.tileInTurn(), work.plan.tiles());
+  IndexExpr tile =
+      kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + work.tileInTurn(), work.plan.tiles());
+  Indices rows = work.rowsOf(turn);
+  // A wave that keeps the matrix unit until its steps end leaves the lanes to its partner's decode.
+  bool alternates = !kernel.machine.multipliesOnLanes && !grouped && work.product.isStaged();
 
   // A few weights at a time, so that decoding and multiplying overlap.
   int64_t count = std::max(work.plan.lanes(), work.unit.depth);
   for (int64_t first = 0; first < work.plan.tileSize(); first += count) {
-    SmallVector<Value> decoded = weights.decode(tile, first, count);
+    SmallVector<Value> decoded = weights.decode(turn.batch, rows, tile, first, count);
     int64_t firstWord = first * work.elementBytes() / 4;
+    if (alternates)
+      PriorityOp::create(b, /*raised=*/true);
     if (grouped)
       startSteps(turn, firstWord, decoded, sums);
     else
       runSteps(turn, firstWord, decoded, sums);
+    if (alternates)
+      PriorityOp::create(b, /*raised=*/false);
   }
   if (grouped)
     for (Value &sum : sums)
@@ -92,7 +97,7 @@ GpuMainLoop::Sums GpuMainLoop::addCompensated(const Sums &terms, ValueRange carr
   return totals;
 }
 
-SmallVector<Value> GpuMainLoop::emit() {
+SmallVector<Value> GpuMainLoop::emit(const Turn &first, const IndexExpr &count) {
   int64_t together = work.blocking.grouped() ? work.columnTiles() : 1,
           lanes = work.unit.sumsPerLane;
   Sums zeros(work.sumTiles() / together,
@@ -103,10 +108,9 @@ SmallVector<Value> GpuMainLoop::emit() {
   bool sumsByTurn = turns * work.plan.tileSize() / work.unit.depth > longest;
   Sums initial(zeros.size() * (turns > longest ? 2 : 1), zeros.front());
 
-  activations.begin();
-  Value begin = kernel.emit(0), end = kernel.emit(turns);
+  Value begin = kernel.emit(0), end = kernel.emit(count);
   Sums sums = kernel.loop(begin, end, 1, initial, [&](Value counter, ValueRange carried) {
-    IndexExpr turn = kernel.bindCounter(counter, turns);
+    Turn turn = work.after(first, kernel.bindCounter(counter, turns));
     return sumsByTurn ? addCompensated(emitTurn(turn, zeros), carried) : emitTurn(turn, carried);
   });
   sums.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());

@@ -11,16 +11,17 @@ public:
   GpuMainLoop(const GpuDivision &work, ActivationSource &activations, WeightLoader &weights)
       : work(work), kernel(work.kernel), b(kernel.b), activations(activations), weights(weights) {}
 
-  /// This lane's sums, in the order of `GpuDivision::sumTile`.
-  SmallVector<Value> emit();
+  /// This lane's sums over `count` turns of the same outputs, in the order of
+  /// `GpuDivision::sumTile`.
+  SmallVector<Value> emit(const Turn &first, const IndexExpr &count);
 
 private:
   using Sums = SmallVector<Value>;
 
-  Sums emitTurn(const IndexExpr &turn, Sums sums);
+  Sums emitTurn(const Turn &turn, Sums sums);
   Sums addCompensated(const Sums &terms, ValueRange carried);
-  void runSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
-  void startSteps(const IndexExpr &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
+  void runSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
+  void startSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
   Value weightsOfStep(ArrayRef<Value> decoded, int64_t rowTile, int64_t word);
   Value multiply(Value weightWords, Value activationWords, Value sums);
   int64_t wordsInStep() const { return work.unit.depth * work.elementBytes() / 4; }

@@ -1,8 +1,10 @@
 // Chooses how a GPU takes on a product, and puts its parts together: the division of the work, a
 // loader for each operand, the main loop, and the epilogue.
 #include "Schedule/Contract/GpuMainLoop.h"
+#include "Schedule/Contract/GpuStreams.h"
 #include "Schedule/Contract/ProductShape.h"
-#include "Schedule/Contract/StagedActivations.h"
+#include "Schedule/Contract/Rings.h"
+#include "Schedule/Contract/Staging.h"
 #include "Schedule/Contract/SumExchange.h"
 #include "Schedule/Schedule.h"
 #include "Support/Error.h"
@@ -10,34 +12,52 @@
 namespace fly {
 namespace {
 
-template <typename Source>
-void emitProduct(GpuDivision &work) {
+std::unique_ptr<ActivationSource> activationsFor(const GpuDivision &work) {
+  if (!work.product.isStaged())
+    return std::make_unique<ActivationLoader>(work);
+  if (work.blocking.grouped())
+    return std::make_unique<SignalledRing>(work);
+  if (work.kernel.machine.copyBytes != 0)
+    return std::make_unique<CopiedRing>(work);
+  return std::make_unique<WrittenRing>(work);
+}
+
+void emitProduct(GpuDivision &&work) {
+  Product &product = work.product;
+  const Blocking &blocking = work.blocking;
+  bool streams = product.streams() != 0;
   ScheduledKernel &kernel = work.kernel;
   kernel.threads = work.threads();
-  Source activations(work);
+  std::unique_ptr<ActivationSource> activations = activationsFor(work);
   WeightLoader weights(work);
-  // The sums take the activations' place.
-  SumExchange exchange(work, activations.sharedBytes());
-  kernel.reserveShared(std::max(activations.sharedBytes(), exchange.sharedBytes()));
+  // The sums take the activations' place, unless the next tile's are on their way.
+  int64_t ring = activations->sharedBytes();
+  SumExchange exchange(work, streams ? ring : 0, streams ? blocking.spareBytes : ring);
+  kernel.reserveShared(std::max(ring, exchange.sharedEnd()));
 
   Value block = kernel.toIndex(BlockIdOp::create(kernel.b));
-  kernel.ifThen(kernel.isBelow(block, work.blocks()), [&] {
+  kernel.ifThen(work.hasWork(block), [&] {
     work.locate(block);
-    work.product.statistics.emit(work.product, work.corner, work.blocking.columns);
-    Epilogue epilogue(work.product, work.plan);
-    if (work.product.splits() > 1)
+    Epilogue epilogue(product, work.plan);
+    if (product.splits() > 1)
       epilogue.split = work.split;
-    exchange.readAhead(epilogue);
-    SmallVector<Value> sums = GpuMainLoop(work, activations, weights).emit();
-    // Any sooner, the next kernel's blocks would crowd onto the few processors that have room.
-    if (kernel.machine.overlapsLaunches)
-      AdmitNextOp::create(kernel.b);
-    if (weights.mayOverflow())
-      epilogue.doubtSums({singleElements(IndexExpr(work.product.depth))}, 0);
-    exchange.emit(sums, epilogue);
+    if (!streams) {
+      Place corner = work.cornerOf(work.turnAt(0));
+      product.statistics.emit(product, corner, blocking.columns);
+      exchange.readAhead(corner, epilogue);
+    }
+    activations->begin();
+    GpuMainLoop loop(work, *activations, weights);
+    work.emitTiles(
+        [&](const Turn &first, const IndexExpr &count) { return loop.emit(first, count); },
+        [&](const Place &corner, ArrayRef<Value> sums) {
+          if (weights.mayOverflow())
+            epilogue.doubtSums({singleElements(IndexExpr(product.depth))}, 0);
+          exchange.emit(corner, sums, epilogue);
+        });
   });
-  kernel.kernel.setTurnSize(work.product.accumulators() * work.blocking.rows() *
-                            work.tilesInTurn() * work.plan.tileSize());
+  kernel.kernel.setTurnSize(product.accumulators() * blocking.rows() * work.tilesInTurn() *
+                            work.plan.tileSize());
   kernel.kernel.setProductBlocks(work.typicalBlocks());
   kernel.finish(work.blocks(), 1);
 }
@@ -46,20 +66,18 @@ void emitProduct(GpuDivision &work) {
 
 bool scheduleGpuProduct(Product &product) {
   const Machine &machine = product.kernel.machine;
-  SmallVector<const MatrixInstruction *> instructions;
-  if (product.op.getTypicalM() > machine.dotColumns)
-    instructions = machine.matrixInstructions(product.operandType(), product.operandType());
+  auto instructions = instructionsFor(product, product.typicalColumns());
   TermPlans plans = possiblePlans(product);
   std::optional<Phase> phase = product.op.getPhase();
-  const MatrixInstruction *grouped = groupInstructionOf(instructions);
-  if (phase && (!plans.contains(*product.op.getTile()) || !grouped || !machine.copiesInBulk))
+  const MatrixInstruction *staged = instructionForPhases(instructions);
+  if (product.isStaged() && (!plans.contains(*product.op.getTile()) || !staged))
     fail("this product's phases were chosen for another chip");
   if (plans.empty())
     return false;
-  if (phase)
+  if (product.isStaged())
     std::erase_if(plans, [&](const auto &each) { return each.first != *product.op.getTile(); });
   if (phase == Phase::Stage) {
-    scheduleStaging(product, inCheapestOrder(product, plans.begin()->second), grouped->unit);
+    scheduleStaging(product, inCheapestOrder(product, plans.begin()->second), *staged);
     return true;
   }
   if (phase == Phase::Finish) {
@@ -75,8 +93,11 @@ bool scheduleGpuProduct(Product &product) {
     return false;
   Blocking blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
   logBlocking(machine, shape, blocking);
-  GpuDivision work(product, blocking, inCheapestOrder(product, plans.at(blocking.terms)));
-  (phase ? emitProduct<ActivationRing> : emitProduct<ActivationLoader>)(work);
+  TermPlan plan = inCheapestOrder(product, plans.at(blocking.terms));
+  if (product.streams() != 0)
+    emitProduct(GpuStreams(product, blocking, plan));
+  else
+    emitProduct(GpuDivision(product, blocking, plan));
   return true;
 }
 

@@ -78,6 +78,10 @@ Product::Product(ScheduledKernel &kernel, ContractOp op)
       batches(kernel.sizeOf(op.getBatches())), rows(kernel.sizeOf(op.getN())),
       columns(kernel.sizeOf(op.getM())), depth(kernel.sizeOf(op.getK()).getConstant()),
       statistics(op) {
+  if (op.getGrouped()) {
+    groups.emplace(kernel, op);
+    columns = groups->panels * groups->panel;
+  }
   for (Value weight : op.getWeights()) {
     allowFusedMultiplyAdd(weight);
     weights.push_back(factorOf(weight, op.getRhs()));
@@ -89,14 +93,39 @@ Product::Product(ScheduledKernel &kernel, ContractOp op)
     weight.narrow = weight.wide;
 }
 
+int64_t Product::typicalColumns() {
+  if (groups)
+    return groups->panel;
+  return columns == 1 ? 1 : static_cast<int64_t>(llvm::PowerOf2Ceil(op.getTypicalM()));
+}
+
+int64_t Product::typicalBatches() {
+  constexpr int64_t kSomeBatches = 8;
+  if (groups)
+    return std::lround(expectedPanels(op.getTypicalM(), groups->count(), groups->panel));
+  return batches.asConstant().value_or(columns == 1 && op.getTypicalM() > 1 ? op.getTypicalM()
+                                                                            : kSomeBatches);
+}
+
+Place Product::inOp(const Place &place) {
+  return groups ? Place{kernel.clampBelow(groups->batchIn(place.column), batches), place.row, 0}
+                : place;
+}
+
+int64_t Product::streams() {
+  int64_t own = rows.getConstant() * accumulators();
+  return shareOfStreams(op.getStreams().value_or(0), own, own + kernel.siblings.rows);
+}
+
 IndexExpr Product::anyBelow(const IndexExpr &extent) {
   return IndexExpr::counter(kernel.context.newVariable(), extent);
 }
 
 Value Product::emitActivations(Value factor, const Place &place, const LaneIndex &terms,
                                unsigned lanes) {
+  Place own = inOp(place);
   DecodeEmitter prologue(kernel, lanes, op.getLhs(),
-                         {*LaneIndex::of(place.batch), *LaneIndex::of(place.column), terms});
+                         {*LaneIndex::of(own.batch), *LaneIndex::of(own.column), terms});
   statistics.define(prologue, place);
   return kernel.b.broadcast(prologue.emit(factor), lanes);
 }

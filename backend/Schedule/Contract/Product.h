@@ -7,11 +7,12 @@
 #pragma once
 
 #include "Schedule/Contract/ColumnStatistics.h"
+#include "Schedule/Contract/Groups.h"
 #include "Schedule/Tiling.h"
 
 namespace fly {
 
-/// One output.
+/// One output. Where batches are grouped, the column is a slot, and the batch any of its panel.
 struct Place {
   IndexExpr batch = 0, row = 0, column = 0;
 };
@@ -55,6 +56,8 @@ public:
   /// Whether the rows' codes share words, while their terms lie apart.
   bool isPackedAcrossRows();
 
+  /// As the op's regions have it. A slot with no batch repeats another.
+  Place inOp(const Place &place);
   /// The prologues, with some terms side by side.
   Value emitActivations(Value factor, const Place &place, const LaneIndex &terms, unsigned lanes);
   DecodeEmitter weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
@@ -71,8 +74,15 @@ public:
   FloatType operandType() const { return cast<FloatType>(activation.narrow.getType()); }
   int64_t accumulators() const { return std::ssize(weights); }
 
+  /// What the schedule should suit: a power of two, or the panel of groups.
+  int64_t typicalColumns();
+  int64_t typicalBatches();
+
+  bool isStaged() { return op.getTile().has_value(); }
   /// Of a product in phases: the blocks that share each sum's terms, and the workspace.
   int64_t splits() { return op.getSplits().value_or(1); }
+  /// Its share of the launch's streams; 0 if each block has outputs of its own.
+  int64_t streams();
   Value stagedActivations() { return kernel.argument(op.getWorkspace().front()); }
   Value splitSums() { return kernel.argument(op.getWorkspace().back()); }
 
@@ -83,6 +93,7 @@ public:
   IndexExpr batches, rows, columns;
   int64_t depth;
   ColumnStatistics statistics;
+  std::optional<Groups> groups;
 
 private:
   Product(ScheduledKernel &kernel, ContractOp op);
@@ -91,6 +102,11 @@ private:
 /// The most additions in a row to one `f32` whose roundings, if they all go one way, stay well
 /// inside the error bound of a product of `operands`.
 int64_t longestChain(Type operands);
+
+/// Of a launch's streams, those of a section whose weights have `rows` of `allRows`.
+inline int64_t shareOfStreams(int64_t streams, int64_t rows, int64_t allRows) {
+  return streams == 0 ? 0 : std::max<int64_t>(streams * rows / allRows, 1);
+}
 
 /// Replaces the op with a `fly.map` of sums, which every machine can schedule.
 void expandContract(ContractOp op);

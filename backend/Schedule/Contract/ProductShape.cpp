@@ -42,30 +42,44 @@ TermPlan inCheapestOrder(Product &product, TermPlan plan) {
   return plan;
 }
 
+SmallVector<const MatrixInstruction *> instructionsFor(Product &product, int64_t columns) {
+  const Machine &machine = product.kernel.machine;
+  if (columns <= machine.dotColumns)
+    return {};
+  return machine.matrixInstructions(product.operandType(), product.operandType());
+}
+
 ProductShape shapeOf(Product &product, const TermPlans &plans) {
-  constexpr int64_t kManyRows = 1 << 14, kSomeBatches = 8, kTermsInStep = 16;
+  constexpr int64_t kManyRows = 1 << 14, kTermsInStep = 16;
   Type operands = product.operandType();
   bool planesInBlocks = hasPlanesInBlocks(product, plans.begin()->second);
-  ProductShape shape = {
-      .batches = product.batches.asConstant().value_or(kSomeBatches),
-      .rows = product.rows.asConstant().value_or(kManyRows) +
-              product.kernel.siblings.rows / product.accumulators(),
-      .columns = static_cast<int64_t>(llvm::PowerOf2Ceil(product.op.getTypicalM())),
-      .depth = product.depth,
-      .elementBytes = elementBits(operands) / 8,
-      .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
-      .packedAcrossRows = product.isPackedAcrossRows(),
-      .codeBits = 0,
-      .decodesPairs = !planesInBlocks,
-      .hasDot = product.kernel.machine.hasDot(operands),
-      .accumulators = product.accumulators(),
-      // Lanes that multiply by themselves have too few sums for it to matter.
-      .compensates = !operands.isF32() && product.depth > kTermsInStep * longestChain(operands),
-      .bytesForThread = product.statistics.bytesForThread(),
-      .normalises = product.statistics.bytesForThread() > 0,
-      .threads = product.kernel.siblings.threads,
-      .panel = product.op.getPanel().value_or(0),
-      .splits = product.splits()};
+  ProductShape shape = {.batches = product.typicalBatches(),
+                        .rows = product.rows.asConstant().value_or(kManyRows) +
+                                product.kernel.siblings.rows / product.accumulators(),
+                        .columns = product.typicalColumns(),
+                        .depth = product.depth,
+                        .elementBytes = elementBits(operands) / 8,
+                        .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
+                        .packedAcrossRows = product.isPackedAcrossRows(),
+                        .codeBits = 0,
+                        .decodesPairs = !planesInBlocks,
+                        .hasDot = product.kernel.machine.hasDot(operands),
+                        .accumulators = product.accumulators(),
+                        // Lanes that multiply by themselves have too few sums for it to matter.
+                        .compensates = !operands.isF32() &&
+                                       product.depth > kTermsInStep * longestChain(operands),
+                        .bytesForThread = product.statistics.bytesForThread(),
+                        .normalises = product.statistics.bytesForThread() > 0,
+                        .threads = product.kernel.siblings.threads,
+                        .panel = product.op.getPanel().value_or(0),
+                        .splits = product.splits(),
+                        .isStaged = product.isStaged(),
+                        .streams = product.op.getStreams().value_or(0)};
+  if (shape.streams != 0) {
+    auto sums = cast<BufferType>(product.op.getWorkspace().back().getType());
+    shape.mostSums =
+        cast<AffineConstantExpr>(sums.getSizes().front()).getValue() / product.streams();
+  }
   shape.isCostly =
       shape.packedAcrossRows || planesInBlocks || plans.begin()->second.varyingLoads > kMostPlanes;
   DecodeEmitter longest = product.probe(plans.rbegin()->second);

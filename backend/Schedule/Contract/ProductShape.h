@@ -13,6 +13,9 @@ TermPlans possiblePlans(Product &product);
 /// Gives the lanes of a run the order that is cheapest to decode.
 TermPlan inCheapestOrder(Product &product, TermPlan plan);
 
+/// None if so few columns are better off with the lanes' own arithmetic.
+SmallVector<const MatrixInstruction *> instructionsFor(Product &product, int64_t columns);
+
 ProductShape shapeOf(Product &product, const TermPlans &plans);
 
 } // namespace fly

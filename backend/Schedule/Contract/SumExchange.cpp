@@ -7,8 +7,8 @@ constexpr unsigned kMostLanes = 8, kSumsInRead = 4;
 
 } // namespace
 
-SumExchange::SumExchange(const GpuDivision &work, int64_t spareBytes)
-    : work(work),
+SumExchange::SumExchange(const GpuDivision &work, int64_t start, int64_t spareBytes)
+    : work(work), start(start),
       hasManyOutputs(work.blocking.rows() % kMostLanes == 0 &&
                      work.blocking.rows() * work.blocking.columns >= kMostLanes * work.threads()),
       tilesInRound(std::clamp<int64_t>(spareBytes / tileBytes(), 1, work.columnTiles())) {}
@@ -47,7 +47,8 @@ void SumExchange::write(Value sums, int64_t accumulator, int64_t rowTile,
       return b.lane(sums, position + next * sumsInRow);
     });
     WriteOp::create(b, b.asBits(b.fromLanes(own)), work.kernel.shared,
-                    work.kernel.emit(offset.withoutConstant()), offset.getConstant(), together * 4);
+                    work.kernel.emit(offset.withoutConstant()), start + offset.getConstant(),
+                    together * 4);
   }
 }
 
@@ -58,9 +59,9 @@ Value SumExchange::addShares(int64_t accumulator, const Indices &at, unsigned la
   for (int64_t share = 0; share < shares(); ++share) {
     SmallVector<Value> pieces;
     for (unsigned first = 0; first < lanes; first += together)
-      pieces.push_back(
-          ReadOp::create(b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared,
-                         offset, sumAt(accumulator, share, 0, first).getConstant(), together * 4));
+      pieces.push_back(ReadOp::create(
+          b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared, offset,
+          start + sumAt(accumulator, share, 0, first).getConstant(), together * 4));
     Value sum = b.bitcast(b.concatenate(pieces), b.getF32Type());
     total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
   }
@@ -73,7 +74,6 @@ Indices SumExchange::outputsFrom(int64_t first, unsigned lanes) const {
 }
 
 Place SumExchange::placeOf(int64_t first, const Indices &at) const {
-  const Place &corner = work.corner;
   return {corner.batch, corner.row + at[1], corner.column + first * work.unit.columns + at[0]};
 }
 
@@ -85,15 +85,16 @@ SumExchange::Job SumExchange::prepare(Epilogue &epilogue, int64_t first, const I
   return {at, epilogue.reads() > 0 ? &epilogue.readAhead(placeOf(first, at), lanes) : nullptr};
 }
 
-void SumExchange::readAhead(Epilogue &epilogue) {
+void SumExchange::readAhead(const Place &firstOutput, Epilogue &epilogue) {
   // Each takes a register for the whole of the main loop.
   constexpr int64_t kMostReads = 12;
   int64_t outputs = product(outputsFrom(0, 1)).getConstant(), reads = epilogue.reads();
   if (hasManyOutputs || tilesInRound < work.columnTiles() || reads == 0 ||
       reads * llvm::divideCeilSigned(outputs, work.threads()) > kMostReads)
     return;
-  for (int64_t first = 0; first < outputs; first += work.threads())
-    ahead.push_back(prepare(epilogue, 0, work.thread + first, 1));
+  corner = firstOutput;
+  for (int64_t done = 0; done < outputs; done += work.threads())
+    ahead.push_back(prepare(epilogue, 0, work.thread + done, 1));
 }
 
 void SumExchange::finishRound(Epilogue &epilogue, int64_t first) const {
@@ -126,7 +127,8 @@ void SumExchange::finishRound(Epilogue &epilogue, int64_t first) const {
   });
 }
 
-void SumExchange::emit(ArrayRef<Value> sums, Epilogue &epilogue) const {
+void SumExchange::emit(const Place &firstOutput, ArrayRef<Value> sums, Epilogue &epilogue) {
+  corner = firstOutput;
   for (int64_t first = 0; first < work.columnTiles(); first += tilesInRound) {
     int64_t tiles = std::min(tilesInRound, work.columnTiles() - first);
     BarrierOp::create(work.kernel.b);

@@ -10,13 +10,14 @@ namespace fly {
 /// fixed order, so nothing is atomic.
 class SumExchange {
 public:
-  /// It works in rounds, of as many columns as fit in `spareBytes`.
-  SumExchange(const GpuDivision &work, int64_t spareBytes);
+  /// It works in rounds, of as many columns as fit in `spareBytes` of shared memory from `start`
+  /// on.
+  SumExchange(const GpuDivision &work, int64_t start, int64_t spareBytes);
 
-  int64_t sharedBytes() const { return tilesInRound * tileBytes(); }
+  int64_t sharedEnd() const { return start + tilesInRound * tileBytes(); }
   /// Before the main loop. Where each thread has few outputs, it starts their epilogues' reads.
-  void readAhead(Epilogue &epilogue);
-  void emit(ArrayRef<Value> sums, Epilogue &epilogue) const;
+  void readAhead(const Place &firstOutput, Epilogue &epilogue);
+  void emit(const Place &firstOutput, ArrayRef<Value> sums, Epilogue &epilogue);
 
 private:
   /// A thread's outputs: their column and their first row in the round, and what has been read.
@@ -40,6 +41,8 @@ private:
   void finishRound(Epilogue &epilogue, int64_t first) const;
 
   const GpuDivision &work;
+  int64_t start;
+  Place corner;
   bool hasManyOutputs;
   int64_t tilesInRound;
   std::vector<Job> ahead;

@@ -10,6 +10,7 @@
 
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
+#include "llvm/IR/MDBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
@@ -36,6 +37,31 @@ llvm::Module &keepingNegativeZeros(llvm::Module &module) {
   return module;
 }
 
+/// LLVM would wait for every copy into LDS before any read of it, though they use different
+/// buffers.
+void keepCopiesApartFromReads(llvm::Function &entry) {
+  llvm::MDBuilder builder(entry.getContext());
+  llvm::MDNode *domain = builder.createAliasScopeDomain("shared");
+  auto scope = [&](StringRef name) {
+    return llvm::MDNode::get(entry.getContext(), builder.createAliasScope(name, domain));
+  };
+  auto mark = [](llvm::Instruction &access, llvm::MDNode *own, llvm::MDNode *other) {
+    access.setMetadata(llvm::LLVMContext::MD_alias_scope, own);
+    access.setMetadata(llvm::LLVMContext::MD_noalias, other);
+  };
+  const llvm::Function *copy =
+      entry.getParent()->getFunction("llvm.amdgcn.raw.ptr.buffer.load.lds");
+  if (!copy)
+    return;
+  for (llvm::Instruction &each : llvm::instructions(entry)) {
+    if (auto *call = dyn_cast<llvm::CallInst>(&each); call && call->getCalledFunction() == copy)
+      mark(each, scope("copies"), scope("reads"));
+    if (auto *load = dyn_cast<llvm::LoadInst>(&each);
+        load && load->getPointerAddressSpace() == kSharedAddressSpace)
+      mark(each, scope("reads"), scope("copies"));
+  }
+}
+
 class AmdgpuTarget : public GpuTarget {
 public:
   explicit AmdgpuTarget(const amd::Chip &chip)
@@ -53,8 +79,13 @@ public:
       b.assembly("", "v", Type(), b.resize(bits, 32), /*hasEffects=*/true);
       return SmallVector<Value>();
     }
+    if (auto priority = dyn_cast<PriorityOp>(op)) {
+      rocdl::setPriority(b, priority.getRaised());
+      return SmallVector<Value>();
+    }
     Value result =
         llvm::TypeSwitch<Operation *, Value>(op)
+            .Case([&](UniformOp uniform) { return rocdl::readFirstLane(b, uniform.getValue()); })
             .Case([&](LookupOp lookup) {
               Value entries = lookUpByConversion(b, lookup, *this);
               return entries ? entries : lookUpAcrossWave(b, lookup, threadId(b));
@@ -103,6 +134,7 @@ public:
     entry.addFnAttr("uniform-work-group-size", "true");
     entry.getParent()->addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version",
                                      kCodeObjectVersion);
+    keepCopiesApartFromReads(entry);
     // A loop that tests first would get copies of its sums on the way out. The attributor finds
     // that the kernel needs none of the hidden arguments.
     return (kFunctionPasses + ",function(loop(loop-rotate),simplifycfg),amdgpu-attributor").str();
@@ -150,6 +182,15 @@ protected:
                            step.getSums());
   }
 
+  void startCopy(Builder &b, CopyStartOp op, Value from, Value to, Value inWave) const override {
+    rocdl::startCopy(b, to, from, op.getDisplacement(), inWave, op.getBytes());
+  }
+  void waitForCopies(Builder &b) const override { rocdl::waitForReads(b); }
+  StringRef deviceScope() const override { return "agent"; }
+  void orderDeviceMemory(Builder &b, LLVM::AtomicOrdering ordering) const override {
+    LLVM::FenceOp::create(b, ordering, deviceScope());
+  }
+
 private:
   static Machine machineOf(const amd::Chip &chip) {
     const amd::Family &family = chip.family;
@@ -171,6 +212,9 @@ private:
     machine.wavesInSimd = family.wavesInSimd;
     machine.lanesInCycle = 64;
     machine.matrixTermsInCycle = family.matrixTermsInCycle;
+    machine.sharedBytesInCycle = family.sharedBytesInCycle;
+    machine.copyBytes = family.copyBytes;
+    machine.multipliesOnLanes = !llvm::is_contained(family.matrix, "cdna");
     machine.bytesInCycle = chip.gigabytesInSecond / chip.gigahertz / chip.computeUnits;
     return machine;
   }

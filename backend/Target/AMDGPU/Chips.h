@@ -19,7 +19,7 @@ constexpr StringLiteral kMfma1[] = {"cdna", "cdna1"}, kMfma2[] = {"cdna", "cdna2
 struct Family {
   unsigned waveSize = 64, simds = 4, wavesInSimd = 10, sharedKiB = 64;
   ArrayRef<StringLiteral> matrix = {};
-  unsigned matrixTermsInCycle = 0;
+  unsigned matrixTermsInCycle = 0, sharedBytesInCycle = 128, copyBytes = 0;
   ArrayRef<CodeFormat> conversions = kBytes;
   bool dotsHalves = true, dotsBFloats = false;
   /// Whether one instruction multiplies and adds two `f32`, and whether one rounds two to 16 bits.
@@ -41,14 +41,15 @@ struct Chip {
 // clang-format off
 constexpr Family kVega = {.dotsHalves = false};
 constexpr Family kVega20 = {};
-constexpr Family kCdna1 = {.matrix = kMfma1, .matrixTermsInCycle = 512};
+constexpr Family kCdna1 = {.matrix = kMfma1, .matrixTermsInCycle = 512, .copyBytes = 4};
 constexpr Family kCdna2 = {.wavesInSimd = 8, .matrix = kMfma2, .matrixTermsInCycle = 512,
-                           .computesFloatPairs = true};
+                           .copyBytes = 4, .computesFloatPairs = true};
 constexpr Family kCdna3 = {.wavesInSimd = 8, .matrix = kMfma2, .matrixTermsInCycle = 1024,
-                           .conversions = kFnuz, .computesFloatPairs = true};
+                           .copyBytes = 4, .conversions = kFnuz, .computesFloatPairs = true};
 constexpr Family kCdna4 = {.wavesInSimd = 8, .sharedKiB = 160, .matrix = kMfma4,
-                           .matrixTermsInCycle = 2048, .conversions = kMicroscaling,
-                           .dotsBFloats = true, .computesFloatPairs = true, .roundsPairs = true};
+                           .matrixTermsInCycle = 2048, .sharedBytesInCycle = 256, .copyBytes = 16,
+                           .conversions = kMicroscaling, .dotsBFloats = true,
+                           .computesFloatPairs = true, .roundsPairs = true};
 constexpr Family kRdna2 = {.waveSize = 32, .simds = 2, .wavesInSimd = 16};
 constexpr Family kRdna3 = {.waveSize = 32, .simds = 2, .wavesInSimd = 16, .matrix = kWmma3,
                            .matrixTermsInCycle = 256, .dotsBFloats = true, .issuesTwo = true};

@@ -38,6 +38,37 @@ void barrier(ImplicitLocOpBuilder &b) {
   fence(LLVM::AtomicOrdering::acquire);
 }
 
+void setPriority(ImplicitLocOpBuilder &b, bool raised) {
+  ROCDL::SetPrioOp::create(b, raised ? 1 : 0);
+}
+
+// The chip adds each lane's place to the address in LDS by itself.
+void startCopy(ImplicitLocOpBuilder &b, Value to, Value from, unsigned displacement, Value inWave,
+               unsigned bytes) {
+  // A descriptor of plain words, with no stride and no end that matters.
+  constexpr int64_t kPlainWords = 0x27000, kNoEnd = 0x7FFFFFFF;
+  constexpr unsigned kDescriptorSpace = 8;
+  Value stride = arith::ConstantIntOp::create(b, 0, 16),
+        end = arith::ConstantIntOp::create(b, kNoEnd, 64);
+  Value descriptor = ROCDL::MakeBufferRsrcOp::create(
+      b, LLVM::LLVMPointerType::get(b.getContext(), kDescriptorSpace), from, stride, end,
+      word(b, kPlainWords));
+  Value past = word(b, displacement), none = word(b, 0), size = word(b, bytes);
+  Value target = LLVM::GEPOp::create(b, to.getType(), b.getI8Type(), to, past);
+  ROCDL::RawPtrBufferLoadLdsOp::create(
+      b, TypeRange(), ValueRange{descriptor, target, size, inWave, past, none, none});
+}
+
+void waitForReads(ImplicitLocOpBuilder &b) {
+  // vmcnt is 0, and the other counters are at their highest.
+  constexpr int kNoReadsLeft = 0x0F70;
+  ROCDL::SWaitcntOp::create(b, kNoReadsLeft);
+}
+
+Value readFirstLane(ImplicitLocOpBuilder &b, Value value) {
+  return ROCDL::ReadfirstlaneOp::create(b, value.getType(), value);
+}
+
 // Within four lanes, DPP names each one's source. Within 32, a swizzle masks and flips them.
 Value shuffleXor(ImplicitLocOpBuilder &b, Value value, int64_t mask) {
   if (mask < 4)

@@ -12,7 +12,15 @@ Value threadId(ImplicitLocOpBuilder &builder);
 /// `axis` is 'x' or 'y'.
 Value blockId(ImplicitLocOpBuilder &builder, char axis);
 void barrier(ImplicitLocOpBuilder &builder);
+void setPriority(ImplicitLocOpBuilder &builder, bool raised);
 
+/// CDNA's load straight into LDS. Only `inWave` differs between the lanes.
+void startCopy(ImplicitLocOpBuilder &builder, Value to, Value from, unsigned displacement,
+               Value inWave, unsigned bytes);
+/// CDNA's wait for all reads of device memory, those into LDS too.
+void waitForReads(ImplicitLocOpBuilder &builder);
+
+Value readFirstLane(ImplicitLocOpBuilder &builder, Value value);
 /// `mask` is below 32. The whole wave takes part in these.
 Value shuffleXor(ImplicitLocOpBuilder &builder, Value value, int64_t mask);
 /// The value of lane `address / 4`.

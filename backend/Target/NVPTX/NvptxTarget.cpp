@@ -170,7 +170,7 @@ public:
   Value readOnce(Builder &b, ReadOp read, Value address) const override {
     if (totalBits(read.getType()) != 128)
       return {};
-    std::string text = "ld.global.L1::no_allocate.v4.b32 " + operandList(0, 4) + ", [$4];";
+    std::string text = "ld.global.L1::evict_first.v4.b32 " + operandList(0, 4) + ", [$4];";
     return structToVector(b, b.assembly(text, "=r,=r,=r,=r,l", structLike(read.getType()), address,
                                         /*hasEffects=*/true));
   }
@@ -179,8 +179,9 @@ public:
     return startWgmma(b, op, activations);
   }
 
-  bool lowerCopy(Builder &b, Operation *op, AddressOf addressOf) const override {
-    return machine.copiesInBulk && lowerBulkCopies(b, op, addressOf);
+  bool lowerTransfer(Builder &b, Operation *op, AddressOf addressOf) const override {
+    return (machine.copiesInBulk && lowerBulkCopies(b, op, addressOf)) ||
+           GpuTarget::lowerTransfer(b, op, addressOf);
   }
 
   /// The assembler would not merge two ops that each have a constant, and NVVM has no lop3.
@@ -207,6 +208,18 @@ protected:
 
   Value matrixStep(Builder &b, MatrixStepOp step) const override { return emitMma(b, step); }
 
+  void startCopy(Builder &b, CopyStartOp op, Value from, Value to, Value inWave) const override {
+    auto own = [&](Value start) -> Value {
+      for (Value bytes : {inWave, b.integer(b.getI32Type(), op.getDisplacement())})
+        start = LLVM::GEPOp::create(b, start.getType(), b.getI8Type(), start, bytes);
+      return start;
+    };
+    Value source = own(from);
+    nvvm::startCopy(b, own(to), source, op.getBytes());
+  }
+  void waitForCopies(Builder &b) const override { nvvm::waitForCopies(b); }
+  StringRef deviceScope() const override { return "device"; }
+
 private:
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
@@ -214,6 +227,7 @@ private:
     machine.computesBFloatPairs = machine.roundsToBFloat = chip.hasBFloat();
     machine.putsReadsOff = true;
     machine.overlapsLaunches = machine.copiesInBulk = chip.capability >= 90;
+    machine.copyBytes = chip.capability >= 80 ? 16 : 0;
     machine.processors = chip.processors;
     machine.sharedBytes = chip.sharedKiB << 10;
     machine.wavesInSimd = chip.wavesInSimd;

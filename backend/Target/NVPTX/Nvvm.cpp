@@ -56,6 +56,15 @@ void copyInBulk(ImplicitLocOpBuilder &b, Value to, Value from, Value barrier, Va
                                                    /*l2CacheHint=*/Value());
 }
 
+void startCopy(ImplicitLocOpBuilder &b, Value to, Value from, unsigned bytes) {
+  NVVM::CpAsyncOp::create(b, to, from, bytes, NVVM::LoadCacheModifierKind::CG, /*cpSize=*/Value());
+}
+
+void waitForCopies(ImplicitLocOpBuilder &b) {
+  NVVM::CpAsyncCommitGroupOp::create(b);
+  NVVM::CpAsyncWaitGroupOp::create(b, 0);
+}
+
 Value shuffleXor(ImplicitLocOpBuilder &b, Value value, int64_t mask) {
   return shuffle(b, NVVM::ShflKind::bfly, value, mask);
 }

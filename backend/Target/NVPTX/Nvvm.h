@@ -21,6 +21,10 @@ void arriveAtBarrier(ImplicitLocOpBuilder &builder, Value barrier);
 /// The copy's end is one arrival.
 void copyInBulk(ImplicitLocOpBuilder &builder, Value to, Value from, Value barrier, Value bytes);
 
+/// One thread's copy into shared memory, and the wait for all of its own.
+void startCopy(ImplicitLocOpBuilder &builder, Value to, Value from, unsigned bytes);
+void waitForCopies(ImplicitLocOpBuilder &builder);
+
 /// The whole warp takes part in these.
 Value shuffleXor(ImplicitLocOpBuilder &builder, Value value, int64_t mask);
 Value readFirstLane(ImplicitLocOpBuilder &builder, Value value);

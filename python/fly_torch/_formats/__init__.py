@@ -82,9 +82,13 @@ def decode(name: str, parts: Sequence[Tensor], shape: Sequence[int] | None) -> T
     return function(*parts, **keywords)
 
 
-def encode(name: str, weight: Tensor) -> Sequence[Tensor]:
+def encoder_of(name: str) -> Callable[[Tensor], Sequence[Tensor]]:
     function = find_format(name).encode
     if function is None:
         names = ", ".join(key for key, each in FORMATS.items() if each.encode)
         raise ValueError(f"expected a format that can be quantised to ({names}), but got {name!r}")
-    return function(weight)
+    return function
+
+
+def encode(name: str, weight: Tensor) -> Sequence[Tensor]:
+    return encoder_of(name)(weight)

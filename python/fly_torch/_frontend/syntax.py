@@ -161,8 +161,9 @@ class Syntax:
         elif expr.op == "product":
             text = f"product {names(args[:2])}{''.join(f' plus {each.name}' for each in args[2:])}"
         elif expr.op == "attention":
-            mask = "".join(f" mask {each.name}" for each in args[3:])
-            text = f"attention {names(args[:3])}{mask} scale 0x{expr.data.hex()}"
+            pairs = zip(options, args[3:], strict=True)
+            others = "".join(f" {('mask', 'keeps', 'sinks')[at]} {it.name}" for at, it in pairs)
+            text = f"attention {names(args[:3])}{others} scale 0x{expr.data.hex()}"
         elif expr.op in REDUCTIONS:
             text = f"reduce {expr.op} {names(args)} {options}"
         elif expr.op in _FORMS:

@@ -16,7 +16,7 @@ from fly_torch._formats.format import Share
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.packed import DENSE, layout_of
 
-# The rows that share one reading of an expert. Every product is still fused at the largest.
+# The rows that share one copy of a dense expert.
 _TILE_ROWS = (64, 16, 4)
 
 
@@ -68,12 +68,21 @@ class Experts(nn.Module):
         down: Any = self.down_proj
         return down._shape[0] if isinstance(down, PackedLinear) else len(down)
 
+    def _has_dense_weights(self) -> bool:
+        """`moe_linear` sorts the rows of packed ones by itself."""
+        names = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
+        projections = [getattr(self, name, None) for name in names]
+        return any(
+            each.format == DENSE if isinstance(each, PackedLinear) else isinstance(each, Tensor)
+            for each in projections
+        )
+
     def _routed(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         experts = self._count_experts()
-        if self._is_expert_parallel:
-            # An id past the last stands for no expert.
-            shares, ids = shares.masked_fill(ids >= experts, 0), ids.clamp(max=experts - 1)
-        for height in _TILE_ROWS:
+        # An id past the last stands for no expert.
+        is_routed = ids < experts if self._is_expert_parallel else None
+        ids = ids if is_routed is None else ids.clamp(max=experts - 1)
+        for height in _TILE_ROWS if self._has_dense_weights() else ():
             if ids.numel() >= height * experts:
                 tokens, tile_ids, places = _tiles(ids, experts, height)
                 results = self._apply_experts(x[tokens], tile_ids).flatten(0, 1)[places]
@@ -83,6 +92,8 @@ class Experts(nn.Module):
         if self.has_post_expert_norm:
             norm: Any = self._apply_post_expert_norm
             results = norm(results.flatten(0, 1), ids.flatten()).view(results.shape)
+        if is_routed is not None:
+            results = results.where(is_routed[..., None], 0)
         return (results * shares[..., None]).sum(-2).to(x.dtype)
 
     def forward(

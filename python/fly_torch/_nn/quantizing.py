@@ -104,9 +104,7 @@ def choose(
     model: nn.Module, format: str, skip: Iterable[str] = (), embeddings: bool = False
 ) -> Choice:
     """It reads no data, so the model may be on the meta device."""
-    if _formats.find_format(format).encode is None:
-        # Its error names the formats that would do.
-        _formats.encode(format, torch.empty(0))
+    _formats.encoder_of(format)
     all_slots, modules = slots(model), dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped([*modules, *all_slots], [skip] if isinstance(skip, str) else list(skip))
     adapters, rewritten = _adapters(modules), rewritten_layers(model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fly_torch import _formats
 from fly_torch._formats.format import FLOATS, describe, expect
 from fly_torch._frontend.fakes import Spec, without_data
+from fly_torch._ops.rows import layout_of
 
 Shape = Sequence[int] | None
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for bits in (8, 16, 32, 64) for sign in ("u", "")]
@@ -125,6 +127,24 @@ def quantize(weight: Tensor, format: str) -> list[Tensor]:
     return [spec.empty(weight.device) for spec in _encoded(format, Spec.of(weight))]
 
 
+def quantize_rows(rows: Tensor, format: str) -> list[Tensor]:
+    expect("rows", rows, *FLOATS)
+    row = Spec(rows.dtype, (1, int(rows.shape[-1])))
+    _decoded(format, tuple(_encoded(format, row)), row.shape)
+    return [
+        rows.new_empty((*rows.shape[:-1], math.prod(part.spec.shape)), dtype=part.stored_dtype)
+        for part in layout_of(format, row.dtype, row.shape[-1]).parts
+        if not part.is_constant
+    ]
+
+
+def dequantize_rows(parts: Sequence[Tensor], format: str, dtype: torch.dtype, width: int) -> Tensor:
+    _check_devices(parts[0], parts)
+    for part in parts:
+        _require(part.shape[:-1] == parts[0].shape[:-1], "the same rows in each part", part)
+    return parts[0].new_empty((*parts[0].shape[:-1], width), dtype=dtype)
+
+
 def _product(
     x: Tensor, sizes: Sequence[int], bias: Tensor | None, expert_ids: Tensor | None = None
 ) -> Tensor:
@@ -192,6 +212,8 @@ CHECKS = {
         "moe_linear",
         "_transposed_linear",
         "_embedding",
+        "_quantize_rows",
+        "_dequantize_rows",
     )
 }
 CHECKS["_forward_linear"] = CHECKS["linear"]

@@ -11,6 +11,7 @@ from torch import Tensor
 from fly_torch import _formats
 from fly_torch._formats import bits as codes
 from fly_torch._frontend.direct_ops import Body, Run
+from fly_torch._ops import rows as by_rows
 from fly_torch._ops.checks import Shape
 
 # What an index out of range means to the caller.
@@ -103,6 +104,17 @@ def quantize(run: Run, weight: Tensor, format: str) -> Sequence[Tensor]:
     return run(Body(_formats.encode, (format,)), [weight])
 
 
+def quantize_rows(run: Run, rows: Tensor, format: str) -> Sequence[Tensor]:
+    return run(Body(by_rows.encode, (format,), batched=1), [_rows(run, rows)])
+
+
+def dequantize_rows(
+    run: Run, parts: Sequence[Tensor], format: str, dtype: torch.dtype, width: int
+) -> Sequence[Tensor]:
+    body = Body(by_rows.decode, (format, dtype, width), batched=len(parts))
+    return run(body, [_rows(run, each) for each in parts])
+
+
 def _linear(
     format: str, shape: Shape, transposed: bool, count: int, x: Tensor, *others: Tensor
 ) -> list[Tensor]:
@@ -113,6 +125,8 @@ def _linear(
 def _moe_linear(
     format: str, shape: Shape, transposed: bool, count: int, x: Tensor, ids: Tensor, *others: Tensor
 ) -> list[Tensor]:
+    if ids.ndim == 2:
+        x, ids = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1), ids.flatten()
     weights = _formats.decode(format, others[:count], shape).to(x.dtype)[ids]
     result = torch.bmm(x if x.ndim == 3 else x[:, None], weights if transposed else weights.mT)
     return [result + others[count][ids][:, None] if others[count:] else result]
@@ -134,9 +148,10 @@ def moe_linear(
         return run(Body(_linear, settings, batched=1), [_rows(run, x), *others])
     shares_experts = ids.ndim == x.ndim - 2
     if ids.ndim == x.ndim:
-        x = _rows(run, x)[:, None].expand(-1, ids.shape[-1], -1)
-    x = _view(run, x, ids.numel(), *x.shape[-2:]) if shares_experts else _rows(run, x)
-    batched = [x, _view(run, ids, ids.numel())]
+        batched = [_rows(run, x), _rows(run, ids)]
+    else:
+        x = _view(run, x, ids.numel(), *x.shape[-2:]) if shares_experts else _rows(run, x)
+        batched = [x, _view(run, ids, ids.numel())]
     return run(Body(_moe_linear, settings, batched=2), [*batched, *others])
 
 

@@ -71,6 +71,10 @@ def _weight_loop(lines: list[str]) -> list[str]:
         for number, line in enumerate(lines)
         if (found := _BRANCH.search(line)) and labels.get(found[1], number) < number
     ]
+    # A loop that stores is the one over a stream's tiles.
+    jumps = [
+        (start, end) for start, end in jumps if "global_store" not in "".join(lines[start:end])
+    ]
     for _ in jumps:
         for start, end in jumps:
             if start <= last and end >= first:

@@ -413,3 +413,25 @@ graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
   %1 = elementwise add %0, %q : (!r, !q) -> !r
   yield %1 : !r
 }
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k):
+  // expected-error @+1 {{needs keeps of bool[b, h, m, n]}}
+  %0 = attention %q, %k, %k keeps %q scale 1.0 : (!q, !k, !k, !q) -> !q
+  yield %0 : !q
+}
+
+// -----
+
+!q = !graph.tensor<float16[1, 2, 4, 32]>
+!k = !graph.tensor<float16[1, 2, 70, 32]>
+graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
+^bb0(%q: !q, %k: !k):
+  // expected-error @+1 {{needs sinks of [b, h, m]}}
+  %0 = attention %q, %k, %k sinks %q scale 1.0 : (!q, !k, !k, !q) -> !q
+  yield %0 : !q
+}

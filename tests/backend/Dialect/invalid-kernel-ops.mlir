@@ -283,7 +283,7 @@ fly.kernel @k(%out: !fly.memref<bf16, (1):(1), align 2>, %n: index) {
 
 fly.kernel @k(%staged: !fly.memref<bf16, (1):(1), align 16>, %n: index) {
   %one = arith.constant 1.0 : bf16
-  // expected-error @below {{needs a panel, a tile and a workspace for a phase, and sums for splits}}
+  // expected-error @below {{needs a panel and a workspace for a phase, with a tensor for each of its staging, sums and groups}}
   fly.contract [%n, %n, %n, %n] for 16 phase finish in %staged : !fly.memref<bf16, (1):(1), align 16>
       lhs bf16 {
   ^bb0(%b: index, %i: index, %t: index):

@@ -354,3 +354,25 @@ fly.kernel @copy(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -
   // expected-error @below {{copies a multiple of 16 bytes from device memory}}
   fly.bulk_copy 24 from %p[%at] to %s[%at] signal %at : !fly.ptr<ui8>, i64, !shared, i64, i64
 }
+
+// -----
+
+fly.kernel @copy_start(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  // expected-error @below {{copies from device memory to shared memory}}
+  fly.copy_start 16 from %p[%at] to %p[%at] + 0 : !fly.ptr<ui8>, i64, !fly.ptr<ui8>, i64
+}
+
+// -----
+
+fly.kernel @publish(%at: i64) attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  %s = fly.shared 16 : !fly.ptr<ui8, shared>
+  // expected-error @below {{needs its flag in device memory}}
+  fly.publish %s[%at] : !fly.ptr<ui8, shared>, i64
+}
+
+// -----
+
+fly.kernel @count(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() -> (1)>, threads = 128 : i64} {
+  // expected-error @below {{counts in shared memory}}
+  %0 = fly.count %p[%at] : !fly.ptr<ui8>, i64
+}

@@ -11,7 +11,7 @@ from support.products import assert_within_bound
 from support.targets import GPU, HIP, gpu_launches_during, needs_gpu, run
 
 pytestmark = pytest.mark.sampled
-TARGETS = ["sm_90", "gfx942", "gfx1201", GPU, HIP]
+TARGETS = ["cpu", "sm_90", "gfx942", "gfx1201", GPU, HIP]
 
 
 def attend(q, k, v, mask=None):
@@ -94,8 +94,8 @@ def test_a_packed_cache_is_read_as_it_is_stored(workload, target):
     assert_right(run(function, q, k, v, target=target), q, cached(k), cached(v))
 
 
-def test_a_machine_with_no_matrix_unit_stores_the_scores():
-    args = *operands(2, 4, 2, 70, 32), torch.rand(2, 1, 1, 70) < 0.5
+def test_a_machine_with_no_schedule_for_it_stores_the_scores():
+    args = *operands(2, 4, 2, 70, 32, 48), torch.rand(2, 1, 1, 70) < 0.5
     args[-1][1] = False
     before = _C.launch_count()
     result, fallbacks = trace(attend, args, run_natively, chip="sm_90")
@@ -114,7 +114,7 @@ def test_many_keys_of_few_groups_are_divided_among_blocks(batch, keys, kernels):
     ("args", "target"),
     [
         (operands(1, 2, 1, 64, 32), "gfx1100"),
-        (operands(1, 2, 1, 64, 32), "cpu"),
+        (operands(1, 2, 1, 64, 32, 48), "cpu"),
         (operands(1, 2, 1, 63, 32), "sm_90"),
         (operands(1, 2, 1, 64, 40), "sm_90"),
         (operands(1, 17, 1, 64, 32), "sm_90"),

@@ -1,7 +1,8 @@
-"""Products in several launches: staged activations, their ring, and splits of the terms."""
+"""Products in several launches: staged activations, their rings, splits and streams."""
 
 import re
 
+import fly_torch
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,10 @@ from fly_torch import _C
 from fly_torch._frontend.trace import trace
 from fly_torch._tools.workloads import WORKLOADS
 from support.layouts import LAYOUTS
+from support.phases import phases_in, run_in
 from support.products import assert_within_bound
 from support.simulator import SimulatedFaultError, simulate_phases, without_calls
-from support.targets import assert_same_bits, needs_gpu, place, runner_for
+from support.targets import assert_same_bits, chip_of, needs_gpu, with_settings
 
 pytestmark = pytest.mark.sampled
 needs_hopper = pytest.mark.skipif(
@@ -22,25 +24,9 @@ TARGETS = [
     pytest.param("sm_90:splits=3", 3840, id="simulated"),
     pytest.param("cuda", 25600, marks=[needs_gpu, needs_hopper], id="cuda"),
 ]
+RINGS = ["sm_75", "sm_80", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 ALL_THREE = ["stage", "multiply", "finish"]
 make, decode = WORKLOADS["int4"]
-
-
-def phases_in(call, chip):
-    kernels = _C.sources_of(call.description, chip, call.example()).kernels
-    return [[*re.findall(r"phase (\w+)", each.text), "whole"][0] for each in kernels]
-
-
-def run_in(phases, function, *args, target, **options):
-    seen = []
-
-    def run_kernel(call):
-        seen.extend(phases_in(call, "sm_90" if target == "cuda" else target))
-        return runner_for(target)(call)
-
-    result, fallbacks = trace(function, place(args, target), run_kernel, **options)
-    assert not fallbacks and seen == phases
-    return result
 
 
 def linear(x, parts, decode=decode):
@@ -99,8 +85,49 @@ def test_a_norm_comes_first(target, depth):
     assert_within_bound(actual, function(x.double(), parts))
 
 
-@pytest.mark.parametrize("chip", ["sm_89", "gfx942", "cpu"])
-def test_a_chip_with_no_bulk_copies_takes_one_launch(chip):
+@pytest.mark.parametrize("target", with_settings(":processors=2:splits=1:panel=32", *RINGS))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_ring_of_each_family(name, dtype, target):
+    make, decode = WORKLOADS[name]
+    dtype = torch.float16 if target.startswith("sm_75") else dtype
+    check(ALL_THREE[:2], torch.randn(40, 1280).to(dtype), make(136, 1280, "cpu"), decode, target)
+
+
+@pytest.mark.parametrize("target", with_settings("", "sm_90", "sm_80", "gfx950", "gfx1201"))
+@pytest.mark.parametrize(
+    ("streams", "m", "n", "panel"),
+    [(3, 40, 200, 16), (7, 19, 64, 32), (2, 32, 256, 16), (9, 17, 8, 32), (3, 130, 256, 128)],
+    ids=["whole tiles first", "several to a tile", "even", "idle ones", "a wide panel"],
+)
+def test_streams_hand_their_sums_over(streams, m, n, panel, target):
+    target += f":processors={streams}:streams={streams}:panel={panel}:rows=128"
+    check(ALL_THREE[:2], torch.randn(m, 1024).bfloat16(), make(n, 1024, "cpu"), decode, target)
+
+
+@needs_gpu
+@pytest.mark.parametrize("m", [200, 256, 512])
+def test_streams_on_a_gpu_give_the_same_bits_each_time(m):
+    rows = 128 * (torch.cuda.get_device_properties(0).multi_processor_count + 16)
+    args = torch.randn(m, 2048, device="cuda").bfloat16(), make(rows, 2048, "cuda")
+    (*_, kernel) = fly_torch.explain(linear, *args).kernels
+    assert "streams = " in kernel.mlir
+    compiled = torch.compile(linear, backend="fly")
+    assert_within_bound(compiled(*args), linear(args[0].double(), args[1]))
+    assert_same_bits([compiled(*args) for _ in range(20)], [compiled(*args)] * 20)
+
+
+@pytest.mark.parametrize("target", with_settings(":splits=1", "sm_90", "sm_80", "gfx950"))
+def test_a_backward_product(target):
+    if not chip_of(target).startswith(("sm_", "gfx950", "gfx12")):
+        pytest.skip("no ring for it fits this chip")
+    gradient, parts = torch.randn(40, 384).bfloat16(), make(384, 256, "cpu")
+    actual = run_in(ALL_THREE[:2], lambda g, p: g @ decode(*p), gradient, parts, target=target)
+    assert_within_bound(actual, gradient.double() @ decode(*parts).double())
+
+
+@pytest.mark.parametrize("chip", ["gfx1030", "cpu"])
+def test_a_chip_with_no_matrix_unit_takes_one_launch(chip):
     def run_kernel(call):
         assert phases_in(call, chip) == ["whole"]
         return call.allocate_outputs()
@@ -109,9 +136,9 @@ def test_a_chip_with_no_bulk_copies_takes_one_launch(chip):
     assert trace(linear, args, run_kernel)[0].shape == (20, 64)
 
 
-def assert_faults(edit, fault):
+def assert_faults(edit, fault, chip="sm_90:processors=1:splits=1:panel=32"):
     def run_kernel(call):
-        chip, outputs = "sm_90:processors=1:splits=1:panel=32", call.allocate_outputs()
+        outputs = call.allocate_outputs()
         sources = _C.sources_of(call.description, chip, call.example())
         with pytest.raises(SimulatedFaultError, match=fault):
             simulate_phases(sources, chip, call.tensors, outputs, edit=edit)
@@ -147,3 +174,34 @@ def test_the_weights_are_read_while_the_staging_runs_and_only_the_copies_wait():
         return without_calls("nvvm.griddepcontrol.wait")(ir)
 
     assert_faults(edit, "touches a tensor before")
+
+
+def without(pattern, count=0):
+    """In the kernels that have it."""
+    return lambda ir: re.sub(rf"(?m)^ .*{pattern}.*\n", "", ir, count=count)
+
+
+@pytest.mark.parametrize(
+    ("chip", "removed", "fault"),
+    [
+        ("sm_80", "call void @llvm.nvvm.cp.async.wait", "no wait for the copy"),
+        ("sm_80", "call void @llvm.nvvm.cp.async.commit", "no wait for the copy"),
+        ("gfx942", "call void @llvm.amdgcn.s.waitcnt", "no wait for the copy"),
+        ("gfx950", "call void @llvm.amdgcn.s.barrier", "no wait for the copy|no barrier after"),
+    ],
+)
+def test_the_simulator_misses_no_step_of_a_copy(chip, removed, fault):
+    assert_faults(without(removed), fault, f"{chip}:processors=1:splits=1:panel=32")
+
+
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (without("store atomic"), "no earlier block sets"),
+        (without("store i32 0, ptr addrspace.1."), "has not been cleared"),
+        (lambda ir: re.sub(r"load atomic i32, .*", "add i32 1, 0", ir), "no wait for its flag"),
+    ],
+    ids=["publish", "clear", "wait"],
+)
+def test_the_simulator_misses_no_step_of_a_handover(edit, fault):
+    assert_faults(edit, fault, "sm_90:streams=3:panel=32")

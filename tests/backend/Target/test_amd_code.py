@@ -9,7 +9,7 @@ import fly_torch
 import pytest
 import torch
 from fly_torch import _C
-from fly_torch._frontend.trace import import_kernel, trace
+from fly_torch._frontend.trace import trace
 from fly_torch._tools.figures import read_figures
 from fly_torch._tools.workloads import WORKLOADS
 from support.paths import llvm_tools
@@ -42,14 +42,27 @@ PEAKS = {
 }
 
 
+# The cycles of a matrix instruction, and the bytes that a compute unit's LDS gives in a cycle.
+MATRIX_CYCLES = {
+    "gfx90a": 32,
+    "gfx942": 16,
+    "gfx950": 16,
+    "gfx1100": 32,
+    "gfx1151": 32,
+    "gfx1201": 16,
+}
+LDS_BYTES = {"gfx950": 256}
+
+
 @functools.cache
-def mlir_of(name, batch):
-    """Of a decode, or with a batch of a product."""
+def mlir_of(name, batch, chip="gfx942:panel=1"):
+    """Of a decode, or with a batch of a product's main loop. By default that takes one launch."""
     make, decode = WORKLOADS[name]
     found = []
 
     def record(call):
-        found.append(import_kernel(call, "gfx942")[0])
+        kernels = _C.sources_of(call.description, chip, call.example()).kernels
+        found.extend(each.text for each in kernels if not re.search("phase (stage|fin)", each.text))
         return call.allocate_outputs()
 
     x = torch.empty(batch, 4096, dtype=torch.bfloat16)
@@ -82,8 +95,9 @@ def from_binary(tmp_path):
         # Our runtime passes every argument as eight bytes, and no hidden ones.
         assert set(re.findall(r"\.size: +(\d+)", listing)) == {"8"} and "hidden_" not in listing
         figures = read_figures(listing, built)
-        assert (figures.scratch_bytes, figures.widest_load) == (0, 16)
-        assert figures.waves >= 2
+        assert figures.scratch_bytes == 0 and figures.waves >= 2
+        # Where a panel's turn has to fit the LDS, a lane's codes are fewer.
+        assert figures.widest_load == 16 or ("panel = " in mlir and figures.widest_load >= 8)
         return figures
 
     return read
@@ -121,7 +135,27 @@ class TestEachWorkload:
         assert figures.each("v_") <= BUDGETS[name][AMD_CHIPS.index(chip)]
 
     def test_a_large_batch(self, name, chip, from_binary):
-        assert from_binary(mlir_of(name, 256), chip).matching(MATRIX[chip])
+        assert from_binary(mlir_of(name, 256, chip), chip).matching(MATRIX[chip])
+
+
+@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize("name", ["int4", "mxfp4"])
+def test_the_matrix_unit_is_busy_on_paper_at_a_batch_of_512(name, chip, from_binary):
+    figures, is_cdna = from_binary(mlir_of(name, 512, chip), chip), chip.startswith("gfx9")
+    multiplying = figures.opcodes[MATRIX[chip]] * MATRIX_CYCLES[chip]
+    vector = figures.matching("v_").total()
+    # CDNA issues one in four cycles, also while it multiplies. RDNA multiplies on its vector lanes.
+    issuing = 4 * vector if is_cdna else multiplying + vector - figures.opcodes[MATRIX[chip]]
+    # The lanes of all SIMDs. RDNA3's two halves read the same bytes.
+    lanes = 256 if is_cdna else 32 if chip.startswith("gfx11") else 64
+    words = (
+        4 * figures.matching(r"ds_(read|load)_b128").total() + figures.opcodes["ds_bpermute_b32"]
+    )
+    sharing = 4 * words * lanes / LDS_BYTES.get(chip, 128)
+    assert multiplying >= 0.8 * max(multiplying, issuing, sharing)
+    if is_cdna:
+        assert figures.matching("buffer_load_dword") and figures.opcodes["s_setprio"]
+        assert not figures.matching("ds_write")
 
 
 @pytest.mark.parametrize("chip", PEAKS)

@@ -39,11 +39,13 @@ def test_a_workload_needs_no_scratch_and_no_fallback(name, chip):
 
     products = [(torch.zeros(m, 2048).bfloat16(), make(1024, 2048, "cpu")) for m in (1, 64)]
     report = fly_torch.explain(function, make(8, 2048, "cpu"), products, target=chip)
-    assert len(report.kernels) == 3 and not report.fallbacks
+    others = [each for each in report.kernels if re.search("phase (stage|finish)", each.mlir)]
+    assert len(report.kernels) == 3 + len(others) and not report.fallbacks
     for kernel in report.kernels:
         if chip.startswith("gfx"):
             assert kernel._figures.scratch_bytes == 0 and kernel._figures.waves >= 2
-            assert kernel._figures.is_product == ("fly.contract" in kernel.mlir)
+            is_product = "fly.contract" in kernel.mlir and kernel not in others
+            assert kernel._figures.is_product == is_product
         else:
             assert f".target {chip}" in kernel.asm and ".local" not in kernel.asm
 

@@ -258,3 +258,18 @@ def test_a_cache_that_is_read_as_it_was_is_left_to_inductor():
     args = picking(1), *weights(64), torch.tensor([1]), torch.randn(3, 64).bfloat16()
     report = fly_torch.explain(function, *args)
     assert "in place" in next(each.reason for each in report.fallbacks if "index_put" in each.op)
+
+
+@pytest.mark.parametrize(("batch", "is_ours"), [(1, True), (64, False)])
+def test_a_dense_product_beside_a_packed_one_is_ours_at_a_small_batch(batch, is_ours):
+    def function(x, dense, parts):
+        return torch.ops.fly.linear(F.linear(F.rms_norm(x, [128]), dense), parts, "int4")
+
+    x, dense = torch.randn(batch, 128).bfloat16(), torch.randn(64, 128).bfloat16()
+    parts = torch.ops.fly.quantize(torch.randn(32, 64).bfloat16(), "int4")
+    report = fly_torch.explain(function, x, dense, parts)
+    assert (len(report.kernels), not report.fallbacks) == (1 + is_ours, is_ours)
+    actual, expected = (
+        each(x, dense, parts).float() for each in (torch.compile(function, backend="fly"), function)
+    )
+    assert (actual - expected).norm() < 2**-7 * expected.norm()

@@ -228,8 +228,5 @@ def test_other_products_are_left_with_a_reason(function, reason):
 def test_the_chips_matrix_instruction_is_used(chip, m, instruction):
     args = activations(m, 1024, "cpu"), *make(4096, 1024, "cpu")
     kernels = fly_torch.explain(linear, *args, target=chip).kernels
-    if (chip, m) == ("sm_90", 64):
-        assert "phase stage" in kernels[0].mlir
-        kernels = [each for each in kernels if "phase multiply" in each.mlir]
-    (kernel,) = kernels
-    assert re.search(instruction, kernel.asm)
+    assert sum(bool(re.search(instruction, each.asm)) for each in kernels) == 1
+    assert m > 16 or len(kernels) == 1

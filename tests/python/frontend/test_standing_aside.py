@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from decodes import allocated_bytes
 from fly_torch._frontend.trace import run_natively, trace
-from support.targets import assert_same_bits, launches_during, random_bits
+from support.targets import assert_same_bits, launches_during, needs_gpu, random_bits
 
 N = 256
 
@@ -140,3 +140,13 @@ def test_a_lookup_that_is_left_to_inductor_still_raises():
         for ids in ((bad, good), (good, bad)):
             with pytest.raises(IndexError):
                 compiled(x, *ids)
+
+
+@needs_gpu
+def test_a_gpu_shares_the_search_of_a_long_row_among_its_blocks():
+    logits = torch.randn(2, 128256, device="cuda").bfloat16()
+    logits[0, [70000, 90000]], logits[1, 128255] = 9, torch.nan
+    compiled = torch.compile(lambda x: x.argmax(-1), backend="fly")
+    compiled(logits)
+    result, launches = launches_during(lambda: compiled(logits))
+    assert (result.tolist(), launches) == ([70000, 128255], 2)

@@ -16,65 +16,19 @@ from fly_torch._frontend.trace import trace
 from fly_torch._integrations.generation import caches
 from support.architectures import CLASSES, small_model
 from support.captures import capture_on_cpu
+from support.generation import (
+    LAYERS,
+    assert_alike,
+    generate,
+    graphs,
+    launches_in_a_step,
+    pair,
+    prompt,
+    tiny,
+)
 from support.targets import DEVICES, runner_for
-from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.filterwarnings("error:.*at full speed")
-LAYERS = 3
-
-
-def tiny(kind="llama", device="cpu", **settings):
-    config = transformers.AutoConfig.for_model(
-        kind,
-        vocab_size=96,
-        hidden_size=128,
-        intermediate_size=256,
-        head_dim=32,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_hidden_layers=LAYERS,
-        **{"pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.2, **settings},
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    return fly_torch.quantize_(model, "gguf_q4_0", embeddings=True).to(device)
-
-
-def prompt(length, batch=1, device="cpu"):
-    """Each row has more padding than the last."""
-    mask = torch.arange(length) >= torch.arange(batch)[:, None]
-    ids = torch.randint(1, 96, mask.shape) * mask
-    return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
-
-
-def generate(model, inputs, **options):
-    torch.manual_seed(1)
-    options = {"max_new_tokens": 6, "output_logits": True, "do_sample": False} | options
-    return model.generate(**inputs, return_dict_in_generate=True, **options)
-
-
-def assert_alike(actual, expected):
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-3, rtol=2e-3)
-
-
-def pair(*args, **settings):
-    plain = tiny(*args, **settings)
-    return fly_torch.compile_(copy.deepcopy(plain)), plain
-
-
-def graphs():
-    return counters["stats"]["unique_graphs"]
-
-
-def launches_in_a_step(model, inputs):
-    counts = []
-
-    def count(ids, scores):
-        counts.append(_C.launch_count())
-        return scores
-
-    generate(model, inputs, logits_processor=[count])
-    return counts[-1] - counts[-2]
 
 
 class Streamer(list):
@@ -155,9 +109,8 @@ def test_no_new_length_compiles_a_kernel(device, count_compiled, monkeypatch):
     assert count_compiled() == before > 0
 
 
-@pytest.mark.parametrize(("kind", "ours"), [("llama", 4), ("qwen3", 5), ("gemma3_text", 7)])
+@pytest.mark.parametrize(("kind", "ours"), [("llama", 5), ("qwen3", 6), ("gemma3_text", 8)])
 def test_a_layer_is_at_most_eight_launches(kind, ours):
-    """`ours` leaves out attention, which on a CPU is torch's."""
     model, steps = tiny(kind).bfloat16(), []
 
     def run_block(block, args, kwargs, _):
@@ -175,16 +128,15 @@ def test_a_layer_is_at_most_eight_launches(kind, ours):
         result, fallbacks = trace(steps[0], (), run_kernel, chip=target)
         expected = steps[0]().float()
         assert (result - expected).norm() < 0.03 * expected.norm()
-        return len(kernels), ["attention" in each.op for each in fallbacks]
+        return len(kernels), fallbacks
 
     fly_torch.compile_(model)._fly_generation.compiler.run = run_block
     generate(model, prompt(1), max_new_tokens=2)
-    assert launches_on("cpu") == (ours, [True])
-    assert launches_on("gfx942") == (ours + 1, [])
+    assert launches_on("cpu") == launches_on("gfx942") == (ours, [])
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_end_is_looked_for_late_unless_the_cache_outlives_the_call(device, monkeypatch):
+def test_the_end_is_looked_for_late_unless_the_cache_is_returned(device, monkeypatch):
     library = transformers.generation.utils
     if not hasattr(library, "DeferredStopCheck"):
         pytest.skip("this transformers always waits for the device")
@@ -206,7 +158,7 @@ def test_the_end_is_looked_for_late_unless_the_cache_outlives_the_call(device, m
     cache = transformers.DynamicCache()
     assert torch.equal(fast.generate(**inputs, **options, **{name: cache}), expected)
     assert cache.get_seq_length() == expected.shape[1] - 1
-    assert asked == [True, False, False]
+    assert asked == [True, False, True]
 
 
 @pytest.mark.long

@@ -87,7 +87,7 @@ def _variance_and_mean(
 
 
 @rule("mm.default", "bmm.default")
-def _product(out: torch.Tensor, left: Tensor, right: Tensor, *bias: Tensor) -> Expr:
+def _product(out: Any, left: Tensor, right: Tensor, *bias: Tensor) -> Expr:
     require(dtype_of(left) == dtype_of(right) == out.dtype, "its matrices differ in dtype")
     return apply("product", out, left, right, *bias)
 
@@ -98,14 +98,49 @@ def _product_and_bias(out: torch.Tensor, bias: Tensor, *matrices: Tensor, **fact
     return _product(out, *matrices, bias)
 
 
+@rule("_grouped_mm")
+def _grouped_product(
+    out: torch.Tensor,
+    x: Tensor,
+    weights: Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    *_: object,
+    **__: object,
+) -> Expr:
+    """A product for each row, with the matrix of its group. Rows past the last group take that."""
+    require(bias is None and len(shape_of(weights)) == 3, "it has a bias, or no stack of weights")
+    if offs is None:
+        batched: Expr = _product(out, x, weights)
+        return batched
+    (rows, depth), (groups, _depth, columns) = shape_of(x), shape_of(weights)
+    require(isinstance(groups, int), "the number of its groups is known only at run time")
+    positions = reshape(Expr("iota", torch.int64, [rows]), [rows, 1])
+    ended = Expr("le", torch.bool, [rows, groups], [convert(offs, torch.int64), positions])
+    count = Expr("sum", torch.int64, [rows], [ended], [1])
+    index = apply("clamp_max", count, count, int(groups) - 1)
+    own = Expr("index", dtype_of(weights), [rows, depth, columns], [weights, index], [0, 0, 0])
+    result = _product(Expr("", out.dtype, [rows, 1, columns]), reshape(x, [rows, 1, depth]), own)
+    return reshape(result, out.shape)
+
+
 @rule("_attend")
 def _attention(
-    out: torch.Tensor, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float
+    out: torch.Tensor, queries: Tensor, keys: Tensor, values: Tensor, *rest: Any
 ) -> Expr:
+    *optional, scale = rest
     scores = [*out.shape[:3], shape_of(keys)[2]]
-    masks = [] if mask is None else [convert(mask, dtype_of(mask), scores)]
-    operands = [queries, keys, values, *masks]
-    return Expr("attention", out.dtype, out.shape, operands, data=struct.pack(">d", scale))
+    given = {at: each for at, each in enumerate(optional) if each is not None}
+    shapes = scores, scores, scores[:3]
+    operands = [
+        queries,
+        keys,
+        values,
+        *(convert(it, dtype_of(it), shapes[at]) for at, it in given.items()),
+    ]
+    return Expr(
+        "attention", out.dtype, out.shape, operands, list(given), data=struct.pack(">d", scale)
+    )
 
 
 @rule("any")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from fly_torch._integrations.generation.caches import can_take_back
 from fly_torch._integrations.generation.steps import Generation, Shared
 
 _generation: ContextVar[Generation | None] = ContextVar("generation", default=None)
@@ -43,14 +44,15 @@ def _counts_as_compiled(
     shared: Shared, original: Callable[..., bool], inputs: dict[str, Any], config: Any
 ) -> bool:
     """For a compiled model transformers looks for the end one token late, so that a GPU never waits
-    for Python. It would have to take that token back out of a cache that outlives the call."""
+    for Python. It takes that token back out of the user's cache, which a window could not do."""
     if original(inputs, config):
         return True
     generation = current(shared)
     caches = [each for each in inputs.values() if isinstance(each, Cache)]
     if generation is None or config.disable_compile or config.return_dict_in_generate:
         return False
-    generation.runs_ahead = not any(getattr(each, "_is_user_defined", False) for each in caches)
+    kept = [each for each in caches if getattr(each, "_is_user_defined", False)]
+    generation.runs_ahead = all(map(can_take_back, kept))
     return generation.runs_ahead
 
 

@@ -8,16 +8,27 @@ from torch import Tensor
 from transformers import cache_utils
 
 from fly_torch._frontend.blocks import let_vary
+from fly_torch._integrations.packed_cache import PLAIN_LAYERS, PackedLayer, update_packed
 
 # Attention reads the unused places too, and a GPU records a new graph whenever they run out.
 GROWTH = 256
 
 
+def holder_of(layer: Any) -> Any:
+    """The layer whose `keys` each write replaces."""
+    return layer.stores[0] if isinstance(layer, PackedLayer) else layer
+
+
+def can_take_back(cache: Any) -> bool:
+    layers = getattr(cache, "layers", [None])
+    return all(type(holder_of(each)) is cache_utils.DynamicLayer for each in layers)
+
+
 def obstacle_in(cache: Any) -> str | None:
     if cache.offloading:
         return "its cache is offloaded"
-    for layer in cache.layers:
-        if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+    for layer in map(holder_of, cache.layers):
+        if type(layer) not in PLAIN_LAYERS:
             return f"its cache has a {type(layer).__name__}"
         if getattr(layer, "record_past", False):
             return "its cache records the past for an assistant"
@@ -25,7 +36,7 @@ def obstacle_in(cache: Any) -> str | None:
             return "a layer of its cache holds no keys and values"
         if (layer.get_seq_length(), layer.keys.device) != (
             cache.get_seq_length(),
-            cache.layers[0].keys.device,
+            cache.layers[0].device,
         ):
             return "the layers of its cache differ in length or device"
     return None if cache.layers else "it leaves its cache empty"
@@ -40,9 +51,9 @@ class Slot(cache_utils.StaticLayer):
 
     def __init__(self, layer: Any, capacity: int, position: Tensor) -> None:
         super().__init__(capacity)
+        # An unused place must hold a number, and a format may decode zeros to NaN.
         self.keys, self.values = (
-            each.new_zeros(*each.shape[:2], capacity, each.shape[3])
-            for each in (layer.keys, layer.values)
+            each[:, :, -1:].repeat(1, 1, capacity, 1) for each in (layer.keys, layer.values)
         )
         for each in (self.keys, self.values):
             let_vary(each, 0, 2)
@@ -78,11 +89,43 @@ class Slot(cache_utils.StaticLayer):
         self._lent = layer.keys, layer.values
 
 
+class PackedSlot(cache_utils.StaticLayer):
+    """A slot for each part of a `PackedLayer`."""
+
+    def __init__(self, layer: PackedLayer, capacity: int, position: Tensor) -> None:
+        super().__init__(capacity)
+        self._slots = [Slot(each, capacity, position) for each in layer.stores]
+        self._format = layer.format
+        self.dtype, self.device, self.is_initialized = layer.dtype, layer.device, True
+        self.cumulative_length = position
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return update_packed(self._slots, self._format, key_states, value_states)
+
+    def get_seq_length(self, *_: Any, **__: Any) -> Any:
+        return self.cumulative_length
+
+    def take_from(self, layer: PackedLayer, length: int) -> None:
+        layer.check_room(1)
+        for slot, store in zip(self._slots, layer.stores, strict=True):
+            slot.take_from(store, length)
+
+    def lend_to(self, layer: PackedLayer, length: int) -> None:
+        for slot, store in zip(self._slots, layer.stores, strict=True):
+            slot.lend_to(store, length)
+
+
 class FixedCache:
     def __init__(self, cache: Any) -> None:
         self.capacity = (cache.get_seq_length() // GROWTH + 1) * GROWTH
-        self._position = torch.zeros((), dtype=torch.int64, device=cache.layers[0].keys.device)
-        self.slots = [Slot(each, self.capacity, self._position) for each in cache.layers]
+        self._position = torch.zeros((), dtype=torch.int64, device=cache.layers[0].device)
+        kinds = [PackedSlot if isinstance(each, PackedLayer) else Slot for each in cache.layers]
+        self.slots: list[Any] = [
+            kind(each, self.capacity, self._position)
+            for kind, each in zip(kinds, cache.layers, strict=True)
+        ]
         # What the model sees. Some keep attributes of their own on a cache.
         self.static = copy.copy(cache)
         self.static.__class__ = cache_utils.StaticCache

@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache
 from fly_torch._frontend.blocks import BlockCompiler, UntraceableError, let_vary
 from fly_torch._integrations.generation import caches, prompts, replay
 from fly_torch._integrations.generation.tapes import Recorder
+from fly_torch._integrations.packed_cache import PackedCache
 from fly_torch._nn.repacking import keep_repacked
 
 Inputs = dict[str, Any]
@@ -46,8 +47,8 @@ class Shared:
 def _obstacle_in(model: Any, inputs: Inputs, cache: Any) -> str | None:
     if cache is None:
         return "it is called with no cache"
-    if type(cache) is not DynamicCache:
-        return f"its cache is {type(cache).__name__}, not DynamicCache"
+    if type(cache) not in (DynamicCache, PackedCache):
+        return f"its cache is {type(cache).__name__}, not DynamicCache or PackedCache"
     if not model._can_compile_fullgraph:
         return "transformers does not promise that it works with a cache of fixed size"
     if model.config._attn_implementation not in ("sdpa", "eager"):
@@ -185,7 +186,8 @@ class Generation:
 
     def _watch(self, block: nn.Module, work: Callable[[], Any]) -> Any:
         def states() -> list[Any]:
-            return [getattr(each, "keys", None) for each in getattr(self._watched, "layers", ())]
+            layers = map(caches.holder_of, getattr(self._watched, "layers", ()))
+            return [getattr(each, "keys", None) for each in layers]
 
         before = dict(enumerate(states()))
         result = work()
@@ -202,7 +204,7 @@ class Generation:
         prepare = functools.partial(self._prepared, step, step.cache.slots[min(written)])
         return prepare(args), {name: prepare(value) for name, value in kwargs.items()}
 
-    def _prepared(self, step: _Step, slot: caches.Slot, value: Any) -> Any:
+    def _prepared(self, step: _Step, slot: Any, value: Any) -> Any:
         """A list or a dict stays the same object, as the block may add to it."""
         if type(value) is tuple:
             return tuple(self._prepared(step, slot, each) for each in value)
