@@ -14,8 +14,8 @@ DenseSet<Value> dependentsOf(Block &block, ValueRange sources) {
   return found;
 }
 
-SmallVector<Value> statisticsOf(Block &block, Value index) {
-  DenseSet<Value> changing = dependentsOf(block, index);
+SmallVector<Value> statisticsOf(Block &block, ValueRange indices) {
+  DenseSet<Value> changing = dependentsOf(block, indices);
   DenseSet<Value> reduced =
       dependentsOf(block, llvm::to_vector_of<Value>(block.getOps<ReduceOp>()));
   auto takesOver = [&](Operation *user) {

@@ -27,13 +27,13 @@ bool spreadsWithoutCarry(unsigned width, int64_t distance) {
 
 } // namespace
 
-ByteLanes::ByteLanes(DecodeEmitter &emitter, Value code)
+ByteLanes::ByteLanes(DecodeEmitter &emitter, Value code, bool takesOneField)
     : emitter(emitter), analysis(emitter.analysis), b(emitter.kernel.b), code(code) {
   if (!emitter.kernel.machine.isGpu() || analysis.lanes % kQuad != 0 ||
       !code.getType().isInteger() || analysis.of(code).uniform || activeBits(code) > 8)
     return;
   std::optional<FieldLayout> layout = analysis.fieldsOf(code);
-  if (!layout || layout->fields.size() > 1)
+  if (!layout || layout->fields.size() > 1 || takesOneField)
     recipe = bytesOf(code);
 }
 

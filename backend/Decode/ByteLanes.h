@@ -9,7 +9,8 @@ namespace fly {
 
 class ByteLanes {
 public:
-  ByteLanes(DecodeEmitter &emitter, Value code);
+  /// For the sake of its words, it `takesOneField` too.
+  ByteLanes(DecodeEmitter &emitter, Value code, bool takesOneField = false);
 
   /// Whether the code fits a byte, and is more than one field but only a little bitwise arithmetic.
   explicit operator bool() const { return bool(recipe); }

@@ -30,7 +30,20 @@ std::optional<PerLane<APInt>> evaluateFor(LaneAnalysis &analysis, Value value, V
   return each.of(value).constant;
 }
 
+PerLane<APInt> everyByte() {
+  return PerLane<APInt>::build(kMaxEntries, [](size_t code) { return APInt(8, code); });
+}
+
 } // namespace
+
+std::optional<SmallVector<double>> valuesByByte(LaneAnalysis &analysis, Value value, Value byte) {
+  std::optional<PerLane<APInt>> results = evaluateFor(analysis, value, byte, everyByte());
+  if (!results)
+    return std::nullopt;
+  return llvm::map_to_vector(llvm::seq(kMaxEntries), [&](size_t code) {
+    return asNumber((*results)[code], value.getType());
+  });
+}
 
 APFloat roundedTo(FloatType type, double number) {
   APFloat value(number);
@@ -281,9 +294,7 @@ std::optional<SmallVector<double>> Tabulator::possibleValues(Value value) {
   }
   std::optional<PerLane<APInt>> results = analysis.of(value).constant;
   if (Value byte = results ? Value() : soleByteBehind(value))
-    results =
-        evaluateFor(analysis, value, byte,
-                    PerLane<APInt>::build(kMaxEntries, [](size_t code) { return APInt(8, code); }));
+    results = evaluateFor(analysis, value, byte, everyByte());
   if (!results)
     return std::nullopt;
   for (const APInt &bits : results->all()) {

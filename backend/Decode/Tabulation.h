@@ -30,6 +30,9 @@ struct CodeTable {
   SmallVector<std::optional<double>> values;
 };
 
+/// What `value` is for each byte, if it is a function of `byte` alone.
+std::optional<SmallVector<double>> valuesByByte(LaneAnalysis &analysis, Value value, Value byte);
+
 APFloat roundedTo(FloatType type, double number);
 /// NaN is a value of every type.
 bool isValueOf(FloatType type, double number);

@@ -41,6 +41,11 @@ Value Builder::real(Type type, double value) {
   return constant(type, rounded.bitcastToAPInt());
 }
 
+Value Builder::plus(Value left, Value right) {
+  return isa<FloatType>(getElementTypeOrSelf(left)) ? binary<arith::AddFOp>(left, right)
+                                                    : add(left, right);
+}
+
 Value Builder::compare(Predicate predicate, Value left, Value right) {
   unsigned lanes = std::max(laneCount(left.getType()), laneCount(right.getType()));
   return createOrFold<arith::CmpIOp>(predicate, broadcast(left, lanes), broadcast(right, lanes));

@@ -25,6 +25,7 @@ public:
   Value integer(Type type, int64_t value);
   Value integers(Type element, ArrayRef<int64_t> values);
   Value real(Type type, double value);
+  Value zeros(Type type) { return constant(type, APInt(elementBits(type), 0)); }
 
   template <typename Op>
   Value binary(Value left, Value right) {
@@ -37,6 +38,8 @@ public:
   }
 
   Value add(Value left, auto right) { return binary<arith::AddIOp>(left, right); }
+  /// Of two integers, or of two floats.
+  Value plus(Value left, Value right);
   Value sub(Value left, auto right) { return binary<arith::SubIOp>(left, right); }
   Value mul(Value left, auto right) { return binary<arith::MulIOp>(left, right); }
   Value bitAnd(Value left, auto right) { return binary<arith::AndIOp>(left, right); }

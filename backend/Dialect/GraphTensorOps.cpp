@@ -250,10 +250,16 @@ LogicalResult ProductOp::verify() {
   Shape sizes(lhs);
   sizes.back() = rhs.back();
   const DType &dtype = dtypeOf(getLhs()), &result = getType().getDType();
-  if (dtypeOf(getRhs()) != dtype)
+  if (getNarrow() && dtype.isIntegral()) {
+    if (!dtype.isByte() || !dtypeOf(getRhs()).isByte() || differ(sizes, getType().getSizes()) ||
+        result != DType::named("int32"))
+      return emitOpError("of integers needs 8-bit operands, and must give their sums in int32");
+  } else if (dtypeOf(getRhs()) != dtype) {
     return emitOpError("needs operands of one dtype");
-  if (differ(sizes, getType().getSizes()) || (result != dtype && result != DType::named("float32")))
+  } else if (differ(sizes, getType().getSizes()) ||
+             (result != dtype && result != DType::named("float32"))) {
     return emitOpError("must give ") << getLhs().getType().with(sizes) << ", or that in float32";
+  }
   if (getWeightOrder() && !std::ranges::is_permutation(
                               *getWeightOrder(), llvm::to_vector(llvm::seq(getType().getRank()))))
     return emitOpError("needs a weight_order that names every dimension once");

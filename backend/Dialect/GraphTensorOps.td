@@ -150,6 +150,9 @@ def Graph_ProductOp : Graph_TensorOp<"product", "$lhs `,` $rhs (`plus` $bias^)?"
     round once, to the result's dtype, which is the operands' or `float32`. The product may keep more
     precision than the ops before it say.
 
+    It is `narrow` if the user has quantised its activations. Such a product may also be of two
+    8-bit integers of any signs, and is then exact in `int32`.
+
     Fusion sets `weight`, the operand that is decoded, and `weight_order`, in which eager would store
     it. `variant` picks a schedule that a search found for the batch `tuned_batch`.
   }];
@@ -157,7 +160,7 @@ def Graph_ProductOp : Graph_TensorOp<"product", "$lhs `,` $rhs (`plus` $bias^)?"
                        OptionalAttr<ConfinedAttr<I64Attr, [IntMinValue<0>, IntMaxValue<1>]>>:$weight,
                        OptionalAttr<DenseI64ArrayAttr>:$weight_order,
                        DefaultValuedAttr<I64Attr, "0">:$tuned_batch,
-                       DefaultValuedAttr<I64Attr, "0">:$variant);
+                       DefaultValuedAttr<I64Attr, "0">:$variant, UnitAttr:$narrow);
   let extraClassDeclaration = [{
     /// These need `weight`.
     unsigned getWeightSide() { return *getWeight(); }

@@ -63,14 +63,14 @@ LogicalResult verifyRegion(OpState op, StringRef name, Region &region, TypeRange
 }
 
 LogicalResult verifyPrologue(OpState op, StringRef name, Region &region, Type storage,
-                             TypeRange accumulators = {}) {
+                             TypeRange accumulators = {}, bool yieldsMore = false) {
   if (failed(verifyRegion(op, name, region, accumulators)))
     return failure();
   if (!region.getOps<StoreOp>().empty())
     return op.emitOpError() << "stores in its " << name << ", which may run any number of times";
   TypeRange yielded = region.front().back().getOperands().getTypes();
   Type expected = toSSAValueType(storage);
-  if (yielded.empty() || !llvm::all_equal(yielded) || yielded.front() != expected)
+  if (yielded.empty() || !(yieldsMore || llvm::all_equal(yielded)) || yielded.front() != expected)
     return op.emitOpError() << "must yield " << expected << " from its " << name;
   return success();
 }
@@ -179,7 +179,15 @@ Value ContractOp::getActivation() { return getLhs().front().back().getOperand(0)
 OperandRange ContractOp::getWeights() { return getRhs().front().back().getOperands(); }
 
 Block::BlockArgListType ContractOp::getAccumulators() {
-  return getEpilogue().getArguments().drop_front(kIndices);
+  return getEpilogue().getArguments().slice(kIndices, getWeights().size());
+}
+
+OperandRange ContractOp::getColumnValues() {
+  return getLhs().front().back().getOperands().drop_front();
+}
+
+Block::BlockArgListType ContractOp::getColumnArguments() {
+  return getEpilogue().getArguments().take_back(getColumnValues().size());
 }
 
 LogicalResult ContractOp::verifyRegions() {
@@ -196,13 +204,15 @@ LogicalResult ContractOp::verifyRegions() {
       (getPhase() == Phase::Group && !getGrouped()))
     return emitOpError("needs a panel and a workspace for a phase, with a tensor for each of its "
                        "staging, sums and groups");
-  if (failed(verifyPrologue(*this, "lhs", getLhs(), getLhsType())) ||
+  if (failed(
+          verifyPrologue(*this, "lhs", getLhs(), getLhsType(), {}, /*yieldsMore=*/getNarrow())) ||
       failed(verifyPrologue(*this, "rhs", getRhs(), getRhsType())))
     return failure();
-  if (getLhs().front().back().getNumOperands() != 1)
+  if (!getNarrow() && !getColumnValues().empty())
     return emitOpError("must yield one activation from its lhs");
-  SmallVector<Type> accumulators(getWeights().size(), accumulator);
-  return verifyEpilogue(*this, getEpilogue(), accumulators);
+  SmallVector<Type> arguments(getWeights().size(), accumulator);
+  llvm::append_range(arguments, getColumnValues().getTypes());
+  return verifyEpilogue(*this, getEpilogue(), arguments);
 }
 
 LogicalResult AttendOp::verifyRegions() {

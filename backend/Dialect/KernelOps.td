@@ -67,6 +67,11 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
     yield their SSA types. Two floats of one type accumulate in `f32`, in any fixed order, and may
     keep more precision than the ops say. Two 8-bit integers accumulate exactly, modulo 2^32, in `i32`.
 
+    After its activation, `lhs` may yield values that do not depend on `k`, such as a quantiser's
+    scale. The epilogue takes them after the accumulators.
+
+    If it is `narrow`, a schedule may multiply the operands' codes, and apply their scales to the sums.
+
     `typical_m` is the `m` that the schedule should suit, or the `batches` where `m` is 1. `variant`
     picks a schedule other than the default. Neither limits the sizes that the kernel is right for.
 
@@ -86,7 +91,7 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$tile,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$splits,
                        OptionalAttr<ConfinedAttr<I32Attr, [IntPositive]>>:$streams,
-                       UnitAttr:$grouped);
+                       UnitAttr:$grouped, UnitAttr:$narrow);
   let regions = (region SizedRegion<1>:$lhs, SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     `[` $batches `,` $m `,` $n `,` $k `]` `for` $typical_m
@@ -100,6 +105,9 @@ def Fly_ContractOp : Fly_Op<"contract", [HasParent<"KernelOp">, SingleBlock,
     ::mlir::Value getActivation();
     ::mlir::OperandRange getWeights();
     ::mlir::Block::BlockArgListType getAccumulators();
+    /// As `lhs` yields them, and as the epilogue takes them.
+    ::mlir::OperandRange getColumnValues();
+    ::mlir::Block::BlockArgListType getColumnArguments();
   }];
 }
 

@@ -30,20 +30,29 @@ using TypeGetter = Type (*)(MLIRContext *);
 
 struct MatrixInstruction {
   /// What a tile op calls it.
-  StringLiteral name;
+  StringRef name;
   /// The chips that list this feature have it.
   StringLiteral feature;
   /// Storage types, so they carry each operand's sign.
-  TypeGetter weights, activations, sums;
+  TypeGetter weights = nullptr, activations = nullptr, sums;
   /// Of one wave.
   MatrixUnit unit;
-  /// The upstream op that it lowers to, or the PTX mnemonic if there is none.
+  /// The upstream op that it lowers to, or the PTX mnemonic if there is none. AMD's 8-bit floats
+  /// stand in it as {0} and {1}.
   StringLiteral op;
   /// If more than 1, this many waves run it together in the background, each on rows of its own.
   /// They read any multiple of `unit.columns` from shared memory, up to `mostColumns`.
   unsigned waves = 1, mostColumns = 0;
   /// Whether the upstream op wants its operands' elements as integers.
   bool takesBits = false;
+  /// The terms that it takes in the time of one of 16-bit floats.
+  unsigned rate = 1;
+  /// Whether its sums keep fewer bits than their type has, so that only a few may follow each
+  /// other.
+  bool hasShortSums = false;
+  /// Whether each slot's terms have a power of two as a scale. An 8-bit operand then lies across
+  /// the slots: lane s brings half s % 2 of slot s / 2, and then the same half of slot s / 2 + 2.
+  bool isScaled = false;
 
   unsigned threads() const { return waves * unit.rows() * unit.columns / unit.sumsPerLane; }
 };

@@ -172,12 +172,40 @@ LogicalResult FmaPairOp::verify() { return verifyHalves(*this, getElement()); }
 
 LogicalResult DotPairOp::verify() { return verifyHalves(*this, getElement()); }
 
+bool DotOp::readsAs(ArrayRef<int64_t> range, bool isSigned) {
+  auto fits =
+      isSigned ? llvm::isIntN : [](unsigned bits, int64_t x) { return llvm::isUIntN(bits, x); };
+  return llvm::all_of(range,
+                      [&](int64_t end) { return fits(elementBits(getWeights().getType()), end); });
+}
+
+LogicalResult DotOp::verify() {
+  int64_t lanes = laneCount(getWeights().getType()), sums = laneCount(getType());
+  int64_t terms = getSquares() ? 8 : lanes / sums;
+  if (totalBits(getWeights().getType()) != totalBits(getType()) || terms < 2 ||
+      elementBits(getType()) > 32 || (getSquares() && (lanes != 16 || sums != 4)))
+    return emitOpError() << "cannot add the products of " << getWeights().getType() << " to "
+                         << getType();
+  for (ArrayRef<int64_t> range : {getWeightRange(), getActivationRange()})
+    if (range.size() != 2 || range[0] > range[1] ||
+        !(readsAs(range, true) || readsAs(range, false)))
+      return emitOpError("needs a range for each operand that its lanes can hold");
+  for (int64_t weight : getWeightRange())
+    for (int64_t activation : getActivationRange())
+      if (!llvm::isIntN(elementBits(getType()), terms * weight * activation))
+        return emitOpError() << "could saturate: " << terms << " times " << weight << " times "
+                             << activation;
+  return success();
+}
+
 LogicalResult MatrixStepOp::verify() {
   if (failed(verifyMultiply(*this, /*inBackground=*/false)))
     return failure();
   const MatrixInstruction &row = getRow();
   if (laneCount(getType()) != row.unit.sumsPerLane)
     return emitOpError() << "needs " << row.unit.sumsPerLane << " sums";
+  if (getScales().size() != (row.isScaled ? 2 : 0))
+    return emitOpError(row.isScaled ? "needs a scale for each operand" : "takes no scales");
   return verifyWords(*this, "activations", getActivations(), row.unit.depth, row.activations);
 }
 

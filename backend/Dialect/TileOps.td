@@ -343,6 +343,33 @@ def Fly_DotPairOp : Fly_GpuOp<"dot_pair", [Pure]> {
   let hasVerifier = 1;
 }
 
+def Fly_DotOp : Fly_TileOp<"dot", [Pure, AllTypesMatch<["weights", "activations"]>,
+                                   AllTypesMatch<["sums", "result"]>]> {
+  let summary = "adds the products of neighbouring lanes of integers to each lane of `sums`";
+  let description = [{
+    Two or four lanes of 8 or 16 bits go to each sum, which is exact but may wrap. Each operand has
+    the range of its values, which also says how to read its bits. The products that go to one sum
+    must fit it together, so an instruction that saturates may add them.
+
+    With `squares`, 16 bytes of each operand are two rows of eight, and their four sums are those of
+    each row of weights with each row of activations.
+  }];
+  let arguments = (ins FixedVectorOfRankAndType<[1], [I8, I16]>:$weights,
+                       FixedVectorOfRankAndType<[1], [I8, I16]>:$activations, Fly_Bits:$sums,
+                       DenseI64ArrayAttr:$weight_range, DenseI64ArrayAttr:$activation_range,
+                       UnitAttr:$squares);
+  let results = (outs Fly_Bits:$result);
+  let assemblyFormat = [{
+    $weights `in` $weight_range `,` $activations `in` $activation_range `,` $sums attr-dict
+    `:` type($weights) `->` type($sums)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Whether all of an operand's values read right with a sign, or else without one.
+    bool readsAs(::llvm::ArrayRef<int64_t> range, bool isSigned);
+  }];
+}
+
 class Fly_MultiplyOp<string mnemonic> : Fly_GpuOp<mnemonic, [AllTypesMatch<["sums", "result"]>]> {
   let results = (outs FixedVectorOfRank<[1]>:$result);
   let hasVerifier = 1;
@@ -357,11 +384,15 @@ def Fly_MatrixStepOp : Fly_MultiplyOp<"matrix_step"> {
     Adds products of weights and activations to `sums`. `instruction` names a row of
     MatrixInstructions.cpp, which gives the types and says which lane has what. The operands are
     packed into words, and `weights` holds this lane's part of each of its rows, one after the other.
+
+    An instruction that `isScaled` takes a word of E8M0 scales for each operand, and uses their
+    `scale_byte`.
   }];
   let arguments = (ins Fly_Bits:$weights, Fly_Bits:$activations, FixedVectorOfRank<[1]>:$sums,
-                       StrAttr:$instruction);
+                       StrAttr:$instruction, Variadic<I32>:$scales,
+                       DefaultValuedAttr<ConfinedAttr<I32Attr, [IntMaxValue<3>]>, "0">:$scale_byte);
   let assemblyFormat = [{
-    $instruction $weights `,` $activations `,` $sums attr-dict
+    $instruction $weights `,` $activations `,` $sums (`scales` $scales^)? attr-dict
     `:` type($weights) `,` type($activations) `->` type($result)
   }];
   let extraClassDeclaration = rowGetter;

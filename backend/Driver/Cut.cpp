@@ -22,9 +22,9 @@ bool prefersUnfused(const KernelInterface::Product &product, const Specializatio
   // Only a GPU's 16-bit product runs on matrix instructions, as the vendor's does.
   constexpr int64_t kLargestMatrixBatch = 256, kLargestVectorBatch = 64;
   if (specialization.general)
-    return true;
-  // Each row would get a decoded copy of its weights.
-  if (product.picksWeights)
+    return product.operands->isFloat();
+  // Each row would get a decoded copy of its weights, and the vendor's product is never narrow.
+  if (product.picksWeights || product.isNarrow)
     return false;
   if (!product.operands->isHalf() || (machine.isGpu() && machine.matrixFeatures.empty()))
     return specialization.batch > kLargestVectorBatch;
@@ -61,7 +61,8 @@ Cut Cut::aroundProducts(graph::KernelOp kernel) {
 
 std::optional<Cut> Cut::afterActivations(graph::KernelOp kernel) {
   graph::ProductOp product = *kernel.getOps<graph::ProductOp>().begin();
-  if (!needsReduction(product.getActivations()))
+  // The staging of a narrow product is that kernel.
+  if (product.getNarrow() || !needsReduction(product.getActivations()))
     return std::nullopt;
   Cutter cutter(kernel);
   Value activations = product.getActivations();

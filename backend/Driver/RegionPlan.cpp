@@ -232,8 +232,10 @@ bool mayHavePhases(const KernelInterface::Product &product, const Specialization
                    const Machine &machine) {
   if (specialization.general || product.picksWeights)
     return !specialization.general && specialization.batch > 1;
-  return !machine.matrixFeatures.empty() && specialization.batch >= kLeastPanel &&
-         product.operands->isHalf();
+  if (machine.matrixFeatures.empty())
+    return false;
+  return product.isNarrow ? prefersStoredActivations(specialization, machine)
+                          : specialization.batch >= kLeastPanel && product.operands->isHalf();
 }
 
 bool needsWideIndices(const Phases::Section &section, int64_t batch) {
@@ -369,9 +371,11 @@ Choice choose(KnownRegion &known, StringRef chip, const runtime::Example &call, 
   Division *division = whole.product ? chooseForProduct(known, choice, chip, machine)
                                      : chooseForAttention(known, choice, machine, call.sizes);
   // A CPU has registers for no more columns, so all larger batches share a kernel.
-  constexpr int64_t kMostCpuColumns = 8;
+  constexpr int64_t kMostCpuColumns = 8, kMostNarrowColumns = 32;
   if (!machine.isGpu())
-    choice.whole->batch = std::min(choice.batch, kMostCpuColumns);
+    choice.whole->batch =
+        std::min(choice.batch,
+                 whole.product && whole.product->isNarrow ? kMostNarrowColumns : kMostCpuColumns);
   if (division)
     divide(choice, *division, call, specialize);
   if (division && division->parts.back().interface.product)

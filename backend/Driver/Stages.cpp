@@ -108,6 +108,7 @@ void forMachine(KernelOp kernel, const Target &target) {
 constexpr Stage<> kKernelStages[] = {
     {"fly-simplify", "Drop what known bits and ranges make needless", simplifyByFacts},
     {"fly-merge-selects", "Move positional selects towards the loads", mergeSelects},
+    {"fly-share-statistics", "Find a quantiser's scale once for each column", shareStatistics},
 };
 
 constexpr Stage<Target> kTileStages[] = {

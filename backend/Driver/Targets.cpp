@@ -62,16 +62,9 @@ SmallVector<StringRef> knownChips() {
 runtime::Chip describeChip(StringRef chip) {
   if (createTarget(chip)->machine.isGpu())
     return {chip.split(':').first.str(), {}};
-  if (chip == "cpu")
+  if (chip.split(':').first == "cpu")
     return runtime::Device::get("cpu", 0).chip;
-  runtime::Chip level = {chip.str(), {"x86_64"}};
-  if (chip != "x86-64")
-    level.features.insert(level.features.end(),
-                          {"abm", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"});
-  if (chip == "x86-64-v4")
-    level.features.insert(level.features.end(),
-                          {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"});
-  return level;
+  return {chip.str(), flagsOfCpuLevel(chip.split(':').first)};
 }
 
 } // namespace fly

@@ -46,6 +46,7 @@ Value originOfActivations(ProductOp product) {
 
 bool shareActivations(Node *node, Node *other) {
   return inOnePass(node, other) && node->product.getWeight() == other->product.getWeight() &&
+         node->product.getNarrow() == other->product.getNarrow() &&
          areEqual(node->product.getActivations(), other->product.getActivations());
 }
 

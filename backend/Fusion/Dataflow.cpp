@@ -24,6 +24,13 @@ llvm::SetVector<Value> capturesOf(NodeOp node) {
 
 bool Node::isImpure() const { return mustRun(op); }
 
+bool Node::viewsInput() const {
+  if (isView() && operands.size() == 1)
+    return operands.front()->viewsInput();
+  auto opaque = dyn_cast<OpaqueOp>(op);
+  return opaque && opaque.getInput();
+}
+
 bool Node::isGenerator() const {
   // A constant that was worked out from other tensors still takes those.
   return spelled && tensors.empty() &&

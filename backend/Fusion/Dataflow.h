@@ -31,6 +31,8 @@ struct Node {
   bool isOpened() const { return spelled && NodeOp(spelled).getOpened(); }
   bool isView() const { return spelled && NodeOp(spelled).getView(); }
   bool isImpure() const;
+  /// Whether it is an argument of the graph, or a view of one.
+  bool viewsInput() const;
   /// Whether it is made from no tensor, as `full` and `arange` are.
   bool isGenerator() const;
 

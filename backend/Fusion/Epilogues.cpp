@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kMaxEpilogueNodes = 128;
 
 bool canShareLoop(Node *node, Node *other) {
-  return shareActivations(node, other) && shapeOf(node->product) == shapeOf(other->product);
+  return shareActivations(node, other) && shapeOf(node->product) == shapeOf(other->product) &&
+         dtypeOf(node->product.getWeights()) == dtypeOf(other->product.getWeights());
 }
 
 class EpilogueFinder {
@@ -69,7 +70,7 @@ private:
         isAligned &= !moved.contains(operand) &&
                      dataflow.countOf(tensor) == dataflow.countOf(node->result());
       else
-        readsMore |= !isSmall(tensor) && !operand->isGenerator();
+        readsMore |= !isSmall(tensor) && !operand->isGenerator() && !isScaleOf(loop, tensor);
     }
     // An epilogue reads and writes one element at a time, which suits only a few of them.
     if ((!isAligned || readsMore) &&
@@ -78,6 +79,13 @@ private:
     loopOf[node] = loop;
     if (!isAligned)
       moved.insert(node);
+  }
+
+  /// Whether a narrow product's kernel has the tensor anyway, or it has a value for each row.
+  bool isScaleOf(Node *loop, Value tensor) const {
+    return loop->product.getNarrow() &&
+           (isOne(shapeOf(tensor).back()) ||
+            alone.at(loop)->nodes.contains(dataflow.producerOf(tensor)));
   }
 
   /// Whether the framework's compiler has a kernel after the node anyway, which work before it
@@ -139,7 +147,8 @@ private:
         Node *operand = dataflow.producerOf(tensor);
         if (operand->isGenerator() && onOneDevice(operand, root))
           rest.nodes.insert(operand);
-        else if (!members.contains(operand))
+        else if (!members.contains(operand) &&
+                 !(kernel.nodes.contains(operand) && products.front()->product.getNarrow()))
           rest.inputs.insert(tensor);
       }
     }

@@ -5,6 +5,7 @@
 #include "Fusion/Passes.h"
 #include "Fusion/Products.h"
 #include "Fusion/Prologues.h"
+#include "Fusion/Quantisers.h"
 #include "Fusion/SharedLaunches.h"
 
 namespace fly::graph {
@@ -24,12 +25,15 @@ public:
   std::string claim(Node *node, Group &kernel, bool takesDense) {
     ProductOp product = node->product;
     std::optional<unsigned> side = findWeights(node, kernel);
+    if (!side && product.getNarrow())
+      return "its weights are stored by columns, which the vendor's product reads faster";
     if (!side && takesDense)
       side = findDenseWeights(node, kernel);
     if (!side)
       return "neither matrix is decoded from packed data";
-    if (!llvm::all_of(product.getOperands(), [](Value each) { return canMultiply(dtypeOf(each)); }))
-      return "only float16, bfloat16 and float32 products are fused";
+    if (!product.getNarrow() &&
+        !llvm::all_of(product.getOperands(), [](Value each) { return canMultiply(dtypeOf(each)); }))
+      return "only products of float16, bfloat16, float32 and 8-bit numbers are fused";
     for (unsigned position = 0; position < product.getNumOperands(); ++position) {
       Value source = sourceOfOperand(product, position);
       if (position == *side)
@@ -39,8 +43,10 @@ public:
       else if (!node->isOpened())
         return "its activations or its bias are part of the decode";
     }
-    for (IndexOp index : node->spelled.getOps<IndexOp>())
-      kernel.inputs.insert(index->getOperand(1));
+    // Such as the index that picks its weights, or the scales of its result.
+    for (Value tensor : node->tensors)
+      if (!kernel.nodes.contains(dataflow.producerOf(tensor)))
+        kernel.inputs.insert(tensor);
     if (kernel.countArguments() > CostModel::kMaxArguments)
       return llvm::formatv("its decode needs over {0} arguments", CostModel::kMaxArguments);
     kernel.nodes.insert(node);
@@ -61,6 +67,8 @@ private:
       decode = partition.groupOf(sourceOfOperand(product, side));
       return side;
     }
+    if (product.getNarrow())
+      return findNarrowWeights(product, decode);
     for (unsigned side : {1, 0}) {
       // The matrices that a node picks by index are its weights, or it is not ours.
       if (side == 0 && node->has<IndexOp>())
@@ -71,6 +79,19 @@ private:
         return side;
     }
     return std::nullopt;
+  }
+
+  std::optional<unsigned> findNarrowWeights(ProductOp product, Group &decode) {
+    bool isSwapped = isQuantised(dataflow, sourceOfOperand(product, 1)) &&
+                     !isQuantised(dataflow, sourceOfOperand(product, 0));
+    unsigned side = isSwapped ? 0 : 1;
+    Value weights = sourceOfOperand(product, side);
+    decode = partition.groupOf(weights);
+    int64_t rank = product.getType().getRank();
+    if (dataflow.producerOf(weights)->viewsInput() && !isOne(shapeOf(weights)[rank - 2 + side]) &&
+        layoutOf(weights).orderOf(rank).back() != rank - 1 - side)
+      return std::nullopt;
+    return side;
   }
 
   /// Of a product that only reads a stored matrix, for a batch that cannot grow. The vendor's
@@ -85,11 +106,7 @@ private:
       return std::nullopt;
     decode = Group();
     decode.inputs.insert(weights);
-    Node *stored = dataflow.producerOf(weights);
-    while (stored->isView() && stored->operands.size() == 1)
-      stored = stored->operands.front();
-    auto argument = dyn_cast<OpaqueOp>(stored->op);
-    return argument && argument.getInput() ? std::optional(1U) : std::nullopt;
+    return dataflow.producerOf(weights)->viewsInput() ? std::optional(1U) : std::nullopt;
   }
 
   Dataflow &dataflow;
@@ -104,6 +121,8 @@ LogicalResult fuseProducts(FuncOp function) {
                    [](NodeOp node) { return node.getOps<ProductOp>().empty(); }))
     return success();
   storeCountedIndices(function);
+  narrowWidenedProducts(function);
+  mergeQuantisers(function);
   Dataflow dataflow(function);
   ProductFinder finder(dataflow);
   std::vector<Group> products;
@@ -121,6 +140,7 @@ LogicalResult fuseProducts(FuncOp function) {
       reasons[node->op] = reason;
   }
   DenseSet<Node *> prologues = addPrologues(dataflow, products);
+  prologues.insert_range(addQuantisers(dataflow, products));
   std::vector<Group> kernels = shareLaunches(dataflow, addEpilogues(dataflow, products, prologues));
   DenseSet<Node *> claimed;
   for (const Group &kernel : kernels)

@@ -1,7 +1,7 @@
-// What the two passes over products share.
+// What the passes over products share.
 #pragma once
 
-#include "Dialect/Graph.h"
+#include "Fusion/Dataflow.h"
 
 namespace fly::graph {
 
@@ -13,6 +13,11 @@ inline Value sourceOfOperand(ProductOp product, unsigned position) {
   while (value.getParentBlock() == product->getBlock())
     value = value.getDefiningOp()->getOperand(0);
   return value;
+}
+
+/// Of a product whose weights have been found.
+inline Value activationsOf(Node *node) {
+  return sourceOfOperand(node->product, 1 - node->product.getWeightSide());
 }
 
 } // namespace fly::graph

@@ -10,10 +10,6 @@ namespace {
 
 constexpr size_t kMaxPrologueNodes = 64;
 
-Value activationsOf(Node *node) {
-  return sourceOfOperand(node->product, 1 - node->product.getWeightSide());
-}
-
 /// The nodes that lead nowhere but to the activations of these products.
 DenseSet<Node *> findEnclosed(Dataflow &dataflow, ArrayRef<Group *> products) {
   DenseSet<Node *> roots, enclosed;
@@ -61,7 +57,8 @@ DenseSet<Node *> addPrologues(Dataflow &dataflow, MutableArrayRef<Group> product
   CostModel costs(dataflow);
   SmallVector<Group *> candidates;
   for (Group &kernel : products)
-    if (costs.hasFewColumns(kernel.roots.front()->product))
+    if (ProductOp product = kernel.roots.front()->product;
+        costs.hasFewColumns(product) && !product.getNarrow())
       candidates.push_back(&kernel);
   DenseSet<Node *> enclosed = findEnclosed(dataflow, candidates), taken;
   for (Group *kernel : candidates) {

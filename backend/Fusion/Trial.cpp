@@ -10,7 +10,26 @@ namespace {
 
 bool isFlat(fly::ReduceOp reduce) { return reduce.getOps<fly::ReduceOp>().empty(); }
 
+/// Whether each reduction is over one row of the activations at most, or over a short block of it.
+bool quantisesByRows(ContractOp op) {
+  constexpr int64_t kLongestBlock = 256;
+  Block &block = op.getLhs().front();
+  DenseSet<Value> changing = dependentsOf(block, block.getArguments().back());
+  return llvm::all_of(block.getOps<fly::ReduceOp>(), [&](fly::ReduceOp reduce) {
+    std::optional<int64_t> terms = 1, depth = getConstantIntValue(op.getK());
+    for (Value extent : reduce.getExtents()) {
+      std::optional<int64_t> size = getConstantIntValue(extent);
+      terms = terms && size ? std::optional(*terms * *size) : std::nullopt;
+    }
+    if (!isFlat(reduce) || changing.contains(reduce))
+      return isFlat(reduce) && terms && *terms <= kLongestBlock;
+    return llvm::equal(reduce.getExtents(), ValueRange(op.getK())) || (terms && depth >= terms);
+  });
+}
+
 bool reducesWholeRows(Operation *section) {
+  if (auto contract = dyn_cast<ContractOp>(section); contract && contract.getNarrow())
+    return quantisesByRows(contract);
   auto map = dyn_cast<MapOp>(section);
   Block &block = map ? *map.getBody() : cast<ContractOp>(section).getLhs().front();
   auto reductions = block.getOps<fly::ReduceOp>();

@@ -86,6 +86,10 @@ private:
     IndexExpr row;
   };
 
+  Type sumType() {
+    return graph::dtypeOf(first).isIntegral() ? Type(b.getI32Type()) : b.getF32Type();
+  }
+
   Indices sizesOf(const Dims &dims) const {
     Indices sizes = {1};
     for (size_t dim : dims)
@@ -112,7 +116,7 @@ private:
       }
       elements.accumulatorAt = [&](ProductOp, ArrayRef<IndexExpr> index) {
         asked.emplace_back(index);
-        return body.addArgument(b.getF32Type(), b.getUnknownLoc());
+        return body.addArgument(sumType(), b.getUnknownLoc());
       };
       section.store(at);
     });
@@ -140,15 +144,17 @@ private:
 
   /// With a `fold`, each step takes two rows of the results, which lie that far apart.
   ContractOp build(int64_t fold) {
-    const DType &dtype = graph::dtypeOf(first.getLhs());
     IndexExpr steps = stepsOf(fold);
     b.setLoc(first.getLoc());
     SmallVector<Value> extents = elements.emitAll({batches, columns, steps, depth});
-    Type type = dtype.storageType(b.getContext());
-    auto op =
-        ContractOp::create(b, extents[0], extents[1], extents[2], extents[3], type, type,
-                           section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(),
-                           PhaseAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr());
+    auto typeOf = [&](Value operand) {
+      return graph::dtypeOf(operand).storageType(b.getContext());
+    };
+    auto op = ContractOp::create(
+        b, extents[0], extents[1], extents[2], extents[3], typeOf(first.getActivations()),
+        typeOf(first.getWeights()), section.typicalBatch, IntegerAttr(), /*workspace=*/ValueRange(),
+        PhaseAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr(), IntegerAttr());
+    op.setNarrow(first.getNarrow());
     if (std::cmp_equal(first.getTunedBatch(), section.typicalBatch) && first.getVariant() != 0)
       op.setVariant(first.getVariant());
 
@@ -169,7 +175,7 @@ private:
       Indices at(rank, batch);
       at[dim] = index;
       at[m + n - dim] = term;
-      return convert(b, elements.element(operand, at), dtype).value;
+      return convert(b, elements.element(operand, at), graph::dtypeOf(operand)).value;
     };
     elements.fill(op.getLhs(), {batches, columns, depth}, [&](const Indices &at) {
       return SmallVector<Value>{factor(first.getActivations(), at[0], m, at[1], at[2])};
@@ -184,11 +190,12 @@ private:
   }
 
   Value accumulatorFor(const Read &wanted, SmallVector<Read> &reads, ContractOp op) {
-    for (auto [read, accumulator] : llvm::zip_equal(reads, op.getAccumulators()))
+    for (auto [read, accumulator] :
+         llvm::zip_equal(reads, op.getEpilogue().getArguments().drop_front(ContractOp::kIndices)))
       if (read.product == wanted.product && read.row == wanted.row)
         return accumulator;
     reads.push_back(wanted);
-    return op.getEpilogue().addArgument(b.getF32Type(), b.getUnknownLoc());
+    return op.getEpilogue().addArgument(sumType(), b.getUnknownLoc());
   }
 
   void storeStep(const IndexExpr &batch, const IndexExpr &column, const IndexExpr &step,

@@ -188,12 +188,11 @@ TypedValue ElementImporter::import(graph::ReduceOp op, const Request &request) {
 }
 
 TypedValue ElementImporter::import(graph::ProductOp op, const Request &request) {
-  const DType &float32 = DType::named("float32");
+  const DType &sums = DType::named(dtypeOf(op).isIntegral() ? "int32" : "float32");
   Value sum = accumulatorAt(op, request.at);
   if (op.getBias())
-    sum = b.binary<arith::AddFOp>(
-        sum, convert(b, broadcastOperand(request, 2, request.at), float32).value);
-  return convert(b, {sum, &float32}, dtypeOf(op));
+    sum = b.plus(sum, convert(b, broadcastOperand(request, 2, request.at), sums).value);
+  return convert(b, {sum, &sums}, dtypeOf(op));
 }
 
 void ElementImporter::inside(Region &target, function_ref<void(Block &)> build) {

@@ -56,7 +56,8 @@ KernelInterface::KernelInterface(graph::KernelOp kernel)
                formulaOfAffine(op.getDepth()),
                &dtypeOf(op.getLhs()),
                widens,
-               picks};
+               picks,
+               op.getNarrow()};
   }
   for (graph::AttentionOp op : kernel.getOps<graph::AttentionOp>()) {
     ArrayRef<AffineExpr> queries = shapeOf(op.getQueries()), values = shapeOf(op.getValues());

@@ -38,6 +38,7 @@ struct KernelInterface {
     bool widens;
     /// Whether it is a batch of products of one column, with an index for the weights of each.
     bool picksWeights;
+    bool isNarrow;
   };
 
   struct Attention {

@@ -54,6 +54,10 @@ constexpr Fitted kRingPairRegisters = {"kRingPairRegisters", 29},
 /// from the times of whole layers.
 constexpr double kNormStaging = 30, kNormLatency = 1500, kNormRegisters = 24;
 
+/// For narrow operands, set by hand from the instructions: a decode beside that of 16-bit pairs,
+/// and what it takes to promote one sum.
+constexpr double kNarrowDecodeShare = 0.3, kPromotingOps = 2;
+
 /// Of a launch that cannot start before the last has ended: some 2 us, set by hand.
 constexpr double kLaunchGap = 4000;
 
@@ -112,13 +116,14 @@ public:
     if (shape.isStaged)
       return ringCycles<Number>(slower, blocksEach, rounds, reading);
 
-    Number decode(decodeCycles());
+    Number decode = Number(decodeCycles()) * decodeShare();
     Number staging = Number(kStaging) + ifNormalised(kNormStaging);
     Number blockLatency = Number(kBlockLatency) + ifNormalised(kNormLatency);
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
                       (decode * slower + step<Number>() * columns / 8) +
                   staging * slower * blocking.columns * termsInTurn / 256 +
-                  Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators;
+                  Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators +
+                  promotingCycles();
     Number working =
         blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident(), blocksEach));
     Number waiting = rounds * (Number(kTurnLatency) + Number(kWaveShare) * turn / waves);
@@ -134,21 +139,30 @@ public:
   Number registers() const {
     int64_t tiles = shape.accumulators * blocking.rowTiles;
     double weights = tiles * unit.rowsPerLine * blocking.terms;
-    int64_t sums = (shape.compensates ? 3 : 1) * tiles * unit.sumsPerLane * columns / unit.columns;
+    int64_t sums = (shape.compensates ? 3
+                    : shape.promotes  ? 2
+                                      : 1) *
+                   tiles * unit.sumsPerLane * columns / unit.columns;
+    // The scales of a turn, and of the next.
+    if (shape.promotes)
+      sums += 2 * tiles * (unit.lanesShareRows ? unit.rowsPerLine : unit.sumsPerLane);
+    double decoded = shape.elementBytes == 1 ? weights / 2 : weights;
     if (shape.isStaged && blocking.grouped())
       return Number(shape.decodesPairs ? kRingPairRegisters : kRingOtherRegisters) + sums +
-             weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * weights;
+             weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded;
     double staged =
         shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
            Number(shape.isStaged ? kRingInFlightRegisters : kInFlightRegisters) *
-               (blocking.grouped() || shape.isStaged ? weights : 0) +
+               (blocking.grouped() || shape.isStaged ? decoded : 0) +
            Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters) +
            (blocking.streams != 0 ? kStreamRegisters : 0);
   }
 
-  int64_t turnBytes() const { return blocking.columns * termsInTurn * shape.elementBytes; }
+  int64_t turnBytes() const {
+    return blocking.columns * blocking.termWaves * unit.slots * shape.tileBytes(blocking.terms);
+  }
   /// Of the outputs, each as many as a block has sums for.
   double tiles() const {
     return shape.batches * ceilDiv(shape.rows, blocking.rows()) *
@@ -196,11 +210,11 @@ private:
   Number ringTurnCycles(double slower) const {
     using std::pow;
     double weights = shape.accumulators * blocking.rows() * termsInTurn / 4096.0;
-    Number multiplying = Number(kRingStep) * (kFittedMatrixTerms / machine.matrixTermsInCycle) *
-                         (weights * columns / 8);
+    Number multiplying = Number(kRingStep) * stepShare() * (weights * columns / 8);
     // Lanes that are on the same line and in the same slot decode the same weights.
     double repeats = double(machine.waveSize) / (unit.lines * unit.slots);
-    Number decoding = Number(decodeCycles()) * (slower * repeats * weights);
+    Number decoding =
+        Number(decodeCycles()) * (slower * repeats * weights * decodeShare()) + promotingCycles();
     // A wave that multiplies by itself reads all of the turn's activations.
     double sharing = blocking.grouped()
                          ? 0
@@ -244,26 +258,39 @@ private:
     return shape.decodesPairs ? kPairDecode : kOtherDecode;
   }
 
-  double ifNormalised(double cost) const { return shape.normalises ? cost : 0; }
+  double decodeShare() const { return shape.elementBytes == 1 ? kNarrowDecodeShare : 1; }
+
+  /// Of a step, beside the chip and the instruction that the constants were fitted to.
+  double stepShare() const {
+    return kFittedMatrixTerms / machine.matrixTermsInCycle /
+           (blocking.instruction ? blocking.instruction->rate : 1);
+  }
+
+  double promotingCycles() const {
+    return shape.promotes
+               ? kPromotingOps * shape.accumulators * blocking.sums() / machine.lanesInCycle
+               : 0;
+  }
+
+  double ifNormalised(double cost) const { return shape.normalises() ? cost : 0; }
 
   /// The cycles to multiply 4,096 weights by 8 columns.
   template <typename Number>
   Number step() const {
     if (!blocking.instruction)
-      return 4096.0 * 8 / machine.lanesInCycle / (shape.hasDot ? 2 : 1);
-    return Number(blocking.grouped() ? kGroupStep : kWaveStep) *
-           (kFittedMatrixTerms / machine.matrixTermsInCycle);
+      return 4096.0 * 8 / machine.lanesInCycle / (shape.hasDot ? unit.depth : 1);
+    return Number(blocking.grouped() ? kGroupStep : kWaveStep) * stepShare();
   }
 
   int64_t sharedBytes() const {
     constexpr int64_t kMostPadding = 32;
-    int64_t pieces = blocking.termWaves * blocking.terms * shape.elementBytes / 16;
+    int64_t pieces = blocking.termWaves * shape.tileBytes(blocking.terms) / 16;
     int64_t ring = blocking.ringTurns * turnBytes();
     if (!shape.isStaged)
       ring += blocking.ringTurns * (pieces * kMostPadding + 128 * blocking.termWaves);
     int64_t both = blocking.streams != 0 ? ring + exchangeBytes() : std::max(ring, exchangeBytes());
     return both + (shape.isStaged && blocking.grouped() ? kSignalsBytes : 0) +
-           threads * shape.bytesForThread;
+           (shape.normalises() ? threads * shape.bytesForThread : 0);
   }
 
   int64_t wholeRegisters() const { return std::lround(registers<double>()); }

@@ -40,7 +40,10 @@ struct Blocking {
 /// The sizes that a blocking is chosen for. Those that are not known are guesses.
 struct ProductShape {
   int64_t batches, rows, columns, depth;
+  /// Of an operand as it is multiplied, rounded up.
   int64_t elementBytes;
+  /// What an activation takes in shared memory, and the scales of a tile of them.
+  int64_t stagedBits, scaleBytes = 0;
   /// The sizes that a tile of terms can have.
   SmallVector<int64_t> tileSizes;
   bool packedAcrossRows;
@@ -53,10 +56,11 @@ struct ProductShape {
   int64_t accumulators = 1;
   /// Whether a sum takes three registers, to carry its rounding error along.
   bool compensates = false;
-  /// The shared memory that each thread needs besides the product's own.
+  /// Whether it takes two: one for the instruction, and one for the total of the turns.
+  bool promotes = false;
+  /// The shared memory that each thread needs for the activations' statistics, unless they are
+  /// staged.
   int64_t bytesForThread = 0;
-  /// Whether each block first works out statistics, which its activations then need.
-  bool normalises = false;
   /// Of a block, if that is settled.
   std::optional<int64_t> threads;
   /// Of a product in phases: the columns of a block, and the blocks that share each sum's terms.
@@ -67,6 +71,9 @@ struct ProductShape {
   int64_t mostSums = std::numeric_limits<int64_t>::max();
   /// Whether decoding may take far longer than the estimates say.
   bool isCostly = false;
+
+  bool normalises() const { return bytesForThread > 0 && !isStaged; }
+  int64_t tileBytes(int64_t terms) const { return terms * stagedBits / 8 + scaleBytes; }
 };
 
 constexpr int64_t kLeastPanel = 16;

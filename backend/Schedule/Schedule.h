@@ -32,6 +32,9 @@ bool scheduleCpuProduct(Product &product);
 bool scheduleGpuProduct(Product &product);
 /// The same with rows side by side. It does nothing unless that is how the weights are stored.
 bool scheduleCpuStrips(Product &product);
+/// The same with integer dot products. It does nothing unless the product is narrow, and both
+/// operands are small integers with scales.
+bool scheduleCpuDots(Product &product);
 
 /// Throws unless it `suitsCpu`, or on a GPU `AttentionBlocking` has a choice for it.
 void scheduleAttention(ScheduledKernel &kernel, AttendOp op);

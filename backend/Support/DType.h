@@ -40,6 +40,7 @@ struct DType {
   bool isSigned() const { return kind == Kind::Signed; }
   /// Bool counts: it is the unsigned {0, 1}.
   bool isIntegral() const { return kind <= Kind::Signed; }
+  bool isByte() const { return isIntegral() && bits() == 8; }
   bool isFloat() const { return kind == Kind::Float; }
   bool isHalf() const { return isFloat() && bytes == 2; }
 

@@ -20,7 +20,7 @@ struct Quad {
 class PermuteLookup {
 public:
   PermuteLookup(Builder &builder, LookupOp lookup, const GpuTarget &target)
-      : b(builder), lookup(lookup), target(target), spacing(target.selectorSpacing()),
+      : b(builder), lookup(lookup), target(target), spacing(target.machine.selectorSpacing),
         length(llvm::PowerOf2Ceil(laneCount(lookup.getTable().getType()))) {}
 
   Value run() {

@@ -17,8 +17,6 @@ public:
   virtual Value maskAndFlip(Builder &builder, Value word, Value mask, Value flip) const {
     return builder.bitXor(builder.bitAnd(word, mask), flip);
   }
-  /// The distance in bits between the four byte numbers in a selector.
-  virtual unsigned selectorSpacing() const = 0;
 
 protected:
   static Machine gpuMachine(unsigned waveSize, unsigned accessAlignment);

@@ -152,6 +152,7 @@ private:
           return Results({LLVM::AtomicRMWOp::create(b, LLVM::AtomicBinOp::add, address, one,
                                                     LLVM::AtomicOrdering::monotonic)});
         })
+        .Case([&](DotOp dot) { return Results({dotByMultiplies(b, dot)}); })
         .Case([&](UnpackOp unpack) { return Results({unpackLaneByLane(b, unpack)}); })
         .Case([&](LookupOp lookup) { return Results({lookUpInMemory(b, lookup, globalSpace)}); })
         .Case([&](MatrixStartOp op) { return Results({target.startMatrix(b, op, elementOf(op))}); })

@@ -27,6 +27,8 @@ struct Machine {
 
   /// The table entries that one permute instruction picks from; 0 if there is none.
   unsigned permuteEntries = 0;
+  /// The distance in bits between the four byte numbers in the selector of a GPU's permute.
+  unsigned selectorSpacing = 0;
   /// The longest table that is looked up in registers.
   unsigned registerTableEntries = 0;
   /// The room for one table for each value of a byte.
@@ -40,6 +42,12 @@ struct Machine {
   unsigned dotColumns = 0;
   /// Whether one instruction adds two products to an `f32` sum, for each type of 16 bits.
   bool dotsHalves = false, dotsBFloats = false;
+  /// The bytes of each operand that one instruction of a `fly.dot` takes; 0 if there is none.
+  unsigned dotBytes = 0;
+  /// Whether it wants one operand with a sign and one without, or else two alike.
+  bool dotsMixedSigns = false;
+  /// Whether it adds only pairs, in 16 bits; and whether it has `squares`.
+  bool dotsPairs = false, dotsSquares = false;
   /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
   bool computesBFloatPairs = false;
   bool roundsToBFloat = true;

@@ -106,6 +106,33 @@ Value dotByMultiplyAdds(Builder &b, DotPairOp dot) {
   return sum;
 }
 
+Value dotByMultiplies(Builder &b, DotOp dot) {
+  Value sums = dot.getSums();
+  int64_t count = laneCount(sums.getType());
+  int64_t terms = dot.getSquares() ? 8 : laneCount(dot.getWeights().getType()) / count;
+  auto termOf = [&](Value operand, ArrayRef<int64_t> range, int64_t term, auto firstOf) {
+    auto lanes = llvm::map_to_vector(llvm::seq(count), [&](int64_t sum) {
+      return (dot.getSquares() ? firstOf(sum) : sum) * terms + term;
+    });
+    return b.resize(b.pick(operand, lanes), elementBits(sums.getType()), dot.readsAs(range, true));
+  };
+  for (int64_t term = 0; term < terms; ++term) {
+    Value weights =
+        termOf(dot.getWeights(), dot.getWeightRange(), term, [](int64_t sum) { return sum / 2; });
+    Value activations = termOf(dot.getActivations(), dot.getActivationRange(), term,
+                               [](int64_t sum) { return sum % 2; });
+    sums = b.add(sums, b.mul(weights, activations));
+  }
+  return sums;
+}
+
+SmallVector<Value> asSignedBytes(Builder &b, Value words, bool isSigned) {
+  if (isSigned)
+    return {words};
+  Value sixtyFours = b.integer(words.getType(), 0x40404040);
+  return {b.bitXor(words, 0x80808080), sixtyFours, sixtyFours};
+}
+
 Value extendBFloat(Builder &b, Value value) {
   return b.bitcast(b.shiftLeft(b.resize(b.asBits(value), 32), 16), b.getF32Type());
 }

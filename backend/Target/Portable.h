@@ -41,6 +41,11 @@ inline Value inRegister(Builder &b, Value value, char constraint) {
 
 Value dotByMultiplyAdds(Builder &builder, DotPairOp dot);
 
+Value dotByMultiplies(Builder &builder, DotOp dot);
+
+/// Words of bytes with signs whose sum is these bytes, for an instruction that takes no others.
+SmallVector<Value> asSignedBytes(Builder &builder, Value words, bool isSigned);
+
 Value extendBFloat(Builder &builder, Value value);
 
 /// Rounds to nearest even in integer arithmetic, and keeps subnormals.

@@ -8,7 +8,10 @@ void hoistReductions(KernelOp kernel) {
   kernel.walk([&](ReduceOp outer) {
     Block &body = *outer.getBody();
     DenseSet<Value> changing = dependentsOf(body, body.getArguments());
-    if (llvm::all_of(body.getOps<ReduceOp>(),
+    // Then the terms of a quantiser's block are seen to share its scale.
+    auto contract = outer->getParentOfType<ContractOp>();
+    if (!(contract && contract.getNarrow()) &&
+        llvm::all_of(body.getOps<ReduceOp>(),
                      [&](ReduceOp inner) { return changing.contains(inner); }))
       return;
     for (Operation &op : llvm::make_early_inc_range(body.without_terminator()))

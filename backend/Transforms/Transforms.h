@@ -12,7 +12,12 @@ LogicalResult checkAlgorithm(KernelOp kernel);
 SmallVector<Operation *> sectionsOf(KernelOp kernel);
 
 /// Takes a reduction out of another that it does not change with, as a mean is to its variance.
+/// In a narrow product, all leaves a reduction that does not change in it.
 void hoistReductions(KernelOp kernel);
+
+/// Has the activations' prologue yield what the epilogue of a narrow product works out for a whole
+/// column, so that a quantiser's scale is found once.
+void shareStatistics(KernelOp kernel);
 
 /// Rewrites `select(c, f(a), f(b))` as `f(select(c, a, b))` where `c` depends on the position. A
 /// decode that treats its planes one by one then has a single code that everything depends on.

@@ -8,6 +8,7 @@ namespace {
 
 using Parts = std::vector<Tensor>;
 using Shape = std::optional<std::vector<int64_t>>;
+using Mode = std::optional<std::string>;
 using torch::headeronly::ScalarType;
 
 constexpr std::string_view kDequantize = "dequantize", kQuantize = "quantize", kLinear = "linear",
@@ -32,13 +33,14 @@ Parts quantize(const Tensor &weight, const std::string &format) {
 }
 
 Tensor linear(const Tensor &x, const Parts &parts, const std::string &format,
-              const std::optional<Tensor> &bias, const Shape &shape) {
-  return DirectCall::run(kLinear, x, parts, format, bias, shape).front();
+              const std::optional<Tensor> &bias, const Shape &shape, const Mode &activations) {
+  return DirectCall::run(kLinear, x, parts, format, bias, shape, activations).front();
 }
 
 Tensor moeLinear(const Tensor &x, const Parts &parts, const std::string &format,
-                 const Tensor &expertIds, const std::optional<Tensor> &bias, const Shape &shape) {
-  return DirectCall::run(kMoeLinear, x, parts, format, expertIds, bias, shape).front();
+                 const Tensor &expertIds, const std::optional<Tensor> &bias, const Shape &shape,
+                 const Mode &activations) {
+  return DirectCall::run(kMoeLinear, x, parts, format, expertIds, bias, shape, activations).front();
 }
 
 Tensor transposedLinear(const Tensor &x, const Parts &parts, const std::string &format,
@@ -71,12 +73,12 @@ STABLE_TORCH_LIBRARY(fly, library) {
       "dequantize(Tensor[] parts, str format, ScalarType dtype, int[]? shape=None) -> Tensor");
   library.def("quantize(Tensor weight, str format) -> Tensor[]");
   library.def("linear(Tensor x, Tensor[] parts, str format, Tensor? bias=None,"
-              " int[]? shape=None) -> Tensor");
+              " int[]? shape=None, str? activations=None) -> Tensor");
   library.def("moe_linear(Tensor x, Tensor[] parts, str format, Tensor expert_ids,"
-              " Tensor? bias=None, int[]? shape=None) -> Tensor");
+              " Tensor? bias=None, int[]? shape=None, str? activations=None) -> Tensor");
   // `linear`, for a caller who knows that no derivative is wanted.
   library.def("_forward_linear(Tensor x, Tensor[] parts, str format, Tensor? bias,"
-              " int[]? shape) -> Tensor");
+              " int[]? shape, str? activations=None) -> Tensor");
   library.def("_transposed_linear(Tensor x, Tensor[] parts, str format, Tensor? expert_ids,"
               " int[]? shape) -> Tensor");
   library.def("_embedding(Tensor ids, Tensor[] parts, str format, ScalarType dtype,"

@@ -152,14 +152,6 @@ void amdConvertSixes(const uint32_t *in, uint32_t *out) {
 }
 
 template <const llvm::fltSemantics &(*Semantics)()>
-void amdDot(const uint32_t *in, uint32_t *out) {
-  auto sum = llvm::bit_cast<float>(in[2]);
-  for (uint32_t each : {0, 1})
-    sum += floatAt<Semantics>(in, each) * floatAt<Semantics>(in + 1, each);
-  *out = llvm::bit_cast<uint32_t>(sum);
-}
-
-template <const llvm::fltSemantics &(*Semantics)()>
 void roundLanes(const uint32_t *in, uint32_t *out) {
   uint32_t highFirst[] = {in[1], in[0]};
   roundPair<Semantics>(highFirst, out);
@@ -284,8 +276,6 @@ Model findModel(std::string_view name) {
       {"llvm.amdgcn.cvt.scalef32.pk.f32.fp4", amdConvertNibbles},
       {"llvm.amdgcn.cvt.scalef32.pk32.f32.fp6", amdConvertSixes<llvm::APFloat::Float6E2M3FN>},
       {"llvm.amdgcn.cvt.scalef32.pk32.f32.bf6", amdConvertSixes<llvm::APFloat::Float6E3M2FN>},
-      {"llvm.amdgcn.fdot2", amdDot<llvm::APFloat::IEEEhalf>},
-      {"llvm.amdgcn.fdot2.f32.bf16", amdDot<llvm::APFloat::BFloat>},
       {"llvm.vp.fadd.v2f16", addHalfPair<0>},
       {"llvm.vp.fsub.v2f16", addHalfPair<0x80008000>},
       {"llvm.vp.fma.v2f16", fmaPair<llvm::APFloat::IEEEhalf>},

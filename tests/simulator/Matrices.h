@@ -4,7 +4,7 @@
 
 namespace fly::simulator {
 
-/// Null if the intrinsic is no matrix instruction that has a model.
+/// Null if the intrinsic is no matrix instruction or dot product that has a model.
 Model findMatrixModel(std::string_view name);
 
 } // namespace fly::simulator

@@ -78,6 +78,8 @@ void checkFlag(uint64_t address, uint64_t bytes, uint64_t alignment, uint64_t wr
   (writes ? flags::publish : flags::await)(address);
 }
 
+void runModel(const Model *model, const uint32_t *in, uint32_t *out) { (*model)(in, out); }
+
 /// A host without bfloat16 instructions calls this, and takes the low half of the register.
 float truncateToBFloat(float value) {
   uint32_t bits[] = {bit_cast<uint32_t>(value), bit_cast<uint32_t>(value)}, rounded = 0;
@@ -237,7 +239,12 @@ private:
 
   void replace(Instruction &instruction, StringRef name, ArrayRef<Value *> arguments) {
     StringRef chip = kernel.getFnAttribute("target-cpu").getValueAsString();
-    Model own = findModel((name + " on " + chip).str()), model = own ? own : findModel(name);
+    auto [known, isNew] = models.try_emplace(name);
+    Model &model = known->second;
+    if (isNew)
+      model = findModel((name + " on " + chip).str());
+    if (!model)
+      model = findModel(name);
     if (!model)
       throw std::runtime_error(("the simulator has no model of " + name).str());
     auto word = [&](uint64_t index) {
@@ -250,7 +257,8 @@ private:
     }
     // Empty assembly only hides its operands from LLVM.
     bool keepsOperands = name.empty();
-    callHost(reinterpret_cast<uintptr_t>(model), {word(0), word(kMaxWords)});
+    callHost(reinterpret_cast<uintptr_t>(runModel),
+             {b.getInt64(reinterpret_cast<uintptr_t>(&model)), word(0), word(kMaxWords)});
     if (!instruction.getType()->isVoidTy())
       instruction.replaceAllUsesWith(b.CreateAlignedLoad(
           instruction.getType(), word(keepsOperands ? 0 : kMaxWords), Align(4)));
@@ -273,6 +281,8 @@ private:
   Function &kernel;
   IRBuilder<> b;
   Value *scratch;
+  /// The kernel calls these, so they must outlast its run.
+  StringMap<Model> models;
 };
 
 std::string simulate(const Launch &launch) {
@@ -295,7 +305,8 @@ std::string simulate(const Launch &launch) {
   startsEarly = module->getFunction("llvm.nvvm.griddepcontrol.wait") != nullptr;
   hasFlags = false;
   flags::startLaunch();
-  Rehoster(*module->getFunction(launch.name)).run();
+  Rehoster rehoster(*module->getFunction(launch.name));
+  rehoster.run();
 
   std::vector<std::tuple<std::string, uint64_t, bool>> globals;
   for (GlobalVariable &global : module->globals()) {

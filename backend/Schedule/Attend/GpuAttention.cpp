@@ -164,7 +164,7 @@ private:
       Value left = b.concatenate(rows), right = b.slice(others, first, words);
       if (!unit.lanesShareRows)
         std::swap(left, right);
-      sums = MatrixStepOp::create(b, left, right, sums, blocking.instruction->name);
+      sums = MatrixStepOp::create(b, left, right, sums, blocking.instruction->name, ValueRange());
     }
     return sums;
   }

@@ -10,8 +10,6 @@ namespace fly {
 namespace {
 
 constexpr int64_t kTermsInTile = 256, kTermsInCheck = 32, kMaxRows = 4;
-/// The most sums of parts that are added in a row.
-constexpr int64_t kMaxParts = 32;
 
 class CpuProduct {
 public:
@@ -127,35 +125,17 @@ private:
   }
 
   Value readFloats(const IndexExpr &offset, int64_t lanes) {
-    Value bits =
-        ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), kernel.shared,
-                       kernel.emit(offset.withoutConstant()), offset.getConstant(), lanes * 4);
-    return b.bitcast(bits, b.getF32Type());
-  }
-
-  /// The sums of up to `count` tiles from `first` on. Long ones are sums of parts.
-  Sums sumInParts(Value first, int64_t count, function_ref<Sums(IndexExpr, Sums)> addOne) {
-    int64_t part = 1;
-    for (int64_t most = tilesInPart; most < count; most *= kMaxParts)
-      part = most;
-    Value end = b.binary<arith::MinSIOp>(b.add(first, count), plan.tiles());
-    Sums zeros(sumCount(), b.real(Builder::withLanes(b.getF32Type(), width), 0));
-    return kernel.loop(first, end, part, zeros, [&](Value tile, ValueRange carried) {
-      if (part == 1)
-        return addOne(kernel.bindCounter(tile, plan.tiles()), carried);
-      Sums sums = sumInParts(tile, part, addOne);
-      for (auto [sum, total] : llvm::zip_equal(sums, carried))
-        sum = b.binary<arith::AddFOp>(total, sum);
-      return sums;
-    });
+    return readOwn(kernel, b.getF32Type(), lanes, offset);
   }
 
   Sums sumTiles(const IndexExpr &batch, ArrayRef<IndexExpr> at) {
-    RowPrefetch nextRows(product, plan, {batch, at.front()}, rows);
-    return sumInParts(kernel.emit(0), plan.tiles(), [&](const IndexExpr &tile, Sums sums) {
-      nextRows.emitShare(tile);
-      return addTile(batch, at, tile, std::move(sums));
-    });
+    RowPrefetch nextRows(product, plan, {batch, at.front()}, {.rows = rows, .steps = plan.tiles()});
+    Sums zeros(sumCount(), b.zeros(Builder::withLanes(b.getF32Type(), width)));
+    return sumSteps(kernel, plan.tiles(), tilesInPart, zeros,
+                    [&](const IndexExpr &tile, Sums sums) {
+                      nextRows.emitShare(tile);
+                      return addTile(batch, at, tile, std::move(sums));
+                    });
   }
 
   void storeSums(const Place &corner, ArrayRef<Value> sums) {
@@ -190,6 +170,10 @@ private:
 } // namespace
 
 bool scheduleCpuProduct(Product &product) {
+  if (scheduleCpuDots(product))
+    return true;
+  if (product.isExact())
+    return false;
   if (scheduleCpuStrips(product))
     return true;
   std::optional<TermPlan> plan = product.planTerms(kTermsInTile);

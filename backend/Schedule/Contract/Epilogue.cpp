@@ -33,19 +33,19 @@ void storeSplit(Product &product, const IndexExpr &split, const Place &place,
 Value addLanes(Builder &b, Value vector) {
   for (unsigned half = laneCount(vector.getType()) / 2; half > 0; half /= 2) {
     Value front = b.slice(vector, 0, half);
-    vector = b.binary<arith::AddFOp>(front, b.slice(vector, half, half));
+    vector = b.plus(front, b.slice(vector, half, half));
   }
   return vector;
 }
 
-/// `sums` are `f32` or `f64`.
+/// `sums` are of the product's own type, or `f64`.
 Epilogue::Sums Epilogue::addTerms(const Place &place, const TileSpace &terms, const Sums &sums) {
   Type type = Builder::withLanes(sums.front().getType(), terms.lanes);
   auto widened = [&](Value lanes) -> Value {
     return lanes.getType() == type ? lanes : arith::ExtFOp::create(b, type, lanes);
   };
   Value begin = kernel.emit(0), end = kernel.emit(terms.tileCount());
-  Sums zeros(sums.size(), b.real(type, 0));
+  Sums zeros(sums.size(), b.zeros(type));
   Sums added = kernel.loop(begin, end, 1, zeros, [&](Value tile, ValueRange carried) {
     Sums next(carried);
     for (const Run &run : terms.runsOf(kernel.bindCounter(tile, terms.tileCount()))) {
@@ -54,13 +54,14 @@ Epilogue::Sums Epilogue::addTerms(const Place &place, const TileSpace &terms, co
       for (auto [sum, factor] : llvm::zip_equal(next, product.weights)) {
         Value weight = widened(b.broadcast(
             product.weightsAt(place, run.front(), terms.lanes).emit(factor.wide), terms.lanes));
-        sum = b.binary<arith::AddFOp>(sum, b.binary<arith::MulFOp>(activation, weight));
+        sum = b.plus(sum, product.isExact() ? b.mul(activation, weight)
+                                            : b.binary<arith::MulFOp>(activation, weight));
       }
     }
     return next;
   });
   for (auto [total, sum] : llvm::zip_equal(added, sums))
-    total = b.binary<arith::AddFOp>(sum, addLanes(b, total));
+    total = b.plus(sum, addLanes(b, total));
   return added;
 }
 
@@ -113,7 +114,7 @@ DecodeEmitter &Epilogue::readAhead(const Place &place, unsigned lanes) {
   DecodeEmitter &output = outputAt(
       {place.batch, group * lanes, kernel.clampBelow(place.column, product.columns)}, lanes);
   Block &body = product.op.getEpilogue().front();
-  SmallVector<Value> data(product.op.getAccumulators());
+  SmallVector<Value> data(body.getArguments().drop_front(ContractOp::kIndices));
   llvm::append_range(data, body.getOps<LoadOp>());
   DenseSet<Value> late = dependentsOf(body, data);
   for (LoadOp load : body.getOps<LoadOp>())
@@ -147,6 +148,7 @@ void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, Deco
     DecodeEmitter &output = ahead ? *ahead : outputAt(inside, lanes);
     for (auto [accumulator, sum] : llvm::zip_equal(product.op.getAccumulators(), sums))
       output.define(accumulator, sum);
+    product.statistics.defineArguments(product, output, inside);
     for (StoreOp store : product.op.getEpilogue().getOps<StoreOp>())
       output.emitStore(store);
   });
@@ -165,8 +167,8 @@ void scheduleFinish(Product &product, const TermPlan &plan) {
         Value bits =
             ReadOp::create(b, Builder::withLanes(b.getI32Type(), lanes), product.splitSums(),
                            splitSumAt(product, split, accumulator, place), 0, lanes * kSumBytes);
-        Value sum = b.bitcast(bits, b.getF32Type());
-        total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
+        Value sum = b.bitcast(bits, product.sumType());
+        total = total ? b.plus(total, sum) : sum;
       }
       return total;
     };

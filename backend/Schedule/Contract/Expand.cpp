@@ -56,6 +56,9 @@ void expandContract(ContractOp op) {
   b.setInsertionPointToStart(&body);
   for (BlockArgument accumulator : op.getAccumulators())
     arguments.push_back(emitSum(b, op, accumulator, body.getArguments()));
+  Value anyTerm = b.integer(b.getIndexType(), 0);
+  llvm::append_range(arguments, llvm::drop_begin(inlineRegion(
+                                    b, op.getLhs(), {arguments[0], arguments[1], anyTerm})));
   inlineRegion(b, op.getEpilogue(), arguments);
 
   Operation *kernel = op->getParentOp();

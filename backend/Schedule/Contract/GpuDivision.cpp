@@ -60,8 +60,14 @@ Place GpuDivision::cornerOf(const Turn &turn) const {
   return {turn.batch, turn.rowBlock * blocking.rows(), turn.panel * blocking.columns};
 }
 
-Indices GpuDivision::rowsOf(const Turn &turn) const {
-  return product.rowsOfGroup((turn.rowBlock * blocking.rowWaves + rowWave) * unit.lines + line,
+std::pair<IndexExpr, IndexExpr> GpuDivision::placeOfSum(int64_t position) const {
+  IndexExpr other =
+      inLine * unit.laneStep + position % (unit.sumsPerLane / unit.rowsPerLine) * unit.sumStep;
+  return unit.lanesShareRows ? std::pair(line, other) : std::pair(other, line);
+}
+
+Indices GpuDivision::rowsOf(const Turn &turn, const IndexExpr &ofLine) const {
+  return product.rowsOfGroup((turn.rowBlock * blocking.rowWaves + rowWave) * unit.lines + ofLine,
                              rowsInLane());
 }
 

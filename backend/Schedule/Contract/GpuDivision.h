@@ -40,7 +40,8 @@ struct GpuDivision {
   }
   int64_t columnTiles() const { return llvm::divideCeilSigned(blocking.columns, unit.columns); }
   int64_t rowsInLane() const { return blocking.rowTiles * unit.rowsPerLine; }
-  int64_t elementBytes() const { return product.operandType().getWidth() / 8; }
+  /// A lane's bytes of staged activations in one turn, for each column.
+  int64_t tileBytes() const { return product.stagedTileBytes(plan.tileSize()); }
   /// Which of a turn's tiles this lane takes.
   IndexExpr tileInTurn() const { return termWave * unit.slots + slot; }
 
@@ -66,7 +67,10 @@ struct GpuDivision {
 
   /// The first output of a turn, and this lane's rows in it.
   Place cornerOf(const Turn &turn) const;
-  Indices rowsOf(const Turn &turn) const;
+  Indices rowsOf(const Turn &turn) const { return rowsOf(turn, line); }
+  Indices rowsOf(const Turn &turn, const IndexExpr &ofLine) const;
+  /// The line of weights and the column, in the unit's tile, of one of this lane's sums.
+  std::pair<IndexExpr, IndexExpr> placeOfSum(int64_t position) const;
 
   Product &product;
   ScheduledKernel &kernel;

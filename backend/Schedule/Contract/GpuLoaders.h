@@ -5,8 +5,11 @@
 
 namespace fly {
 
-/// `lanes` terms of a tile of one column, from `first` on. Tiles past the last one are zeros, so
-/// their weights do not count.
+/// The fewest terms that can be staged by themselves.
+int64_t stagedRun(const Product &product, const TermPlan &plan);
+
+/// `lanes` terms of a tile of one column, from `first` on, and after a whole tile its scales. Tiles
+/// past the last one are zeros, so their weights do not count.
 Value activationWords(Product &product, const TermPlan &plan, const Place &place,
                       const IndexExpr &tile, const IndexExpr &first, int64_t lanes);
 
@@ -33,6 +36,8 @@ public:
 
   /// Some pieces of this lane's tile.
   Value read(const Turn &turn, int64_t columnTile, int64_t firstPiece, int64_t pieces) const;
+  /// The word of its scales, with a byte for each step.
+  Value readScales(const Turn &turn, int64_t columnTile) const;
   /// For a group of waves: where its activations start, and how far from there each word of a tile
   /// lies for all columns and slots.
   IndexExpr startOfGroup(const Turn &turn) const;
@@ -44,6 +49,9 @@ protected:
   }
   IndexExpr stagedAt(const Turn &turn, const IndexExpr &tile, const IndexExpr &piece,
                      const IndexExpr &column) const;
+
+  Value readPiece(const Turn &turn, int64_t columnTile, const IndexExpr &tile,
+                  const IndexExpr &piece, unsigned words) const;
 
   const GpuDivision &work;
   const int64_t piecesInTile, pieceStride, turnBytes;
@@ -67,14 +75,19 @@ class WeightLoader {
 public:
   explicit WeightLoader(const GpuDivision &work);
 
-  /// `count` terms of a tile, from `first` on: by accumulator, and then for each of the rows.
-  SmallVector<Value> decode(const IndexExpr &batch, const Indices &rows, const IndexExpr &tile,
+  /// `count` terms of this lane's tile, from `first` on: by accumulator, and then for each of its
+  /// rows.
+  SmallVector<Value> decode(const Turn &turn, const Indices &rows, const IndexExpr &tile,
                             int64_t first, int64_t count);
+  /// In the same order, a word of the tile's scales for an instruction that `isScaled`.
+  SmallVector<Value> readScales(const Turn &turn, const Indices &rows, const IndexExpr &tile);
 
   /// Whether a weight that has been decoded may not be finite where the prologue's is.
   bool mayOverflow() const { return overflows; }
 
 private:
+  Value decodeRun(size_t accumulator, const Place &place, const LaneIndex &terms, unsigned lanes);
+
   const GpuDivision &work;
   SmallVector<Value, 2> weights;
   bool overflows = false;

@@ -4,48 +4,66 @@
 
 namespace fly {
 
-Value GpuMainLoop::multiply(Value weightWords, Value activationWords, Value sums) {
+Value GpuMainLoop::multiply(Value weightWords, Value activationWords, Value sums, ValueRange scales,
+                            int64_t step) {
   if (const MatrixInstruction *instruction = work.blocking.instruction)
-    return MatrixStepOp::create(b, weightWords, activationWords, sums, instruction->name);
-  if (work.elementBytes() == 2)
+    return MatrixStepOp::create(b, weightWords, activationWords, sums, instruction->name, scales,
+                                scales.empty() ? 0 : step);
+  if (const std::optional<Narrowing> &narrowing = work.product.narrowing) {
+    auto rangeOf = [](const NarrowWords &operand) {
+      return operand.element.isUnsignedInteger() ? std::array<int64_t, 2>{0, 255}
+                                                 : std::array<int64_t, 2>{-128, 127};
+    };
+    return DotOp::create(b, b.regroup(weightWords, 8), b.regroup(activationWords, 8), sums,
+                         rangeOf(narrowing->weights.front()), rangeOf(narrowing->activation));
+  }
+  if (work.product.weightBits() == 16)
     return DotPairOp::create(b, weightWords, activationWords, sums, work.product.operandType());
   return math::FmaOp::create(b, b.bitcast(weightWords, b.getF32Type()),
                              b.bitcast(activationWords, b.getF32Type()), sums);
 }
 
 /// Tiles of rows are counted through all accumulators.
-Value GpuMainLoop::weightsOfStep(ArrayRef<Value> decoded, int64_t rowTile, int64_t word) {
-  int64_t rows = work.unit.rowsPerLine;
-  return b.concatenate(llvm::map_to_vector(decoded.slice(rowTile * rows, rows), [&](Value row) {
-    return b.slice(row, word, wordsInStep());
-  }));
+Value GpuMainLoop::weightsOfStep(const Decoded &decoded, int64_t rowTile, int64_t term) {
+  int64_t rows = work.unit.rowsPerLine, bits = work.product.weightBits();
+  return b.concatenate(
+      llvm::map_to_vector(ArrayRef(decoded.words).slice(rowTile * rows, rows), [&](Value row) {
+        return b.slice(row, term * bits / 32, work.unit.depth * bits / 32);
+      }));
 }
 
 /// A group of waves takes all columns at once, so it has one vector of sums for each tile of rows.
-void GpuMainLoop::startSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded,
-                             Sums &sums) {
+void GpuMainLoop::startSteps(const Turn &turn, const Decoded &decoded, Sums &sums) {
   Value offset = kernel.emit(activations.startOfGroup(turn));
-  for (int64_t word = 0; word < laneCount(decoded.front().getType()); word += wordsInStep())
+  for (int64_t term = 0; term < decoded.count; term += work.unit.depth)
     for (auto [rowTile, sum] : llvm::enumerate(sums))
-      sum = MatrixStartOp::create(b, weightsOfStep(decoded, rowTile, word), kernel.shared, offset,
-                                  activations.displacementOf(firstWord + word), sum,
-                                  work.blocking.instruction->name);
+      sum = MatrixStartOp::create(
+          b, weightsOfStep(decoded, rowTile, term), kernel.shared, offset,
+          activations.displacementOf(work.product.stagedBytes(decoded.first + term) / 4), sum,
+          work.blocking.instruction->name);
 }
 
-void GpuMainLoop::runSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded,
-                           Sums &sums) {
-  constexpr int64_t kPieceWords = ActivationSource::kPieceWords;
-  int64_t columnTiles = work.columnTiles(), rowTiles = std::ssize(sums) / columnTiles;
-  int64_t readWords = llvm::alignTo(wordsInStep(), kPieceWords);
-  for (int64_t first = 0; first < laneCount(decoded.front().getType()); first += readWords) {
+void GpuMainLoop::runSteps(const Turn &turn, const Decoded &decoded, Sums &sums) {
+  constexpr int64_t kPieceBytes = ActivationSource::kPieceBytes;
+  const Product &product = work.product;
+  int64_t columnTiles = work.columnTiles(), rowTiles = std::ssize(sums) / columnTiles,
+          depth = work.unit.depth;
+  int64_t read = depth * llvm::divideCeilSigned(kPieceBytes, product.stagedBytes(depth));
+  for (int64_t first = 0; first < decoded.count; first += read) {
     for (int64_t columnTile = 0; columnTile < columnTiles; ++columnTile) {
-      Value staged = activations.read(turn, columnTile, (firstWord + first) / kPieceWords,
-                                      readWords / kPieceWords);
-      for (int64_t word = 0; word < readWords; word += wordsInStep()) {
+      Value staged = activations.read(turn, columnTile,
+                                      product.stagedBytes(decoded.first + first) / kPieceBytes,
+                                      product.stagedBytes(read) / kPieceBytes);
+      Value scales = decoded.scales.empty() ? Value() : activations.readScales(turn, columnTile);
+      for (int64_t term = 0; term < read; term += depth) {
         for (int64_t rowTile = 0; rowTile < rowTiles; ++rowTile) {
           Value &sum = sums[rowTile * columnTiles + columnTile];
-          sum = multiply(weightsOfStep(decoded, rowTile, first + word),
-                         b.slice(staged, word, wordsInStep()), sum);
+          sum = multiply(
+              weightsOfStep(decoded, rowTile, first + term),
+              b.slice(staged, product.stagedBytes(term) / 4, depth * product.activationBits() / 32),
+              sum,
+              scales ? SmallVector<Value>{decoded.scales[rowTile], scales} : SmallVector<Value>(),
+              (decoded.first + first + term) / depth);
         }
       }
     }
@@ -61,17 +79,22 @@ GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
   // A wave that keeps the matrix unit until its steps end leaves the lanes to its partner's decode.
   bool alternates = !kernel.machine.multipliesOnLanes && !grouped && work.product.isStaged();
 
+  const std::optional<Narrowing> &narrowing = work.product.narrowing;
+  SmallVector<Value> scales = narrowing && narrowing->isScaled
+                                  ? weights.readScales(turn, rows, tile)
+                                  : SmallVector<Value>();
+
   // A few weights at a time, so that decoding and multiplying overlap.
-  int64_t count = std::max(work.plan.lanes(), work.unit.depth);
+  int64_t count =
+      std::max<int64_t>({work.plan.lanes(), work.unit.depth, narrowing ? kTermPiece : 1});
   for (int64_t first = 0; first < work.plan.tileSize(); first += count) {
-    SmallVector<Value> decoded = weights.decode(turn.batch, rows, tile, first, count);
-    int64_t firstWord = first * work.elementBytes() / 4;
+    Decoded decoded = {first, count, weights.decode(turn, rows, tile, first, count), scales};
     if (alternates)
       PriorityOp::create(b, /*raised=*/true);
     if (grouped)
-      startSteps(turn, firstWord, decoded, sums);
+      startSteps(turn, decoded, sums);
     else
-      runSteps(turn, firstWord, decoded, sums);
+      runSteps(turn, decoded, sums);
     if (alternates)
       PriorityOp::create(b, /*raised=*/false);
   }
@@ -97,23 +120,86 @@ GpuMainLoop::Sums GpuMainLoop::addCompensated(const Sums &terms, ValueRange carr
   return totals;
 }
 
+/// Of one tile of a lane's sums in a turn. Null if they are all 1.
+Value GpuMainLoop::scalesOfSums(const Turn &turn, int64_t accumulator, int64_t rowTile) {
+  const MatrixUnit &unit = work.unit;
+  Product &product = work.product;
+  Value scale = product.narrowing->weights[accumulator].factor.scale, scales;
+  if (scale) {
+    IndexExpr inTurn = work.blocking.instruction ? work.termWave * unit.slots : work.tileInTurn();
+    LaneIndex term = work.plan.termsAt(
+        kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + inTurn, work.plan.tiles()), 0, 1);
+    scales =
+        b.fromLanes(llvm::map_to_vector(llvm::seq<int64_t>(unit.sumsPerLane), [&](int64_t sum) {
+          Indices rows = work.rowsOf(turn, work.placeOfSum(sum).first);
+          IndexExpr row =
+              rows[rowTile * unit.rowsPerLine + sum * unit.rowsPerLine / unit.sumsPerLane];
+          return product.weightsAt({turn.batch, row}, term, 1).emit(scale);
+        }));
+  }
+  // Of the activations' scale, only a constant is left to the sums.
+  if (Value constant = product.narrowing->activation.factor.scale) {
+    Value number = b.constant(b.getF32Type(), *constantBits(constant));
+    return scales ? b.binary<arith::MulFOp>(scales, number) : number;
+  }
+  return scales;
+}
+
+/// A narrow instruction's sums as scaled `f32`, and added to any totals.
+GpuMainLoop::Sums GpuMainLoop::promote(const Turn &turn, Sums sums, ValueRange totals) {
+  int64_t inRowTile = std::ssize(sums) / (work.product.accumulators() * work.blocking.rowTiles);
+  Value scales;
+  for (auto [position, sum] : llvm::enumerate(sums)) {
+    auto [rowTile, column] = std::div(static_cast<int64_t>(position), inRowTile);
+    unsigned lanes = laneCount(sum.getType());
+    if (column == 0)
+      scales =
+          scalesOfSums(turn, rowTile / work.blocking.rowTiles, rowTile % work.blocking.rowTiles);
+    if (getElementTypeOrSelf(sum).isInteger())
+      sum = arith::SIToFPOp::create(b, Builder::shapedLike(b.getF32Type(), sum), sum);
+    Value spread =
+        scales ? b.concatenate(SmallVector<Value>(lanes / laneCount(scales.getType()), scales))
+               : Value();
+    if (spread && !totals.empty())
+      sum = math::FmaOp::create(b, sum, spread, totals[position]);
+    else if (spread)
+      sum = b.binary<arith::MulFOp>(sum, spread);
+    else if (!totals.empty())
+      sum = b.plus(totals[position], sum);
+  }
+  return sums;
+}
+
 SmallVector<Value> GpuMainLoop::emit(const Turn &first, const IndexExpr &count) {
+  const Product &product = work.product;
+  const std::optional<Narrowing> &narrowing = product.narrowing;
   int64_t together = work.blocking.grouped() ? work.columnTiles() : 1,
           lanes = work.unit.sumsPerLane;
+  auto zerosOf = [&](Type type) { return b.zeros(Builder::withLanes(type, lanes * together)); };
   Sums zeros(work.sumTiles() / together,
-             b.real(Builder::withLanes(b.getF32Type(), lanes * together), 0));
+             zerosOf(narrowing ? narrowing->sumType() : product.sumType()));
 
   // A long sum starts afresh in each turn, and a very long one also makes up for its roundings.
-  int64_t turns = work.turns(), longest = longestChain(work.product.operandType());
-  bool sumsByTurn = turns * work.plan.tileSize() / work.unit.depth > longest;
-  Sums initial(zeros.size() * (turns > longest ? 2 : 1), zeros.front());
+  int64_t turns = work.turns(), longest = longestChain(product.operandType());
+  bool sumsByTurn = narrowing ? narrowing->promotesByTurn
+                              : turns * work.plan.tileSize() / work.unit.depth > longest;
+  bool compensates = sumsByTurn && turns > longest;
+  Sums initial(zeros.size() * (compensates ? 2 : 1),
+               sumsByTurn ? zerosOf(product.sumType()) : zeros.front());
 
   Value begin = kernel.emit(0), end = kernel.emit(count);
   Sums sums = kernel.loop(begin, end, 1, initial, [&](Value counter, ValueRange carried) {
     Turn turn = work.after(first, kernel.bindCounter(counter, turns));
-    return sumsByTurn ? addCompensated(emitTurn(turn, zeros), carried) : emitTurn(turn, carried);
+    if (!sumsByTurn)
+      return emitTurn(turn, carried);
+    Sums own = emitTurn(turn, zeros);
+    if (narrowing && !compensates)
+      return promote(turn, own, carried);
+    return addCompensated(narrowing ? promote(turn, own) : own, carried);
   });
   sums.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());
+  if (narrowing && !sumsByTurn && !product.isExact())
+    sums = promote(first, sums);
   return llvm::map_to_vector(llvm::seq(work.sumTiles()), [&](int64_t tile) {
     return b.slice(sums[tile / together], tile % together * lanes, lanes);
   });

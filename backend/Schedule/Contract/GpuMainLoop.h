@@ -18,13 +18,22 @@ public:
 private:
   using Sums = SmallVector<Value>;
 
+  /// Some terms of a lane's tile, from `first` on, as `WeightLoader` gives them.
+  struct Decoded {
+    int64_t first, count;
+    SmallVector<Value> words;
+    ArrayRef<Value> scales;
+  };
+
   Sums emitTurn(const Turn &turn, Sums sums);
   Sums addCompensated(const Sums &terms, ValueRange carried);
-  void runSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
-  void startSteps(const Turn &turn, int64_t firstWord, ArrayRef<Value> decoded, Sums &sums);
-  Value weightsOfStep(ArrayRef<Value> decoded, int64_t rowTile, int64_t word);
-  Value multiply(Value weightWords, Value activationWords, Value sums);
-  int64_t wordsInStep() const { return work.unit.depth * work.elementBytes() / 4; }
+  void runSteps(const Turn &turn, const Decoded &decoded, Sums &sums);
+  void startSteps(const Turn &turn, const Decoded &decoded, Sums &sums);
+  Value weightsOfStep(const Decoded &decoded, int64_t rowTile, int64_t term);
+  Value multiply(Value weightWords, Value activationWords, Value sums, ValueRange scales,
+                 int64_t step);
+  Value scalesOfSums(const Turn &turn, int64_t accumulator, int64_t rowTile);
+  Sums promote(const Turn &turn, Sums sums, ValueRange totals = {});
 
   const GpuDivision &work;
   ScheduledKernel &kernel;

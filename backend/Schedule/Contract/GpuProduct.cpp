@@ -43,7 +43,8 @@ void emitProduct(GpuDivision &&work) {
       epilogue.split = work.split;
     if (!streams) {
       Place corner = work.cornerOf(work.turnAt(0));
-      product.statistics.emit(product, corner, blocking.columns);
+      if (!product.isStaged())
+        product.statistics.emit(product, corner, blocking.columns);
       exchange.readAhead(corner, epilogue);
     }
     activations->begin();
@@ -53,6 +54,9 @@ void emitProduct(GpuDivision &&work) {
         [&](const Place &corner, ArrayRef<Value> sums) {
           if (weights.mayOverflow())
             epilogue.doubtSums({singleElements(IndexExpr(product.depth))}, 0);
+          // So far only the thread that fills the ring has waited for the staging.
+          if (product.isStaged() && blocking.grouped() && product.statistics.bytesForColumn() > 0)
+            AwaitEarlierOp::create(kernel.b);
           exchange.emit(corner, sums, epilogue);
         });
   });
@@ -66,16 +70,20 @@ void emitProduct(GpuDivision &&work) {
 
 bool scheduleGpuProduct(Product &product) {
   const Machine &machine = product.kernel.machine;
-  auto instructions = instructionsFor(product, product.typicalColumns());
   TermPlans plans = possiblePlans(product);
+  auto instructions =
+      instructionsFor(product, product.isStaged() ? std::max(product.typicalColumns(), kLeastPanel)
+                                                  : product.typicalColumns());
   std::optional<Phase> phase = product.op.getPhase();
   const MatrixInstruction *staged = instructionForPhases(instructions);
   if (product.isStaged() && (!plans.contains(*product.op.getTile()) || !staged))
     fail("this product's phases were chosen for another chip");
   if (plans.empty())
     return false;
-  if (product.isStaged())
+  if (product.isStaged()) {
     std::erase_if(plans, [&](const auto &each) { return each.first != *product.op.getTile(); });
+    placeStatistics(product, plans.begin()->second, staged->unit);
+  }
   if (phase == Phase::Stage) {
     scheduleStaging(product, inCheapestOrder(product, plans.begin()->second), *staged);
     return true;

@@ -91,7 +91,7 @@ SmallVector<Value> GpuStreams::takeOver(Value missing, ArrayRef<Value> sums) con
         pieces.push_back(ReadOp::create(b, Builder::withLanes(b.getI32Type(), kSumsInPiece),
                                         product.splitSums(), offset, displacementOf(piece++),
                                         kSumsInPiece * kSumBytes, /*early=*/true));
-      return b.binary<arith::AddFOp>(tile, b.bitcast(b.concatenate(pieces), b.getF32Type()));
+      return b.plus(tile, b.bitcast(b.concatenate(pieces), product.sumType()));
     });
   });
 }

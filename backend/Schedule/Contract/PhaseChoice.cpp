@@ -39,7 +39,7 @@ std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, S
   ScheduledKernel kernel(section, machine, siblings);
   std::optional<Product> product = op ? Product::of(kernel, op) : std::nullopt;
   if (!product || product->rows.asConstant().value_or(0) == 0 ||
-      product->statistics.bytesForThread() > 0)
+      (product->statistics.bytesForThread() > 0 && !op.getNarrow()))
     return std::nullopt;
   std::optional<GroupKey> key = GroupKey::of(kernel, op);
   if (!key && product->batches != 1)
@@ -50,7 +50,9 @@ std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, S
   Candidate candidate = {shapeOf(*product, plans),
                          {},
                          instructionsFor(*product, kMostPanel),
-                         &DType::named(product->operandType().isF16() ? "float16" : "bfloat16"),
+                         &DType::named(product->narrowing               ? "uint8"
+                                       : product->operandType().isF16() ? "float16"
+                                                                        : "bfloat16"),
                          product->rows.getConstant() * product->accumulators(),
                          siblings.rows,
                          key ? key->groups : 0};
@@ -59,7 +61,8 @@ std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, S
     if (!staged || (staged->waves > 1 && size < std::min(kLeastTile, plans.rbegin()->first)))
       continue;
     candidate.stagings.push_back(
-        {shapeOf(*product, {{size, plan}}), stagedDepth(plan, staged->unit)});
+        {shapeOf(*product, {{size, plan}}),
+         bytesOfColumn(*product, plan, staged->unit) / product->stagedUnit()});
     candidate.stagings.back().shape.isStaged = true;
   }
   return candidate;
@@ -84,7 +87,7 @@ SmallVector<int64_t> panelsFor(const Machine &machine, const Candidate &candidat
   SmallVector<int64_t> panels;
   bool isGrouped = candidate.groups != 0;
   for (int64_t panel = shape.isStaged ? kLeastPanel : 2;
-       panel <= (isGrouped ? kMostPanel : shape.columns);
+       panel <= (isGrouped ? kMostPanel : std::max(shape.columns, kLeastPanel));
        panel += isGrouped ? std::min(panel, kLeastPanel) : panel)
     if (!machine.trialPanel || machine.trialPanel == panel)
       panels.push_back(panel);
@@ -187,6 +190,9 @@ Phases choosePhases(KernelOp kernel, const Machine &machine, bool againstVendor)
   // Nor to launches that wait for each other, which a product that is bound by memory cannot hide.
   if (!machine.overlapsLaunches && !isGrouped && largest.plain.columns <= kLeastPanel)
     least = 0;
+  // Each block of one launch would quantise all the activations again.
+  if (largest.plain.normalises() && !isGrouped)
+    least = INFINITY;
   if (isGrouped && machine.isGpu())
     least -= kSortingCycles;
   if (machine.trialSplits || machine.trialStreams)

@@ -1,5 +1,6 @@
 #include "Schedule/Contract/Product.h"
 
+#include "Analysis/Dependence.h"
 #include "Schedule/Accesses.h"
 
 namespace fly {
@@ -19,11 +20,12 @@ void allowFusedMultiplyAdd(Value weight) {
       multiply.setFastmathAttr(contract);
 }
 
-Factor factorOf(Value yielded, Region &prologue) {
-  if (!yielded.getType().isF32()) {
-    Builder b(prologue.front().getTerminator());
+Factor factorOf(Value yielded, Region &prologue, Type storage) {
+  Builder b(prologue.front().getTerminator());
+  if (isa<IntegerType>(storage))
+    return {yielded, b.resize(yielded, 32, /*isSigned=*/!storage.isUnsignedInteger())};
+  if (!yielded.getType().isF32())
     return {yielded, arith::ExtFOp::create(b, b.getF32Type(), yielded)};
-  }
   auto extend = yielded.getDefiningOp<arith::ExtFOp>();
   return {extend ? extend.getIn() : yielded, yielded};
 }
@@ -68,13 +70,14 @@ int64_t longestChain(Type operands) {
 }
 
 std::optional<Product> Product::of(ScheduledKernel &kernel, ContractOp op) {
-  if (!isa<FloatType>(op.getLhsType()) || kernel.sizeOf(op.getK()).asConstant().value_or(0) < 1)
+  if (kernel.sizeOf(op.getK()).asConstant().value_or(0) < 1)
     return std::nullopt;
   return Product(kernel, op);
 }
 
 Product::Product(ScheduledKernel &kernel, ContractOp op)
-    : kernel(kernel), op(op), activation(factorOf(op.getActivation(), op.getLhs())),
+    : kernel(kernel), op(op),
+      activation(factorOf(op.getActivation(), op.getLhs(), op.getLhsType())),
       batches(kernel.sizeOf(op.getBatches())), rows(kernel.sizeOf(op.getN())),
       columns(kernel.sizeOf(op.getM())), depth(kernel.sizeOf(op.getK()).getConstant()),
       statistics(op) {
@@ -84,13 +87,40 @@ Product::Product(ScheduledKernel &kernel, ContractOp op)
   }
   for (Value weight : op.getWeights()) {
     allowFusedMultiplyAdd(weight);
-    weights.push_back(factorOf(weight, op.getRhs()));
+    weights.push_back(factorOf(weight, op.getRhs(), op.getRhsType()));
   }
   if (llvm::all_of(weights, [&](Factor each) { return each.narrow.getType() == operandType(); }))
     return;
   activation.narrow = activation.wide;
   for (Factor &weight : weights)
     weight.narrow = weight.wide;
+}
+
+Type Narrowing::sumType() const {
+  MLIRContext *context = activation.element.getContext();
+  return isa<IntegerType>(activation.element) ? Type(IntegerType::get(context, 32))
+                                              : Float32Type::get(context);
+}
+
+bool Narrowing::crossesSlots() const {
+  auto isSpecial = [](const NarrowWords &operand) {
+    return operand.factor.exponent || elementBits(operand.element) < 8;
+  };
+  return isScaled && (isSpecial(activation) || llvm::any_of(weights, isSpecial));
+}
+
+int64_t Product::weightBits() const {
+  return elementBits(narrowing ? narrowing->weights.front().element : operandType());
+}
+
+int64_t Product::activationBits() const {
+  return elementBits(narrowing ? narrowing->activation.element : operandType());
+}
+
+int64_t Product::stagedTileBytes(int64_t terms) const {
+  // The scales of a tile take one more piece.
+  constexpr int64_t kPieceBytes = 16;
+  return stagedBytes(terms) + (narrowing && narrowing->stagesExponents() ? kPieceBytes : 0);
 }
 
 int64_t Product::typicalColumns() {
@@ -123,11 +153,18 @@ IndexExpr Product::anyBelow(const IndexExpr &extent) {
 
 Value Product::emitActivations(Value factor, const Place &place, const LaneIndex &terms,
                                unsigned lanes) {
+  return withActivations(place, terms, lanes, [&](DecodeEmitter &prologue) {
+    return kernel.b.broadcast(prologue.emit(factor), lanes);
+  });
+}
+
+Value Product::withActivations(const Place &place, const LaneIndex &terms, unsigned lanes,
+                               function_ref<Value(DecodeEmitter &)> use) {
   Place own = inOp(place);
   DecodeEmitter prologue(kernel, lanes, op.getLhs(),
                          {*LaneIndex::of(own.batch), *LaneIndex::of(own.column), terms});
-  statistics.define(prologue, place);
-  return kernel.b.broadcast(prologue.emit(factor), lanes);
+  statistics.define(*this, prologue, place);
+  return use(prologue);
 }
 
 DecodeEmitter Product::weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes) {
@@ -138,6 +175,34 @@ DecodeEmitter Product::weightsAt(const Place &place, const LaneIndex &terms, uns
 DecodeEmitter Product::probe(const TermPlan &plan, unsigned lanes) {
   IndexExpr tile = anyBelow(plan.tiles());
   return weightsAt({anyBelow(batches), anyBelow(rows)}, plan.termsAt(tile, 0, lanes), lanes);
+}
+
+std::vector<FactorFinder> Product::findFactors(std::deque<DecodeEmitter> &probes) {
+  LaneIndex terms = {anyBelow(IndexExpr(depth).ceilDiv(kTermPiece)) * kTermPiece,
+                     PerLane<int64_t>(llvm::to_vector<1>(llvm::seq(kTermPiece)))};
+  auto probeOf = [&](Region &prologue) -> DecodeEmitter & {
+    Run at = inEveryLane({anyBelow(batches), anyBelow(kernel.sizeOf(extentsOf(prologue)[1]))});
+    at.push_back(terms);
+    return probes.emplace_back(kernel, kTermPiece, prologue, at);
+  };
+  std::vector<FactorFinder> finders = {
+      {probeOf(op.getLhs()), op.getLhs(), op.getActivation(), op.getLhsType()}};
+  DecodeEmitter &ofWeights = probeOf(op.getRhs());
+  for (Value weight : op.getWeights())
+    finders.emplace_back(ofWeights, op.getRhs(), weight, op.getRhsType());
+  return finders;
+}
+
+bool Product::sharesValues(Region &prologue, ArrayRef<Value> values, const LaneIndex &terms) {
+  Run at = inEveryLane({anyBelow(batches), anyBelow(kernel.sizeOf(extentsOf(prologue)[1]))});
+  at.push_back(terms);
+  LaneAnalysis analysis(kernel.context, terms.offsets.size(), nullptr, prologue, at);
+  return llvm::all_of(values, [&](Value each) { return !each || analysis.of(each).uniform; });
+}
+
+bool Product::sharesValues(Region &prologue, ArrayRef<Value> values) {
+  DenseSet<Value> changing = dependentsOf(prologue.front(), prologue.getArguments().back());
+  return llvm::none_of(values, [&](Value each) { return each && changing.contains(each); });
 }
 
 std::optional<TermPlan> Product::planTerms(int64_t elements) {

@@ -6,9 +6,12 @@
 // to decode, and the activations are permuted to match. That stands in for repacking the weights.
 #pragma once
 
+#include "Decode/NarrowWords.h"
 #include "Schedule/Contract/ColumnStatistics.h"
 #include "Schedule/Contract/Groups.h"
 #include "Schedule/Tiling.h"
+
+#include <deque>
 
 namespace fly {
 
@@ -40,14 +43,30 @@ struct RowLoad {
   int64_t rowStride, termStride;
 };
 
-/// An operand as its prologue yields it, and as an `f32`.
+/// An operand as its prologue yields it, and in the type of the sums.
 struct Factor {
   Value narrow, wide;
 };
 
+/// How a GPU multiplies the operands' codes in their place.
+struct Narrowing {
+  NarrowWords activation;
+  std::vector<NarrowWords> weights;
+  /// Whether the instruction applies the operands' powers of two.
+  bool isScaled = false;
+  /// Whether its sums are scaled and added to `f32` totals after each turn, and not just at the
+  /// end.
+  bool promotesByTurn = false;
+
+  Type sumType() const;
+  /// Whether 8-bit operands must lie across the slots, as `MatrixInstruction::isScaled` has it.
+  bool crossesSlots() const;
+  bool stagesExponents() const { return isScaled && activation.factor.exponent; }
+};
+
 class Product {
 public:
-  /// None unless it multiplies floats, over a known depth.
+  /// None unless its depth is known.
   static std::optional<Product> of(ScheduledKernel &kernel, ContractOp op);
 
   /// Tiles of about `elements` terms, in runs that share all the scales they can.
@@ -60,6 +79,8 @@ public:
   Place inOp(const Place &place);
   /// The prologues, with some terms side by side.
   Value emitActivations(Value factor, const Place &place, const LaneIndex &terms, unsigned lanes);
+  Value withActivations(const Place &place, const LaneIndex &terms, unsigned lanes,
+                        function_ref<Value(DecodeEmitter &)> use);
   DecodeEmitter weightsAt(const Place &place, const LaneIndex &terms, unsigned lanes);
   /// An index that is not known, for a probe.
   IndexExpr anyBelow(const IndexExpr &extent);
@@ -67,11 +88,30 @@ public:
   DecodeEmitter probe(const TermPlan &plan, unsigned lanes);
   DecodeEmitter probe(const TermPlan &plan) { return probe(plan, plan.lanes()); }
 
+  /// Of the activation, and then of each weight.
+  std::vector<FactorFinder> findFactors(std::deque<DecodeEmitter> &probes);
+  /// Whether the terms have the same values of a prologue, some of which may be null, in any row.
+  bool sharesValues(Region &prologue, ArrayRef<Value> values, const LaneIndex &terms);
+  /// The same for all terms.
+  static bool sharesValues(Region &prologue, ArrayRef<Value> values);
+
   /// The `group`-th `count` rows. Those past the last one repeat others.
   Indices rowsOfGroup(const IndexExpr &group, int64_t count);
 
   /// The type that both operands are values of.
-  FloatType operandType() const { return cast<FloatType>(activation.narrow.getType()); }
+  Type operandType() const { return activation.narrow.getType(); }
+  Type sumType() const { return activation.wide.getType(); }
+  bool isExact() const { return sumType().isInteger(); }
+  /// Of an operand, as a GPU's instruction takes it.
+  int64_t weightBits() const;
+  int64_t activationBits() const;
+  /// The room of so many staged activations, without their scales; and of a whole tile.
+  int64_t stagedBytes(int64_t terms) const {
+    return terms * llvm::bit_ceil<uint64_t>(activationBits()) / 8;
+  }
+  int64_t stagedTileBytes(int64_t terms) const;
+  /// The size of an element of the staged activations.
+  int64_t stagedUnit() const { return llvm::divideCeilSigned(activationBits(), 8); }
   int64_t accumulators() const { return std::ssize(weights); }
 
   /// What the schedule should suit: a power of two, or the panel of groups.
@@ -94,6 +134,7 @@ public:
   int64_t depth;
   ColumnStatistics statistics;
   std::optional<Groups> groups;
+  std::optional<Narrowing> narrowing;
 
 private:
   Product(ScheduledKernel &kernel, ContractOp op);

@@ -1,6 +1,7 @@
 #include "Schedule/Contract/ProductShape.h"
 
 #include "Decode/WeightEmitter.h"
+#include "Schedule/Contract/GpuNarrowing.h"
 
 namespace fly {
 namespace {
@@ -28,14 +29,21 @@ TermPlans possiblePlans(Product &product) {
     if (plan && (plans.empty() || (!packedAcrossRows && plan->varyingLoads <= kMostPlanes)))
       plans.try_emplace(plan->tileSize(), *plan);
   }
+  if (product.kernel.machine.isGpu())
+    narrowForGpu(product, plans);
   return plans;
 }
 
 /// All weights meet the same activations, so the first that cares decides.
 TermPlan inCheapestOrder(Product &product, TermPlan plan) {
   DecodeEmitter probe = product.probe(plan);
-  for (Factor weight : product.weights) {
-    plan.order = WeightEmitter(probe, weight.narrow).cheapestOrder();
+  const std::optional<Narrowing> &narrowing = product.narrowing;
+  // A lane then takes halves of other lanes' runs.
+  if (narrowing && narrowing->crossesSlots() && product.weightBits() == 8)
+    return plan;
+  for (auto [position, weight] : llvm::enumerate(product.weights)) {
+    plan.order = narrowing ? narrowing->weights[position].cheapestOrder(probe)
+                           : WeightEmitter(probe, weight.narrow).cheapestOrder();
     if (plan.order.size() > 1)
       break;
   }
@@ -46,6 +54,9 @@ SmallVector<const MatrixInstruction *> instructionsFor(Product &product, int64_t
   const Machine &machine = product.kernel.machine;
   if (columns <= machine.dotColumns)
     return {};
+  if (const std::optional<Narrowing> &narrowing = product.narrowing)
+    return machine.matrixInstructions(narrowing->weights.front().element,
+                                      narrowing->activation.element);
   return machine.matrixInstructions(product.operandType(), product.operandType());
 }
 
@@ -58,7 +69,9 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
                                 product.kernel.siblings.rows / product.accumulators(),
                         .columns = product.typicalColumns(),
                         .depth = product.depth,
-                        .elementBytes = elementBits(operands) / 8,
+                        .elementBytes = product.stagedUnit(),
+                        .stagedBits = product.stagedBytes(8),
+                        .scaleBytes = product.stagedTileBytes(0),
                         .tileSizes = llvm::to_vector_of<int64_t>(llvm::make_first_range(plans)),
                         .packedAcrossRows = product.isPackedAcrossRows(),
                         .codeBits = 0,
@@ -66,10 +79,10 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
                         .hasDot = product.kernel.machine.hasDot(operands),
                         .accumulators = product.accumulators(),
                         // Lanes that multiply by themselves have too few sums for it to matter.
-                        .compensates = !operands.isF32() &&
+                        .compensates = !operands.isF32() && !product.narrowing &&
                                        product.depth > kTermsInStep * longestChain(operands),
+                        .promotes = product.narrowing && product.narrowing->promotesByTurn,
                         .bytesForThread = product.statistics.bytesForThread(),
-                        .normalises = product.statistics.bytesForThread() > 0,
                         .threads = product.kernel.siblings.threads,
                         .panel = product.op.getPanel().value_or(0),
                         .splits = product.splits(),
@@ -83,6 +96,13 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
   shape.isCostly =
       shape.packedAcrossRows || planesInBlocks || plans.begin()->second.varyingLoads > kMostPlanes;
   DecodeEmitter longest = product.probe(plans.rbegin()->second);
+  if (product.narrowing || product.isExact()) {
+    shape.hasDot = true;
+    for (const NarrowWords &weight :
+         product.narrowing ? ArrayRef(product.narrowing->weights) : ArrayRef<NarrowWords>())
+      shape.codeBits = std::max<int64_t>(shape.codeBits, weight.storedBits(longest));
+    return shape;
+  }
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);
     shape.codeBits = std::max<int64_t>(shape.codeBits, emitter.storedBits());

@@ -9,6 +9,7 @@ namespace fly {
 /// By the size of their tiles.
 using TermPlans = std::map<int64_t, TermPlan>;
 
+/// It also settles whether the product is narrowed.
 TermPlans possiblePlans(Product &product);
 /// Gives the lanes of a run the order that is cheapest to decode.
 TermPlan inCheapestOrder(Product &product, TermPlan plan);

@@ -23,7 +23,7 @@ void shareOut(ScheduledKernel &kernel, int64_t count, const IndexExpr &own, int6
 IndexExpr ActivationRing::sourceOf(const Turn &turn, int64_t termWave) const {
   int64_t rounds = roundsOf(work.plan, work.unit);
   IndexExpr round = kernel.clampBelow(turn.ofOutputs * work.blocking.termWaves + termWave, rounds);
-  return (turn.panel * rounds + round) * (roundBytes / work.elementBytes());
+  return (turn.panel * rounds + round) * (roundBytes / work.product.stagedUnit());
 }
 
 void ActivationRing::ifTurn(Value number, function_ref<void(const Turn &)> body) const {
@@ -97,7 +97,8 @@ void CopiedRing::fill(const Turn &turn) const {
   const Machine &machine = kernel.machine;
   int64_t waveBytes = int64_t(machine.waveSize) * machine.copyBytes;
   for (int64_t termWave = 0; termWave < work.blocking.termWaves; ++termWave) {
-    Value from = kernel.emit(sourceOf(turn, termWave) + wave * (waveBytes / work.elementBytes()));
+    Value from =
+        kernel.emit(sourceOf(turn, termWave) + wave * (waveBytes / work.product.stagedUnit()));
     Value to = kernel.emit(startOf(turn) + termWave * roundBytes + wave * waveBytes);
     shareOut(kernel, roundBytes / waveBytes, wave, work.threads() / machine.waveSize,
              [&](int64_t first) {
@@ -130,9 +131,10 @@ void WrittenRing::acquire(const Turn &turn) const {
     for (int64_t first = 0; first < pieces; first += work.threads()) {
       IndexExpr own = kernel.clampBelow(work.thread + first, pieces) * kPieceBytes;
       IndexExpr varying = own.withoutConstant();
-      Value words = ReadOp::create(b, piece, work.product.stagedActivations(),
-                                   kernel.emit(source + varying.floorDiv(work.elementBytes())),
-                                   own.getConstant(), kPieceBytes);
+      Value words =
+          ReadOp::create(b, piece, work.product.stagedActivations(),
+                         kernel.emit(source + varying.floorDiv(work.product.stagedUnit())),
+                         own.getConstant(), kPieceBytes);
       WriteOp::create(b, words, kernel.shared, kernel.emit(startOf(turn) + varying),
                       termWave * roundBytes + own.getConstant(), kPieceBytes);
     }

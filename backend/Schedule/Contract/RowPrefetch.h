@@ -8,11 +8,19 @@ namespace fly {
 /// prefetcher follows one stream in a page, and so loses short rows that are read side by side.
 class RowPrefetch {
 public:
-  /// Before the loop over the tiles of `rows` rows, which start at `first`.
-  RowPrefetch(Product &product, const TermPlan &plan, const Place &first, int64_t rows);
+  struct Pace {
+    /// The rows of a group, and the steps of the loop over them.
+    int64_t rows, steps;
+    int64_t groupsAhead = 2;
+    /// Whether the chip would not follow rows of a page or more by itself either.
+    bool takesLongRows = false;
+  };
 
-  /// Each tile asks for an equal share.
-  void emitShare(const IndexExpr &tile);
+  /// Before the loop over a group of rows, which start at `first`.
+  RowPrefetch(Product &product, const TermPlan &plan, const Place &first, const Pace &pace);
+
+  /// Each step asks for an equal share.
+  void emitShare(const IndexExpr &step);
 
 private:
   /// The rows of one tensor. All is in elements.
@@ -22,6 +30,7 @@ private:
   };
 
   ScheduledKernel &kernel;
+  int64_t groupsAhead;
   SmallVector<Stream> streams;
 };
 

@@ -2,7 +2,7 @@
 //
 // A round is one tile of terms for each slot. Rounds lie by panel of columns, so a block copies one
 // in a single piece. A last round of zeros stands in for all beyond the terms. After the panels
-// come the flags of the product's streams.
+// come the statistics of their columns, and then the flags of the product's streams.
 #pragma once
 
 #include "Schedule/Contract/Product.h"
@@ -13,8 +13,10 @@ constexpr int64_t kFlagBytes = 4;
 
 /// Of a panel, with the one of zeros.
 int64_t roundsOf(const TermPlan &plan, const MatrixUnit &unit);
-/// The elements of a column, likewise.
-int64_t stagedDepth(const TermPlan &plan, const MatrixUnit &unit);
+/// Likewise, and with its statistics.
+int64_t bytesOfColumn(const Product &product, const TermPlan &plan, const MatrixUnit &unit);
+/// Tells the product's statistics where they are staged.
+void placeStatistics(Product &product, const TermPlan &plan, const MatrixUnit &unit);
 
 /// Its offset in the staged activations.
 Value flagOf(Product &product, const TermPlan &plan, const MatrixUnit &unit,

@@ -37,9 +37,7 @@ void SumExchange::write(Value sums, int64_t accumulator, int64_t rowTile,
   // A lane's rows are neighbours, so its sums for one column are too.
   int64_t together = hasManyOutputs ? unit.rowsPerLine : 1;
   for (int64_t position = 0; position < unit.sumsPerLane / together; ++position) {
-    IndexExpr other = work.inLine * unit.laneStep + position % sumsInRow * unit.sumStep;
-    auto [rowLine, column] =
-        unit.lanesShareRows ? std::pair(work.line, other) : std::pair(other, work.line);
+    auto [rowLine, column] = work.placeOfSum(position);
     IndexExpr row = (work.rowWave * unit.lines + rowLine) * work.rowsInLane() +
                     rowTile * unit.rowsPerLine + position / sumsInRow;
     IndexExpr offset = sumAt(accumulator, share, column + columnTile * unit.columns, row);
@@ -62,8 +60,8 @@ Value SumExchange::addShares(int64_t accumulator, const Indices &at, unsigned la
       pieces.push_back(ReadOp::create(
           b, Builder::withLanes(b.getI32Type(), together), work.kernel.shared, offset,
           start + sumAt(accumulator, share, 0, first).getConstant(), together * 4));
-    Value sum = b.bitcast(b.concatenate(pieces), b.getF32Type());
-    total = total ? b.binary<arith::AddFOp>(total, sum) : sum;
+    Value sum = b.bitcast(b.concatenate(pieces), work.product.sumType());
+    total = total ? b.plus(total, sum) : sum;
   }
   return total;
 }

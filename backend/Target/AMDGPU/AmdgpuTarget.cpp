@@ -104,6 +104,7 @@ public:
                                                            : "llvm.amdgcn.fdot2",
                                  dot.getType(), operands);
             })
+            .Case([&](DotOp dot) { return machine.dotBytes != 0 ? dotOfBytes(b, dot) : Value(); })
             .Case([&](math::FmaOp fma) {
               if (chip.family.issuesTwo)
                 return withoutLiteral(b, fma);
@@ -164,7 +165,6 @@ public:
       return b.bitXor(masked, flip);
     return b.bitOr(masked, inRegister(b, flip, 'v'));
   }
-  unsigned selectorSpacing() const override { return 8; }
 
 protected:
   Value threadId(Builder &b) const override { return rocdl::threadId(b); }
@@ -178,8 +178,18 @@ protected:
   }
 
   Value matrixStep(Builder &b, MatrixStepOp step) const override {
-    return rocdl::multiply(b, step.getRow(), step.getWeights(), step.getActivations(),
-                           step.getSums());
+    const MatrixInstruction &row = step.getRow();
+    // MFMA's bytes have signs.
+    auto partsOf = [&](Value words, TypeGetter type) {
+      bool isUnsigned = type(b.getContext()).isUnsignedInteger();
+      return asSignedBytes(b, words, !isUnsigned || !row.op.starts_with("rocdl.mfma"));
+    };
+    Value sums = step.getSums();
+    for (Value weights : partsOf(step.getWeights(), row.weights))
+      for (Value activations : partsOf(step.getActivations(), row.activations))
+        sums = rocdl::multiply(b, row, {weights, activations, sums}, step.getScales(),
+                               step.getScaleByte());
+    return sums;
   }
 
   void startCopy(Builder &b, CopyStartOp op, Value from, Value to, Value inWave) const override {
@@ -201,6 +211,8 @@ private:
       if (machine.has(row) && row.unit.slots == 1)
         machine.dotColumns = 4;
     machine.dotsHalves = family.dotsHalves;
+    machine.dotBytes = family.dotsHalves ? 4 : 0;
+    machine.selectorSpacing = 8;
     machine.dotsBFloats = family.dotsBFloats;
     machine.roundsToBFloat = family.roundsPairs;
     machine.conversions = family.conversions;
@@ -217,6 +229,26 @@ private:
     machine.multipliesOnLanes = !llvm::is_contained(family.matrix, "cdna");
     machine.bytesInCycle = chip.gigabytesInSecond / chip.gigahertz / chip.computeUnits;
     return machine;
+  }
+
+  /// ROCDL has no op for these.
+  Value dotOfBytes(Builder &b, DotOp dot) const {
+    Value weights = b.regroup(dot.getWeights(), 32),
+          activations = b.regroup(dot.getActivations(), 32), sum = dot.getSums();
+    bool signedWeights = dot.readsAs(dot.getWeightRange(), true),
+         signedActivations = dot.readsAs(dot.getActivationRange(), true);
+    auto flag = [&](bool value) { return b.integer(b.getI1Type(), value); };
+    if (!signedWeights && !signedActivations)
+      return b.intrinsic("llvm.amdgcn.udot4", sum.getType(),
+                         {weights, activations, sum, flag(false)});
+    if (chip.family.dotsAnySigns)
+      return b.intrinsic(
+          "llvm.amdgcn.sudot4", sum.getType(),
+          {flag(signedWeights), weights, flag(signedActivations), activations, sum, flag(false)});
+    for (Value left : asSignedBytes(b, weights, signedWeights))
+      for (Value right : asSignedBytes(b, activations, signedActivations))
+        sum = b.intrinsic("llvm.amdgcn.sdot4", sum.getType(), {left, right, sum, flag(false)});
+    return sum;
   }
 
   static SmallVector<Value> asPairs(Builder &b, ValueRange words, Type half) {

@@ -11,7 +11,9 @@ constexpr CodeFormat kOcp[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::B
 constexpr CodeFormat kMicroscaling[] = {CodeFormat::E4M3, CodeFormat::E5M2, CodeFormat::E2M1,
                                         CodeFormat::E2M3, CodeFormat::E3M2, CodeFormat::Byte};
 
-constexpr StringLiteral kMfma1[] = {"cdna", "cdna1"}, kMfma2[] = {"cdna", "cdna2"},
+constexpr StringLiteral kMfma1[] = {"cdna", "cdna1", "early-cdna"},
+                        kMfma2[] = {"cdna", "cdna2", "early-cdna"},
+                        kMfma3[] = {"cdna", "cdna2", "cdna3"},
                         kMfma4[] = {"cdna", "cdna2", "cdna4"}, kWmma3[] = {"rdna3"},
                         kWmma4[] = {"rdna4"};
 
@@ -21,7 +23,8 @@ struct Family {
   ArrayRef<StringLiteral> matrix = {};
   unsigned matrixTermsInCycle = 0, sharedBytesInCycle = 128, copyBytes = 0;
   ArrayRef<CodeFormat> conversions = kBytes;
-  bool dotsHalves = true, dotsBFloats = false;
+  /// A chip that has a dot product of `f16` has one of bytes too.
+  bool dotsHalves = true, dotsBFloats = false, dotsAnySigns = false;
   /// Whether one instruction multiplies and adds two `f32`, and whether one rounds two to 16 bits.
   bool computesFloatPairs = false, roundsPairs = false;
   /// Whether two instructions can be issued together.
@@ -44,7 +47,7 @@ constexpr Family kVega20 = {};
 constexpr Family kCdna1 = {.matrix = kMfma1, .matrixTermsInCycle = 512, .copyBytes = 4};
 constexpr Family kCdna2 = {.wavesInSimd = 8, .matrix = kMfma2, .matrixTermsInCycle = 512,
                            .copyBytes = 4, .computesFloatPairs = true};
-constexpr Family kCdna3 = {.wavesInSimd = 8, .matrix = kMfma2, .matrixTermsInCycle = 1024,
+constexpr Family kCdna3 = {.wavesInSimd = 8, .matrix = kMfma3, .matrixTermsInCycle = 1024,
                            .copyBytes = 4, .conversions = kFnuz, .computesFloatPairs = true};
 constexpr Family kCdna4 = {.wavesInSimd = 8, .sharedKiB = 160, .matrix = kMfma4,
                            .matrixTermsInCycle = 2048, .sharedBytesInCycle = 256, .copyBytes = 16,
@@ -52,10 +55,11 @@ constexpr Family kCdna4 = {.wavesInSimd = 8, .sharedKiB = 160, .matrix = kMfma4,
                            .computesFloatPairs = true, .roundsPairs = true};
 constexpr Family kRdna2 = {.waveSize = 32, .simds = 2, .wavesInSimd = 16};
 constexpr Family kRdna3 = {.waveSize = 32, .simds = 2, .wavesInSimd = 16, .matrix = kWmma3,
-                           .matrixTermsInCycle = 256, .dotsBFloats = true, .issuesTwo = true};
+                           .matrixTermsInCycle = 256, .dotsBFloats = true, .dotsAnySigns = true,
+                           .issuesTwo = true};
 constexpr Family kRdna4 = {.waveSize = 32, .simds = 2, .wavesInSimd = 16, .matrix = kWmma4,
                            .matrixTermsInCycle = 512, .conversions = kOcp, .dotsBFloats = true,
-                           .issuesTwo = true};
+                           .dotsAnySigns = true, .issuesTwo = true};
 
 constexpr Chip kChips[] = {
     {.name = "gfx900", .family = kVega, .registerKiB = 256,

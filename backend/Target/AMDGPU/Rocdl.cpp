@@ -14,6 +14,31 @@ Type floats(ImplicitLocOpBuilder &b, int64_t count) {
   return VectorType::get(count, b.getF32Type());
 }
 
+/// Narrow operands stay words, but MFMA takes two as one integer.
+Value operandOf(ImplicitLocOpBuilder &b, const MatrixInstruction &row, Value words, Type element) {
+  unsigned bits = element.getIntOrFloatBitWidth();
+  if (bits > 8)
+    return LLVM::BitcastOp::create(
+        b, VectorType::get(row.unit.depth, row.takesBits ? b.getIntegerType(bits) : element),
+        words);
+  bool isLong = row.op.starts_with("rocdl.mfma") && row.unit.depth * bits == 64;
+  return isLong ? LLVM::BitcastOp::create(b, b.getI64Type(), words) : words;
+}
+
+/// As the scaled MFMA numbers them.
+int64_t formatOf(Type element) {
+  return llvm::TypeSwitch<Type, int64_t>(element)
+      .Case([](Float8E4M3FNType) { return 0; })
+      .Case([](Float8E5M2Type) { return 1; })
+      .Case([](Float6E2M3FNType) { return 2; })
+      .Case([](Float6E3M2FNType) { return 3; })
+      .Default([](Type) { return 4; });
+}
+
+StringRef nameOfFloat8(Type element) {
+  return isa<Float8E5M2Type, Float8E5M2FNUZType>(element) ? "bf8" : "fp8";
+}
+
 } // namespace
 
 void registerDialect(DialectRegistry &registry) { registerROCDLDialectTranslation(registry); }
@@ -98,21 +123,28 @@ Value widenFloat6(ImplicitLocOpBuilder &b, CodeFormat format, Value words, Value
   return ROCDL::CvtScaleF32Pk32F32Bf6Op::create(b, floats(b, 32), words, scale);
 }
 
-Value multiply(ImplicitLocOpBuilder &b, const MatrixInstruction &row, Value weights,
-               Value activations, Value sums) {
-  auto asElements = [&](Value words, TypeGetter storage) -> Value {
-    Type element = storage(b.getContext());
-    if (row.takesBits)
-      element = b.getIntegerType(element.getIntOrFloatBitWidth());
-    return LLVM::BitcastOp::create(b, VectorType::get(row.unit.depth, element), words);
-  };
-  SmallVector<Value> operands = {asElements(weights, row.weights),
-                                 asElements(activations, row.activations), sums};
-  // MFMA's three modifiers, which would broadcast between lanes.
-  if (row.op.starts_with("rocdl.mfma"))
-    operands.append(3, word(b, 0));
-  return b.OpBuilder::create(b.getLoc(), b.getStringAttr(row.op), operands, sums.getType())
-      ->getResult(0);
+Value multiply(ImplicitLocOpBuilder &b, const MatrixInstruction &row, MatrixOperands words,
+               ValueRange scales, unsigned scaleByte) {
+  Type weights = row.weights(b.getContext()), activations = row.activations(b.getContext());
+  std::string name =
+      row.op.contains('{')
+          ? llvm::formatv(row.op.data(), nameOfFloat8(weights), nameOfFloat8(activations)).str()
+          : row.op.str();
+  OperationState state(b.getLoc(), name,
+                       {operandOf(b, row, words.weights, weights),
+                        operandOf(b, row, words.activations, activations), words.sums},
+                       words.sums.getType());
+  if (row.isScaled) {
+    state.addOperands({word(b, formatOf(weights)), word(b, formatOf(activations)),
+                       word(b, scaleByte), scales[0], word(b, scaleByte), scales[1]});
+  } else if (row.op.starts_with("rocdl.mfma")) {
+    // Its three modifiers, which would broadcast between lanes.
+    state.operands.append(3, word(b, 0));
+  } else if (isa<IntegerType>(weights)) {
+    state.addAttribute("signA", b.getBoolAttr(!weights.isUnsignedInteger()));
+    state.addAttribute("signB", b.getBoolAttr(!activations.isUnsignedInteger()));
+  }
+  return b.OpBuilder::create(state)->getResult(0);
 }
 
 } // namespace fly::rocdl

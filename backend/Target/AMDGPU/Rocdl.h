@@ -33,8 +33,11 @@ Value widenFloat4Pair(ImplicitLocOpBuilder &builder, Value word, unsigned pair, 
 /// Likewise for all 32 6-bit floats in six words.
 Value widenFloat6(ImplicitLocOpBuilder &builder, CodeFormat format, Value words, Value scale);
 
-/// The operands are words, as those of `fly.matrix_step` are.
-Value multiply(ImplicitLocOpBuilder &builder, const MatrixInstruction &row, Value weights,
-               Value activations, Value sums);
+/// Words, as those of `fly.matrix_step` are.
+struct MatrixOperands {
+  Value weights, activations, sums;
+};
+Value multiply(ImplicitLocOpBuilder &builder, const MatrixInstruction &row, MatrixOperands operands,
+               ValueRange scales, unsigned scaleByte);
 
 } // namespace fly::rocdl

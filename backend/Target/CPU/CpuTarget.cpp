@@ -1,60 +1,98 @@
 #include "Target/CPU/CpuTarget.h"
 
+#include "Target/CPU/Dots.h"
 #include "Target/CPU/VectorFields.h"
 #include "Target/CPU/VectorLowering.h"
 #include "Target/Codegen.h"
 #include "Target/Lowering.h"
 #include "Target/Portable.h"
 
-#include "llvm/Support/TargetSelect.h"
+#include "llvm/MC/MCSubtargetInfo.h"
+#include "llvm/Support/Process.h"
 #include "llvm/TargetParser/Host.h"
 
 namespace fly {
 namespace {
 
+/// A fixed set of instructions, for reading and testing the code that other hosts get.
+struct Level {
+  StringLiteral name, triple, cpu, features;
+  /// What a host needs for it, as Linux lists that.
+  StringLiteral flags;
+};
+
+#define FLY_V3 "x86_64 abm avx2 bmi1 bmi2 f16c fma movbe"
+#define FLY_V4 FLY_V3 " avx512bw avx512cd avx512dq avx512f avx512vl"
+constexpr StringLiteral kX86 = "x86_64-unknown-linux-gnu", kArm = "aarch64-unknown-linux-gnu";
+constexpr Level kLevels[] = {
+    {"x86-64", kX86, "x86-64", "", "x86_64"},
+    {"x86-64-v3", kX86, "x86-64-v3", "", FLY_V3},
+    {"x86-64-v3-vnni", kX86, "x86-64-v3", "+avxvnni", FLY_V3 " avx_vnni"},
+    {"x86-64-v4", kX86, "x86-64-v4", "", FLY_V4},
+    {"x86-64-v4-vnni", kX86, "x86-64-v4", "+avx512vnni", FLY_V4 " avx512_vnni"},
+    {"aarch64-dotprod", kArm, "generic", "+v8.2a,+dotprod", "aarch64 asimddp"},
+    {"aarch64-i8mm", kArm, "generic", "+v8.2a,+dotprod,+i8mm", "aarch64 asimddp i8mm"},
+};
+#undef FLY_V3
+#undef FLY_V4
+
 struct Chip {
-  std::string name;
-  std::string features;
-  Permutes permutes;
+  Chip(StringRef triple, StringRef name, std::string features)
+      : triple(triple), name(name), features(std::move(features)),
+        machine(createTargetMachine(triple, name, this->features)),
+        dots(this->triple, [&](StringRef feature) { return has(feature); }) {
+    if (!this->triple.isX86())
+      return;
+    permutes = has("avx512bw") ? Permutes::Avx512 : has("avx2") ? Permutes::Avx2 : Permutes::None;
+    convertsToBFloat = has("avx512bf16");
+  }
+
+  bool has(StringRef feature) const {
+    return machine->getMCSubtargetInfo()->checkFeatures(("+" + feature).str());
+  }
+
+  llvm::Triple triple;
+  std::string name, features;
+  std::unique_ptr<llvm::TargetMachine> machine;
+  Dots dots;
+  Permutes permutes = Permutes::None;
   bool convertsToBFloat = false;
 };
 
-/// Fixed levels, for reading and testing the code that other hosts get.
-constexpr std::pair<StringLiteral, Permutes> kLevels[] = {
-    {"x86-64", Permutes::None}, {"x86-64-v3", Permutes::Avx2}, {"x86-64-v4", Permutes::Avx512}};
-
-Chip hostChip() {
+Chip *newHostChip() {
   llvm::StringMap<bool> present = llvm::sys::getHostCPUFeatures();
+  // Whoever keeps torch's own kernels to AVX2 means ours too.
+  if (present.lookup("avx2") && llvm::sys::Process::GetEnv("ATEN_CPU_CAPABILITY") == "avx2")
+    return new Chip(kX86, "x86-64-v3", "");
   std::vector<std::string> features;
   for (const auto &feature : present)
     features.push_back((feature.second ? "+" : "-") + feature.first().str());
   llvm::sort(features);
-  return {llvm::sys::getHostCPUName().str(), llvm::join(features, ","),
-          present.lookup("avx512bw") ? Permutes::Avx512
-          : present.lookup("avx2")   ? Permutes::Avx2
-                                     : Permutes::None,
-          present.lookup("avx512bf16")};
+  return new Chip(llvm::sys::getProcessTriple(), llvm::sys::getHostCPUName(),
+                  llvm::join(features, ","));
 }
 
 Machine cpuMachine(const Chip &chip) {
   Permutes permutes = chip.permutes;
   bool wide = permutes == Permutes::Avx512;
-  return {.tileStoreBytes = 256,
-          .tileLoadBytes = 128,
-          .maxTile = 256,
-          .maxTileReach = 256,
-          .minLanes = 16,
-          .maxLanes = 32,
-          .widestAccess = 64,
-          .permuteEntries = wide ? 64U : 16U,
-          .registerTableEntries = permutes == Permutes::None ? 0
-                                  : wide                     ? 256U
-                                                             : 64U,
-          .tableSetBytes = 32 << 10,
-          .permutesOnlyBytes = !wide,
-          .widensHalfProducts = !chip.convertsToBFloat,
-          .vectorFloats = wide ? 16U : 8U,
-          .vectorRegisters = wide ? 32U : 16U};
+  Machine machine = {.tileStoreBytes = 256,
+                     .tileLoadBytes = 128,
+                     .maxTile = 256,
+                     .maxTileReach = 256,
+                     .minLanes = 16,
+                     .maxLanes = 32,
+                     .widestAccess = 64,
+                     .permuteEntries = wide ? 64U : 16U,
+                     .registerTableEntries = permutes == Permutes::None ? 0
+                                             : wide                     ? 256U
+                                                                        : 64U,
+                     .tableSetBytes = 32 << 10,
+                     .permutesOnlyBytes = !wide,
+                     .widensHalfProducts = !chip.convertsToBFloat,
+                     .vectorFloats = wide ? 16U : 8U,
+                     .vectorRegisters = wide ? 32U : 16U};
+  chip.dots.describe(machine);
+  return machine;
 }
 
 class CpuTarget : public Target {
@@ -84,6 +122,7 @@ public:
             extractThroughMemory(source);
           return Results();
         })
+        .Case([&](DotOp dot) { return ifAny(chip.dots.lower(b, dot)); })
         .Case([&](UnpackOp unpack) {
           unsigned floats = chip.permutes == Permutes::None ? 0 : machine.vectorFloats;
           return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats)
@@ -104,9 +143,7 @@ public:
   }
 
   std::unique_ptr<llvm::TargetMachine> createTargetMachine() const override {
-    llvm::InitializeNativeTarget();
-    llvm::InitializeNativeTargetAsmPrinter();
-    return fly::createTargetMachine(llvm::sys::getProcessTriple(), chip.name, chip.features);
+    return fly::createTargetMachine(chip.triple.str(), chip.name, chip.features);
   }
 
   std::string prepare(llvm::Function &entry, unsigned /*blockThreads*/) const override {
@@ -117,27 +154,39 @@ public:
   }
 
 private:
-  Chip chip;
+  const Chip &chip;
 };
 
 } // namespace
 
 std::unique_ptr<Target> createCpuTarget(StringRef chip) {
+  // The chips are never destroyed, as a thread may still compile while the process ends.
   if (chip == "cpu") {
-    static const Chip kHost = hostChip();
-    return std::make_unique<CpuTarget>(kHost);
+    static const Chip *const kHost = newHostChip();
+    return std::make_unique<CpuTarget>(*kHost);
   }
-  for (auto [name, permutes] : kLevels)
-    if (name == chip && llvm::is_contained(knownCpuChips(), chip))
-      return std::make_unique<CpuTarget>(Chip{name.str(), "", permutes});
-  return nullptr;
+  const Level *level = std::ranges::find(kLevels, chip, &Level::name);
+  if (level == std::end(kLevels))
+    return nullptr;
+  static const auto *const kChips = new std::vector<Chip>([] {
+    std::vector<Chip> chips;
+    for (const Level &each : kLevels)
+      chips.emplace_back(each.triple, each.cpu, each.features.str());
+    return chips;
+  }());
+  return std::make_unique<CpuTarget>((*kChips)[level - kLevels]);
 }
 
 SmallVector<StringRef> knownCpuChips() {
   SmallVector<StringRef> names = {"cpu"};
-  if (llvm::Triple(llvm::sys::getProcessTriple()).isX86())
-    llvm::append_range(names, llvm::make_first_range(kLevels));
+  for (const Level &level : kLevels)
+    names.push_back(level.name);
   return names;
+}
+
+std::vector<std::string> flagsOfCpuLevel(StringRef chip) {
+  auto flags = llvm::split(std::ranges::find(kLevels, chip, &Level::name)->flags, ' ');
+  return {flags.begin(), flags.end()};
 }
 
 } // namespace fly

@@ -97,8 +97,8 @@ Value unpackByShuffle(Builder &b, UnpackOp unpack, unsigned vectorFloats) {
   ArrayRef<int64_t> positions = unpack.getPositions();
   Value lanes = isWidened && vectorFloats != 0 ? widenFields(b, unpack, positions, 32, vectorFloats)
                                                : Value();
-  if (!lanes)
-    lanes = widenFields(b, unpack, positions, 8, 16);
+  for (unsigned count = 64; !lanes && count >= 16; count /= 2)
+    lanes = widenFields(b, unpack, positions, 8, count);
   if (!lanes)
     lanes = shuffleFields(b, unpack, positions);
   if (!lanes)

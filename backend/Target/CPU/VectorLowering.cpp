@@ -24,6 +24,11 @@ constexpr Permute kBytes256 = {8, 32, 16, [](Builder &b, Value table, Value code
                                  return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(),
                                                     {b.concatenate({table, table}), codes});
                                }};
+constexpr Permute kBytes512 = {8, 64, 16, [](Builder &b, Value table, Value codes) {
+                                 return b.intrinsic(
+                                     "llvm.x86.avx512.pshuf.b.512", codes.getType(),
+                                     {b.concatenate({table, table, table, table}), codes});
+                               }};
 constexpr Permute kWords512 = {16, 32, 32, [](Builder &b, Value table, Value codes) {
                                  return b.intrinsic("llvm.x86.avx512.permvar.hi.512",
                                                     codes.getType(), {table, codes});
@@ -41,9 +46,9 @@ constexpr Permute kDoubleWords1024 = {32, 16, 32, [](Builder &b, Value table, Va
                                                           table, codes);
                                       }};
 
-const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length) {
+const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length, unsigned lanes) {
   if (permutes == Permutes::Avx2 || (bits == 8 && length <= kBytes256.entries))
-    return kBytes256;
+    return permutes == Permutes::Avx512 && lanes >= kBytes512.lanes ? kBytes512 : kBytes256;
   for (const Permute *permute : {&kDoubleWords512, &kDoubleWords1024, &kWords512})
     if (length <= permute->entries && (bits >= permute->bits || permute == &kWords512))
       return *permute;
@@ -163,7 +168,7 @@ Value lookUpTopHalvesOfPlanes(Builder &b, Value table, Value codes) {
 Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
   unsigned bits = elementBits(lookup.getType()), lanes = laneCount(lookup.getType());
   unsigned length = llvm::PowerOf2Ceil(laneCount(lookup.getTable().getType()));
-  const Permute &permute = choosePermute(permutes, bits, length);
+  const Permute &permute = choosePermute(permutes, bits, length, lanes);
   Value codes = lookup.getCodes(), table = lookup.getTable();
   // A table that repeats to the permute's length makes the bits above a code irrelevant.
   auto unpack = codes.getDefiningOp<UnpackOp>();

@@ -11,12 +11,17 @@
 #include "Target/Portable.h"
 
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/Support/TargetSelect.h"
 
 namespace fly {
 namespace {
 
-constexpr StringLiteral kTuring[] = {"turing"}, kAmpere[] = {"mma"}, kHopper[] = {"mma", "wgmma"};
+constexpr StringLiteral kTuring[] = {"turing"}, kAmpere[] = {"mma"}, kAda[] = {"mma", "ada"},
+                        kHopper[] = {"mma", "ada", "wgmma"};
+/// It brought `mma` for 8-bit floats, and `wgmma` for bytes of mixed signs.
+constexpr unsigned kNarrowPtxVersion = 84;
 
 struct Chip {
   StringLiteral name;
@@ -45,14 +50,14 @@ constexpr Chip kChips[] = {
      .wavesInSimd = 16, .lanesInCycle = 64, .matrixTermsInCycle = 1024, .bytesInCycle = 13.4},
     {.name = "sm_86", .capability = 86, .ptxVersion = 78, .processors = 82, .sharedKiB = 99,
      .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 6.7},
-    {.name = "sm_89", .capability = 89, .ptxVersion = 81, .processors = 128, .sharedKiB = 99,
-     .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 3.1},
+    {.name = "sm_89", .capability = 89, .ptxVersion = 81, .matrix = kAda, .processors = 128,
+     .sharedKiB = 99, .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 3.1},
     {.name = "sm_90", .capability = 90, .ptxVersion = 80, .matrix = kHopper, .processors = 132,
      .sharedKiB = 227, .wavesInSimd = 16, .matrixTermsInCycle = 2048, .bytesInCycle = 12.9},
-    {.name = "sm_100", .capability = 100, .ptxVersion = 86, .processors = 148, .sharedKiB = 227,
-     .wavesInSimd = 16, .matrixTermsInCycle = 2048, .bytesInCycle = 27.5},
-    {.name = "sm_120", .capability = 120, .ptxVersion = 87, .processors = 170, .sharedKiB = 99,
-     .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 4.4},
+    {.name = "sm_100", .capability = 100, .ptxVersion = 86, .matrix = kAda, .processors = 148,
+     .sharedKiB = 227, .wavesInSimd = 16, .matrixTermsInCycle = 2048, .bytesInCycle = 27.5},
+    {.name = "sm_120", .capability = 120, .ptxVersion = 87, .matrix = kAda, .processors = 170,
+     .sharedKiB = 99, .wavesInSimd = 12, .matrixTermsInCycle = 256, .bytesInCycle = 4.4},
 };
 // clang-format on
 
@@ -96,6 +101,19 @@ void replaceTrapsWithAssertions(llvm::Function &entry) {
   }
 }
 
+bool needsNarrowPtx(llvm::Module &module) {
+  auto needs = [](llvm::Instruction &each) {
+    auto *call = dyn_cast<llvm::CallInst>(&each);
+    if (auto *assembly = call ? dyn_cast<llvm::InlineAsm>(call->getCalledOperand()) : nullptr)
+      return assembly->getAsmString().contains("s8.u8") ||
+             assembly->getAsmString().contains("u8.s8");
+    return call &&
+           call->getCalledOperand()->getName().starts_with("llvm.nvvm.mma.m16n8k32.row.col.f32");
+  };
+  return llvm::any_of(
+      module, [&](llvm::Function &each) { return llvm::any_of(llvm::instructions(each), needs); });
+}
+
 class NvptxTarget : public GpuTarget {
 public:
   explicit NvptxTarget(const Chip &chip)
@@ -116,6 +134,10 @@ public:
       return SmallVector<Value>{entries};
     if (auto fma = dyn_cast<FmaPairOp>(op))
       return SmallVector<Value>{fmaPair(b, fma)};
+    if (auto dot = dyn_cast<DotOp>(op))
+      return SmallVector<Value>{nvvm::dotOfBytes(
+          b, dot.getWeights(), dot.readsAs(dot.getWeightRange(), true), dot.getActivations(),
+          dot.readsAs(dot.getActivationRange(), true), dot.getSums())};
     if (auto wait = dyn_cast<MatrixWaitOp>(op))
       return SmallVector<Value>{waitForWgmma(b, wait)};
     if (isa<MatrixFenceOp>(op)) {
@@ -136,9 +158,7 @@ public:
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
-    return fly::createTargetMachine("nvptx64-nvidia-cuda",
-                                    (chip.name + (chip.hasWgmma() ? "a" : "")).str(),
-                                    "+ptx" + std::to_string(chip.ptxVersion));
+    return machineFor(chip.ptxVersion);
   }
 
   std::string prepare(llvm::Function &entry, unsigned blockThreads) const override {
@@ -158,8 +178,12 @@ public:
 
   std::string emitAssembly(llvm::Module &module,
                            llvm::TargetMachine &targetMachine) const override {
-    return emitCode(module, targetMachine, llvm::CodeGenFileType::AssemblyFile,
-                    createWideNegationsPass(targetMachine));
+    std::unique_ptr<llvm::TargetMachine> newer;
+    if (chip.ptxVersion < kNarrowPtxVersion && needsNarrowPtx(module))
+      newer = machineFor(kNarrowPtxVersion);
+    llvm::TargetMachine &chosen = newer ? *newer : targetMachine;
+    return emitCode(module, chosen, llvm::CodeGenFileType::AssemblyFile,
+                    createWideNegationsPass(chosen));
   }
 
   Value permuteBytes(Builder &b, Value low, Value high, Value selector) const override {
@@ -196,8 +220,6 @@ public:
                       {word, mask, flip});
   }
 
-  unsigned selectorSpacing() const override { return 4; }
-
 protected:
   Value threadId(Builder &b) const override { return nvvm::threadId(b); }
   Value blockId(Builder &b, char axis) const override { return nvvm::blockId(b, axis); }
@@ -221,11 +243,18 @@ protected:
   StringRef deviceScope() const override { return "device"; }
 
 private:
+  std::unique_ptr<llvm::TargetMachine> machineFor(unsigned ptxVersion) const {
+    return fly::createTargetMachine("nvptx64-nvidia-cuda",
+                                    (chip.name + (chip.hasWgmma() ? "a" : "")).str(),
+                                    "+ptx" + std::to_string(ptxVersion));
+  }
+
   static Machine machineOf(const Chip &chip) {
     Machine machine = gpuMachine(/*waveSize=*/32, /*accessAlignment=*/16);
     machine.matrixFeatures = chip.matrix;
     machine.computesBFloatPairs = machine.roundsToBFloat = chip.hasBFloat();
     machine.putsReadsOff = true;
+    machine.dotBytes = machine.selectorSpacing = 4;
     machine.overlapsLaunches = machine.copiesInBulk = chip.capability >= 90;
     machine.copyBytes = chip.capability >= 80 ? 16 : 0;
     machine.processors = chip.processors;

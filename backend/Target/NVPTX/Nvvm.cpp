@@ -93,7 +93,18 @@ Value roundPair(ImplicitLocOpBuilder &b, Value first, Value second, Type half) {
                        : round.operator()<NVVM::ConvertF32x2ToF16x2Op>();
 }
 
+Value dotOfBytes(ImplicitLocOpBuilder &b, Value left, bool isLeftSigned, Value right,
+                 bool isRightSigned, Value sum) {
+  auto signOf = [](bool isSigned) {
+    return isSigned ? NVVM::DotAccumulateType::SIGNED : NVVM::DotAccumulateType::UNSIGNED;
+  };
+  return NVVM::DotAccumulate4WayOp::create(b, sum.getType(), left, signOf(isLeftSigned), right,
+                                           signOf(isRightSigned), sum);
+}
+
 std::string nameOf(Type type) {
+  if (isa<Float8E4M3FNType, Float8E5M2Type>(type))
+    return isa<Float8E5M2Type>(type) ? "e5m2" : "e4m3";
   const char *kind = type.isUnsignedInteger() ? "u"
                      : type.isInteger()       ? "s"
                      : type.isBF16()          ? "bf"
@@ -107,8 +118,18 @@ Value mma(ImplicitLocOpBuilder &b, const MatrixInstruction &row, Type result, Va
     return NVVM::symbolizeMMATypes(nameOf(type(b.getContext()))).value();
   };
   std::array<int64_t, 3> shape = {row.unit.rows(), row.unit.columns, row.unit.terms()};
+  Type sum = row.sums(b.getContext());
+  // The op does not take 8-bit floats yet.
+  if (sum.isF32() && row.weights(b.getContext()).getIntOrFloatBitWidth() == 8) {
+    std::string name = llvm::formatv("llvm.nvvm.mma.m{0}n{1}k{2}.row.col.f32.{3}.{4}.f32", shape[0],
+                                     shape[1], shape[2], nameOf(row.weights(b.getContext())),
+                                     nameOf(row.activations(b.getContext())));
+    auto operands = llvm::to_vector(llvm::concat<Value>(weights, activations, sums));
+    return LLVM::CallIntrinsicOp::create(b, result, b.getStringAttr(name), operands).getResult(0);
+  }
   return NVVM::MmaOp::create(b, result, weights, activations, sums, shape, /*b1Op=*/std::nullopt,
-                             /*intOverflow=*/std::nullopt,
+                             sum.isInteger() ? std::optional(NVVM::MMAIntOverflow::wrapped)
+                                             : std::nullopt,
                              std::array{typeOf(row.weights), typeOf(row.activations)},
                              std::array{NVVM::MMALayout::row, NVVM::MMALayout::col});
 }

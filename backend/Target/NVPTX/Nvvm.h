@@ -42,6 +42,10 @@ std::string nameOf(Type type);
 Value mma(ImplicitLocOpBuilder &builder, const MatrixInstruction &row, Type result,
           ValueRange weights, ValueRange activations, ValueRange sums);
 
+/// Of four bytes on each side.
+Value dotOfBytes(ImplicitLocOpBuilder &builder, Value left, bool isLeftSigned, Value right,
+                 bool isRightSigned, Value sum);
+
 void wgmmaFence(ImplicitLocOpBuilder &builder);
 void wgmmaCommit(ImplicitLocOpBuilder &builder);
 void wgmmaWaitForAll(ImplicitLocOpBuilder &builder);

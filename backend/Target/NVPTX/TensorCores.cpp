@@ -25,7 +25,7 @@ Value updateSums(Builder &b, const std::string &text, Type sums, ValueRange oper
                  StringRef otherConstraints) {
   std::string outputs, ties;
   for (size_t sum = 0; sum < laneCount(sums); ++sum) {
-    outputs += "=f,";
+    outputs += getElementTypeOrSelf(sums).isF32() ? "=f," : "=r,";
     ties += std::to_string(sum) + ",";
   }
   return b.assembly(text, outputs + ties + otherConstraints.str() + "~{memory}", structLike(sums),
@@ -59,14 +59,25 @@ Value startWgmma(Builder &b, MatrixStartOp start, Value activations) {
                     start.getDisplacementAttr().getInt() / 16 + (columns << 16));
   SmallVector<Value> others = weightWords(b, row.unit, start.getWeights());
   others.push_back(b.bitOr(b.resize(low, 64), kEightColumns << 32));
-  SmallVector<Value> operands = lanesOf(b, start.getSums());
+  // Sums that start afresh in each turn would otherwise be cleared one by one.
+  bool addsToSums = row.rate == 1 || !(matchPattern(start.getSums(), m_Zero()) ||
+                                       matchPattern(start.getSums(), m_PosZeroFloat()));
+  SmallVector<Value> operands =
+      addsToSums ? lanesOf(b, start.getSums())
+                 : SmallVector<Value>(
+                       sums, LLVM::UndefOp::create(b, getElementTypeOrSelf(start.getType())));
   operands.append(others);
 
   auto nameOf = [&](TypeGetter type) { return nvvm::nameOf(type(b.getContext())); };
-  std::string text = llvm::formatv(
-      "{0}.sync.aligned.m{1}n{2}k{3}.{4}.{5}.{6} {7}, {8}, ${9}, 1, 1, 1, 0;", row.op,
-      row.waves * row.unit.rows(), columns, row.unit.terms(), nameOf(row.sums), nameOf(row.weights),
-      nameOf(row.activations), operandList(0, sums), operandList(2 * sums, 4), 2 * sums + 4);
+  // Floats also say that neither operand is negated, and 16-bit ones that none is transposed.
+  StringRef options = getElementTypeOrSelf(start.getType()).isInteger() ? ""
+                      : row.rate == 1                                   ? ", 1, 1, 0"
+                                                                        : ", 1, 1";
+  std::string text =
+      llvm::formatv("{0}.sync.aligned.m{1}n{2}k{3}.{4}.{5}.{6} {7}, {8}, ${9}, {10}{11};", row.op,
+                    row.waves * row.unit.rows(), columns, row.unit.terms(), nameOf(row.sums),
+                    nameOf(row.weights), nameOf(row.activations), operandList(0, sums),
+                    operandList(2 * sums, 4), 2 * sums + 4, int(addsToSums), options);
   nvvm::wgmmaFence(b);
   Value inFlight = updateSums(b, text, start.getType(), operands, "r,r,r,r,l,");
   nvvm::wgmmaCommit(b);

@@ -17,6 +17,7 @@ from fly_torch._formats.format import (
 )
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+MX_BLOCK = 32
 
 
 def _power_of_two(biased: Tensor) -> Tensor:
@@ -50,31 +51,36 @@ class SmallFloat(NamedTuple):
             for step in range(steps)
         ]
 
+    def values_of(self, codes: Tensor) -> Tensor:
+        return look_up(self.magnitudes + [-each for each in self.magnitudes], codes)
+
     def decode(self, packed: Tensor) -> Tensor:
-        table = self.magnitudes + [-each for each in self.magnitudes]
-        return look_up(table, unpack(packed, self.bits))
+        return self.values_of(unpack(packed, self.bits))
 
     def encode(self, values: Tensor) -> Tensor:
+        return pack(self.codes_of(values), self.bits)
+
+    def codes_of(self, values: Tensor) -> Tensor:
         """To nearest, ties to even, and no further than the largest value."""
         magnitudes, least = values.abs().clamp(max=self.magnitudes[-1]), 127 + self.least_exponent
         exponents = _biased_exponent(magnitudes).clamp(min=least)
         steps = (magnitudes * _power_of_two(254 + self.mantissa_bits - exponents)).round().int()
         codes = (steps + (exponents - least << self.mantissa_bits)) & (1 << self.bits - 1) - 1
-        return pack((codes | values.signbit().int() << self.bits - 1).to(torch.uint8), self.bits)
+        return (codes | values.signbit().int() << self.bits - 1).to(torch.uint8)
 
 
 E2M1, E2M3, E3M2 = SmallFloat(2, 1), SmallFloat(2, 3), SmallFloat(3, 2)
 
 
-def _apply_e8m0(values: Tensor, scales: Tensor) -> Tensor:
-    blocks = split_last(values, 32)
+def apply_e8m0(values: Tensor, scales: Tensor) -> Tensor:
+    blocks = split_last(values, MX_BLOCK)
     expect("scales", scales, torch.uint8, E8M0, shape=blocks.shape[:-1])
     return (blocks * scales.view(E8M0).float()[..., None]).flatten(-2)
 
 
-def _remove_e8m0(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+def remove_e8m0(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
     """As in OCP's definition, the largest magnitude of a block gets the largest exponent."""
-    blocks = split_last(weight.float(), 32)
+    blocks = split_last(weight.float(), MX_BLOCK)
     exponents = _biased_exponent(blocks.abs().amax(-1))
     scales = (exponents - (int(largest).bit_length() - 1)).clamp(min=0)
     scaled = blocks * _power_of_two(254 - scales)[..., None]
@@ -84,22 +90,22 @@ def _remove_e8m0(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
 def _decode_mx(element: SmallFloat, blocks: Tensor, scales: Tensor) -> Tensor:
     expect("blocks", blocks, torch.uint8, *[torch.float4_e2m1fn_x2] * (element is E2M1))
     rows = blocks.flatten(-2) if blocks.ndim > scales.ndim else blocks
-    return _apply_e8m0(element.decode(rows), scales)
+    return apply_e8m0(element.decode(rows), scales)
 
 
 def _encode_mx(element: SmallFloat, weight: Tensor) -> list[Tensor]:
-    scaled, scales = _remove_e8m0(weight, element.magnitudes[-1])
+    scaled, scales = remove_e8m0(weight, element.magnitudes[-1])
     return [element.encode(scaled), scales]
 
 
 def _decode_mxfp8(dtype: torch.dtype, weight: Tensor, scales: Tensor) -> Tensor:
     expect("weight", weight, dtype)
-    return _apply_e8m0(weight.float(), scales)
+    return apply_e8m0(weight.float(), scales)
 
 
 def _encode_mxfp8(dtype: torch.dtype, weight: Tensor) -> list[Tensor]:
     largest = torch.finfo(dtype).max
-    scaled, scales = _remove_e8m0(weight, largest)
+    scaled, scales = remove_e8m0(weight, largest)
     return [scaled.clamp(-largest, largest).to(dtype), scales]
 
 

@@ -21,13 +21,14 @@ from fly_torch._frontend.direct_ops import Body
 from fly_torch._frontend.fakes import Spec
 from fly_torch._frontend.graph_editor import call_before
 from fly_torch._frontend.isolation import isolated
+from fly_torch._frontend.narrow import narrow_product
 from fly_torch._frontend.sizes import expr_of
 
 aten = torch.ops.aten
 
 _EXAMPLE_ROWS = 2
 # Inductor would take some of these apart.
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, narrow_product)
 
 
 @dataclass(frozen=True, eq=False)

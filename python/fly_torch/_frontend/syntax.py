@@ -160,6 +160,7 @@ class Syntax:
             text = f"put {names(args)} dims {options[1:]} at {options[0]}"
         elif expr.op == "product":
             text = f"product {names(args[:2])}{''.join(f' plus {each.name}' for each in args[2:])}"
+            text += attributes(narrow=bool(options))
         elif expr.op == "attention":
             pairs = zip(options, args[3:], strict=True)
             others = "".join(f" {('mask', 'keeps', 'sinks')[at]} {it.name}" for at, it in pairs)

@@ -68,7 +68,8 @@ def _product(batch: _Batch) -> Any:
     call = PRODUCTS[batch.name](*batch.args)
     x, ids, bias = call.x, call.ids, call.bias
     if batch.has(*call.parts):
-        stacked = batch.stacked(call.parts, call.format, call.shape) if ids is None else None
+        may_stack = ids is None and len(call.weight_parts) == len(call.parts)
+        stacked = batch.stacked(call.parts, call.format, call.shape) if may_stack else None
         if stacked is None:
             return batch.one_by_one()
         x, bias = batch.of(x), None if bias is None else batch.of(bias)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fly_torch import _formats
 from fly_torch._formats.format import FLOATS, describe, expect
 from fly_torch._frontend.fakes import Spec, without_data
+from fly_torch._ops.activations import split_parts
 from fly_torch._ops.rows import layout_of
 
 Shape = Sequence[int] | None
@@ -166,22 +167,30 @@ def _product(
 
 
 def linear(
-    x: Tensor, parts: Sequence[Tensor], format: str, bias: Tensor | None = None, shape: Shape = None
+    x: Tensor,
+    parts: Sequence[Tensor],
+    format: str,
+    bias: Tensor | None = None,
+    shape: Shape = None,
+    activations: str | None = None,
 ) -> Tensor:
-    _check_devices(x, parts, bias=bias)
-    return _product(x, weight_shape(parts, format, shape), bias)
+    return moe_linear(x, parts, format, None, bias, shape, activations)
 
 
 def moe_linear(
     x: Tensor,
     parts: Sequence[Tensor],
     format: str,
-    expert_ids: Tensor,
+    expert_ids: Tensor | None,
     bias: Tensor | None = None,
     shape: Shape = None,
+    activations: str | None = None,
 ) -> Tensor:
     _check_devices(x, parts, bias=bias, expert_ids=expert_ids)
-    return _product(x, weight_shape(parts, format, shape), bias, expert_ids)
+    of_weight, of_mode = split_parts(parts, activations)
+    for each in of_mode:
+        expect("the activations' scale", each, *FLOATS, shape=())
+    return _product(x, weight_shape(of_weight, format, shape), bias, expert_ids)
 
 
 def transposed_linear(

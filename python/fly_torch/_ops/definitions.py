@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,9 @@ from torch import Tensor
 from fly_torch import _formats
 from fly_torch._formats import bits as codes
 from fly_torch._frontend.direct_ops import Body, Run
+from fly_torch._frontend.narrow import narrow_product
 from fly_torch._ops import rows as by_rows
+from fly_torch._ops.activations import MODES, split_parts
 from fly_torch._ops.checks import Shape
 
 # What an index out of range means to the caller.
@@ -115,21 +117,50 @@ def dequantize_rows(
     return run(body, [_rows(run, each) for each in parts])
 
 
-def _linear(
-    format: str, shape: Shape, transposed: bool, count: int, x: Tensor, *others: Tensor
-) -> list[Tensor]:
-    weight = _formats.decode(format, others[:count], shape).to(x.dtype)
-    return [F.linear(x, weight.mT if transposed else weight, *others[count:])]
+class _Settings(NamedTuple):
+    format: str
+    shape: Shape
+    transposed: bool
+    activations: str | None
+    # The bias comes after them.
+    part_count: int
+
+    def weight(self, others: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        parts, _ = split_parts(others[: self.part_count], self.activations)
+        return _formats.decode(self.format, parts, self.shape).to(dtype)
+
+    def quantize(self, x: Tensor, others: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        if self.activations is None:
+            return x, None
+        _, stored = split_parts(others[: self.part_count], self.activations)
+        values, factors = MODES[self.activations].quantize(x, *stored)
+        return values.to(x.dtype), factors
 
 
-def _moe_linear(
-    format: str, shape: Shape, transposed: bool, count: int, x: Tensor, ids: Tensor, *others: Tensor
-) -> list[Tensor]:
+def _multiply_narrow(x: Tensor, weights: Tensor, factors: Tensor | None, *bias: Tensor) -> Tensor:
+    sums: Tensor = narrow_product(x, weights)
+    sums = sums if factors is None else sums * factors
+    return (sums + bias[0] if bias else sums).to(x.dtype)
+
+
+def _linear(settings: _Settings, x: Tensor, *others: Tensor) -> list[Tensor]:
+    weight, bias = settings.weight(others, x.dtype), others[settings.part_count :]
+    if settings.activations is None:
+        return [F.linear(x, weight.mT if settings.transposed else weight, *bias)]
+    x, factors = settings.quantize(x, others)
+    return [_multiply_narrow(x, weight.mT, factors, *bias)]
+
+
+def _moe_linear(settings: _Settings, x: Tensor, ids: Tensor, *others: Tensor) -> list[Tensor]:
     if ids.ndim == 2:
         x, ids = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1), ids.flatten()
-    weights = _formats.decode(format, others[:count], shape).to(x.dtype)[ids]
-    result = torch.bmm(x if x.ndim == 3 else x[:, None], weights if transposed else weights.mT)
-    return [result + others[count][ids][:, None] if others[count:] else result]
+    x, factors = settings.quantize(x if x.ndim == 3 else x[:, None], others)
+    weights = settings.weight(others, x.dtype)[ids]
+    bias = [each[ids][:, None] for each in others[settings.part_count :]]
+    if settings.activations is not None:
+        return [_multiply_narrow(x, weights.mT, factors, *bias)]
+    result = torch.bmm(x, weights if settings.transposed else weights.mT)
+    return [result + bias[0] if bias else result]
 
 
 def moe_linear(
@@ -140,9 +171,10 @@ def moe_linear(
     ids: Tensor | None,
     bias: Tensor | None = None,
     shape: Shape = None,
+    activations: str | None = None,
     transposed: bool = False,
 ) -> Sequence[Tensor]:
-    settings = (format, _frozen(shape), transposed, len(parts))
+    settings = (_Settings(format, _frozen(shape), transposed, activations, len(parts)),)
     others = [*parts] if bias is None else [*parts, bias]
     if ids is None:
         return run(Body(_linear, settings, batched=1), [_rows(run, x), *others])
@@ -162,8 +194,9 @@ def linear(
     format: str,
     bias: Tensor | None = None,
     shape: Shape = None,
+    activations: str | None = None,
 ) -> Sequence[Tensor]:
-    return moe_linear(run, x, parts, format, None, bias, shape)
+    return moe_linear(run, x, parts, format, None, bias, shape, activations)
 
 
 forward_linear = linear

@@ -1,4 +1,5 @@
-"""The ops' derivatives, backward and forward. They save the packed parts, and decode again.
+"""The ops' derivatives, backward and forward. They save the packed parts, and decode again. A
+quantiser of activations counts as the identity.
 
 `torch.library.register_autograd` has no forward mode, and `torch.func` refuses it.
 """
@@ -35,8 +36,8 @@ class PackedProduct(Derivative):
         ctx.settings = call.format, call.shape, call.transposed
         ctx.x_ndim, ctx.result_shape = call.x.ndim, result.shape
         ctx.bias_shape = None if call.bias is None else call.bias.shape
-        ctx.save_for_forward(call.ids, *call.parts)
-        ctx.save_for_backward(call.ids, *(call.parts if call.x.requires_grad else ()))
+        ctx.save_for_forward(call.ids, *call.weight_parts)
+        ctx.save_for_backward(call.ids, *(call.weight_parts if call.x.requires_grad else ()))
         return result
 
     @staticmethod
@@ -47,7 +48,7 @@ class PackedProduct(Derivative):
         (grad,), (ids, *parts), (format, shape, transposed) = grads, ctx.saved_tensors, ctx.settings
         of_x = of_bias = None
         if grad is not None and trains_x:
-            of_x = Product(grad, parts, format, ids, None, shape, not transposed).run()
+            of_x = Product(grad, parts, format, ids, None, shape, None, not transposed).run()
             # Several experts may have read each row.
             of_x = of_x.sum(-2) if of_x.ndim > ctx.x_ndim else of_x
         if grad is not None and trains_bias:
@@ -63,7 +64,7 @@ class PackedProduct(Derivative):
         # Torch turns it off here, which would make an outer level's tangent zero.
         with _set_fwd_grad_enabled(True):
             if of_x is not None:
-                return Product(of_x, parts, format, ids, of_bias, shape, transposed).run()
+                return Product(of_x, parts, format, ids, of_bias, shape, None, transposed).run()
             rows: Tensor = of_bias if ids is None else of_bias[ids[..., None]]
             if ids is not None and rows.ndim > len(ctx.result_shape):
                 rows = rows.squeeze(-2)

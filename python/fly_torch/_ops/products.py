@@ -1,11 +1,12 @@
 """The ops that multiply by a packed weight, in one form."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fly_torch._ops.activations import split_parts
 from fly_torch._ops.checks import Shape
 
 ops = torch.ops.fly
@@ -18,23 +19,26 @@ class Product(NamedTuple):
     ids: Tensor | None
     bias: Tensor | None = None
     shape: Shape = None
+    activations: str | None = None
     transposed: bool = False
 
+    @property
+    def weight_parts(self) -> Sequence[Tensor]:
+        return split_parts(self.parts, self.activations)[0]
+
     def run(self) -> Tensor:
-        x, parts, format, ids, bias, shape, transposed = self
+        x, parts, format, ids, bias, shape, activations, transposed = self
         if transposed:
             result: Tensor = ops._transposed_linear.default(x, parts, format, ids, shape)
         elif ids is None:
-            result = ops.linear.default(x, parts, format, bias, shape)
+            result = ops.linear.default(x, parts, format, bias, shape, activations)
         else:
-            result = ops.moe_linear.default(x, parts, format, ids, bias, shape)
+            result = ops.moe_linear.default(x, parts, format, ids, bias, shape, activations)
         return result
 
 
-def _linear(
-    x: Tensor, parts: Sequence[Tensor], format: str, bias: Tensor | None = None, shape: Shape = None
-) -> Product:
-    return Product(x, parts, format, None, bias, shape)
+def _linear(x: Tensor, parts: Sequence[Tensor], format: str, *optional: Any) -> Product:
+    return Product(x, parts, format, None, *optional)
 
 
 def _transposed_linear(

@@ -8,7 +8,12 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fly_torch._frontend.sizes import UnsupportedError
-from fly_torch._frontend.translate import movement, pointwise, reduction  # noqa: F401 (they add rules)
+from fly_torch._frontend.translate import (  # noqa: F401 (they add rules)
+    movement,
+    pointwise,
+    products,
+    reduction,
+)
 from fly_torch._frontend.translate.activations import find_activations
 from fly_torch._frontend.translate.creation import Constants
 from fly_torch._frontend.translate.expr import RULES, Expr, Rule, require, value_of

@@ -1,4 +1,4 @@
-"""Reductions and matrix products."""
+"""Reductions, and attention."""
 
 import functools
 import math
@@ -84,44 +84,6 @@ def _variance_and_mean(
     freedom = max(count - (1 if correction is None else correction), 0)
     variance = _sum_over(apply("mul", terms, distances, distances), dims, freedom)
     return [reshape(convert(each, outs[0].dtype), outs[0].shape) for each in (variance, mean)]
-
-
-@rule("mm.default", "bmm.default")
-def _product(out: Any, left: Tensor, right: Tensor, *bias: Tensor) -> Expr:
-    require(dtype_of(left) == dtype_of(right) == out.dtype, "its matrices differ in dtype")
-    return apply("product", out, left, right, *bias)
-
-
-@rule("addmm.default")
-def _product_and_bias(out: torch.Tensor, bias: Tensor, *matrices: Tensor, **factors: Any) -> Any:
-    require(all(each == 1 for each in factors.values()), "it has an `alpha` or a `beta`")
-    return _product(out, *matrices, bias)
-
-
-@rule("_grouped_mm")
-def _grouped_product(
-    out: torch.Tensor,
-    x: Tensor,
-    weights: Tensor,
-    offs: Any = None,
-    bias: Any = None,
-    *_: object,
-    **__: object,
-) -> Expr:
-    """A product for each row, with the matrix of its group. Rows past the last group take that."""
-    require(bias is None and len(shape_of(weights)) == 3, "it has a bias, or no stack of weights")
-    if offs is None:
-        batched: Expr = _product(out, x, weights)
-        return batched
-    (rows, depth), (groups, _depth, columns) = shape_of(x), shape_of(weights)
-    require(isinstance(groups, int), "the number of its groups is known only at run time")
-    positions = reshape(Expr("iota", torch.int64, [rows]), [rows, 1])
-    ended = Expr("le", torch.bool, [rows, groups], [convert(offs, torch.int64), positions])
-    count = Expr("sum", torch.int64, [rows], [ended], [1])
-    index = apply("clamp_max", count, count, int(groups) - 1)
-    own = Expr("index", dtype_of(weights), [rows, depth, columns], [weights, index], [0, 0, 0])
-    result = _product(Expr("", out.dtype, [rows, 1, columns]), reshape(x, [rows, 1, depth]), own)
-    return reshape(result, out.shape)
 
 
 @rule("_attend")
