@@ -16,6 +16,7 @@ demo: build
 	python examples/demo.py
 
 test: build
+	scripts/install-system-packages test
 	python -m pytest -n auto --maxprocesses 4
 
 test-long: build

@@ -11,12 +11,15 @@ import torch
 from fuzzer.accuracy import compare_accuracy, compare_gradients
 from fuzzer.compare import compare, report
 from fuzzer.layers import generate_layer
+from fuzzer.narrow import generate_integers, generate_quantized
 from fuzzer.products import generate_gradient, generate_product
 from fuzzer.programs import generate
 
 KINDS = {
     "elementwise": (generate, compare),
     "products": (generate_product, compare_accuracy),
+    "integers": (generate_integers, functools.partial(compare, check_facts=False)),
+    "quantized": (generate_quantized, compare_accuracy),
     "layers": (generate_layer, compare_accuracy),
     "gradients": (generate_gradient, compare_gradients),
 }

@@ -56,7 +56,7 @@ def compare_accuracy(program, target, dynamic=False, trains=False):
 
     def compiled(*args):
         results, fallbacks = trace(function, args, run_kernel, dynamic)
-        if not any("mm" in each.op for each in fallbacks):
+        if not any("mm" in each.op or "product" in each.op for each in fallbacks):
             outcome.kernels = len(launches)
         return results
 

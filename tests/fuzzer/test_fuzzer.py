@@ -26,6 +26,14 @@ def test_random_products_keep_their_bounds(target):
     assert ran >= 6
 
 
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90", GPU])
+@pytest.mark.parametrize("kind", ["integers", "quantized"])
+def test_random_narrow_products(kind, target):
+    ran, reports = fuzz(range(5), target, kind)
+    assert not reports
+    assert ran >= 3
+
+
 @pytest.mark.parametrize(("target", "first"), [("cpu", 0), ("gfx942", 3), ("sm_90", 61)])
 def test_random_layers_keep_their_bounds(target, first):
     ran, reports = fuzz(range(first, first + 3), target, "layers")

@@ -1,5 +1,7 @@
 """The ways that a test can run our kernels, and the proof that they ran."""
 
+from pathlib import Path
+
 import fly_torch
 import pytest
 import torch
@@ -8,7 +10,7 @@ from fly_torch._frontend.calls import Call
 from fly_torch._frontend.trace import import_kernel, run_natively, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from support import hip
+from support import aarch64, hip
 from support.simulator import simulate, simulate_phases
 
 # One of each family with matrix instructions of full speed, and an APU.
@@ -21,20 +23,27 @@ DEVICES = ["cpu", GPU]
 HIP = pytest.param("hip", marks=hip.needs_device)
 
 
-def _level(name, *capabilities):
-    present = torch.backends.cpu.get_cpu_capability() in capabilities
+def _level(name, flag):
+    present = flag in Path("/proc/cpuinfo").read_text().split()
     return pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} CPU"))
 
 
-# "cpu" and "cuda" run through the real ops, CPU levels as a `Kernel`, and chips in the simulator.
-# "hip" runs on a HIP device, and in the simulator too.
+# "cpu" and "cuda" run through the real ops, x86 levels as a `Kernel`, and chips in the simulator.
+# "hip" runs on a HIP device, and in the simulator too. AArch64 runs under QEMU.
 MAIN_TARGETS = ["cpu", "gfx942", "sm_90", GPU]
 ALL_TARGETS = [
     *MAIN_TARGETS,
     "gfx1201",
-    _level("x86-64", "AVX2", "AVX512"),
-    _level("x86-64-v3", "AVX2", "AVX512"),
-    _level("x86-64-v4", "AVX512"),
+    _level("x86-64", "sse2"),
+    _level("x86-64-v3", "avx2"),
+    _level("x86-64-v4", "avx512bw"),
+]
+# Each has integer dot products of its own.
+DOT_LEVELS = [
+    *ALL_TARGETS[-2:],
+    _level("x86-64-v3-vnni", "avx_vnni"),
+    _level("x86-64-v4-vnni", "avx512_vnni"),
+    *(pytest.param(f"aarch64-{each}", marks=aarch64.needs_qemu) for each in ("dotprod", "i8mm")),
 ]
 
 
@@ -53,7 +62,8 @@ def chip_of(target):
 def _assert_agreement(simulated, outputs, mlir):
     """A matrix instruction adds in an order of its own, which may change an output's rounding, and
     in attention that of a key's weight."""
-    if "fly.contract" not in mlir and "fly.attend" not in mlir:
+    is_exact = not outputs or not outputs[0].is_floating_point()
+    if is_exact or ("fly.contract" not in mlir and "fly.attend" not in mlir):
         return assert_same_bits(simulated, outputs)
     attends = "fly.attend" in mlir
     share = 2**-8 if attends else 2**-20
@@ -64,7 +74,8 @@ def _assert_agreement(simulated, outputs, mlir):
     )
 
 
-def runner_for(target):
+def runner_for(target, edit=lambda mlir: mlir):
+    """`edit` may change a kernel of one launch, unless it runs natively."""
     if target in ("cpu", "cuda"):
         return run_natively
 
@@ -92,6 +103,7 @@ def runner_for(target):
             launch(sources, chip, inputs, written, call.numbers[call.symbol_count :])
             return outputs
         mlir, numbers = import_kernel(call, chip)
+        mlir = edit(mlir)
         if target.startswith("hip"):
             simulated = [each.clone() for each in written]
             simulate(mlir, chip, inputs, simulated, numbers)
@@ -101,6 +113,8 @@ def runner_for(target):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target
             kernel(*(each.data_ptr() for each in (*call.tensors, *outputs)), *numbers)
+        elif target.startswith("aarch64"):
+            aarch64.emulate(mlir, target, [*call.tensors, *outputs], numbers)
         else:
             simulate(mlir, target, inputs, written, numbers)
         return outputs

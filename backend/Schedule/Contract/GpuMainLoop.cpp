@@ -101,6 +101,10 @@ GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
   if (grouped)
     for (Value &sum : sums)
       sum = MatrixWaitOp::create(b, sum);
+  // LLVM takes this instruction to be free to move, and would put it off until the next turn's end.
+  if (!scales.empty())
+    for (Value sum : sums)
+      AwaitOp::create(b, b.asBits(b.lane(sum, 0)));
   activations.release(turn);
   return sums;
 }

@@ -31,6 +31,8 @@ struct Candidate {
   int64_t rows, siblingRows;
   /// 0 unless its batches can be grouped.
   int64_t groups;
+  /// Whether its prologue finds the activations' scales.
+  bool quantises;
 };
 
 std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, Siblings siblings) {
@@ -55,7 +57,8 @@ std::optional<Candidate> candidateOf(KernelOp section, const Machine &machine, S
                                                                         : "bfloat16"),
                          product->rows.getConstant() * product->accumulators(),
                          siblings.rows,
-                         key ? key->groups : 0};
+                         key ? key->groups : 0,
+                         op.getNarrow() && !op.getLhs().getOps<ReduceOp>().empty()};
   const MatrixInstruction *staged = instructionForPhases(candidate.instructions);
   for (const auto &[size, plan] : plans) {
     if (!staged || (staged->waves > 1 && size < std::min(kLeastTile, plans.rbegin()->first)))
@@ -191,7 +194,7 @@ Phases choosePhases(KernelOp kernel, const Machine &machine, bool againstVendor)
   if (!machine.overlapsLaunches && !isGrouped && largest.plain.columns <= kLeastPanel)
     least = 0;
   // Each block of one launch would quantise all the activations again.
-  if (largest.plain.normalises() && !isGrouped)
+  if (largest.quantises && !isGrouped)
     least = INFINITY;
   if (isGrouped && machine.isGpu())
     least -= kSortingCycles;

@@ -41,6 +41,8 @@ struct Chip {
       : triple(triple), name(name), features(std::move(features)),
         machine(createTargetMachine(triple, name, this->features)),
         dots(this->triple, [&](StringRef feature) { return has(feature); }) {
+    if (this->triple.isAArch64())
+      permutes = Permutes::Neon;
     if (!this->triple.isX86())
       return;
     permutes = has("avx512bw") ? Permutes::Avx512 : has("avx2") ? Permutes::Avx2 : Permutes::None;
@@ -124,7 +126,7 @@ public:
         })
         .Case([&](DotOp dot) { return ifAny(chip.dots.lower(b, dot)); })
         .Case([&](UnpackOp unpack) {
-          unsigned floats = chip.permutes == Permutes::None ? 0 : machine.vectorFloats;
+          unsigned floats = chip.permutes < Permutes::Avx2 ? 0 : machine.vectorFloats;
           return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats)
                                                        : Value());
         })

@@ -20,6 +20,10 @@ Value permuteTwo(Builder &b, StringRef name, Value table, Value codes) {
   return b.intrinsic(name, codes.getType(), {low, codes, b.slice(table, lanes, lanes)});
 }
 
+constexpr Permute kNeonBytes = {8, 16, 16, [](Builder &b, Value table, Value codes) {
+                                  return b.intrinsic("llvm.aarch64.neon.tbl1", codes.getType(),
+                                                     {table, b.bitAnd(codes, 15)});
+                                }};
 constexpr Permute kBytes256 = {8, 32, 16, [](Builder &b, Value table, Value codes) {
                                  return b.intrinsic("llvm.x86.avx2.pshuf.b", codes.getType(),
                                                     {b.concatenate({table, table}), codes});
@@ -47,6 +51,8 @@ constexpr Permute kDoubleWords1024 = {32, 16, 32, [](Builder &b, Value table, Va
                                       }};
 
 const Permute &choosePermute(Permutes permutes, unsigned bits, unsigned length, unsigned lanes) {
+  if (permutes == Permutes::Neon)
+    return kNeonBytes;
   if (permutes == Permutes::Avx2 || (bits == 8 && length <= kBytes256.entries))
     return permutes == Permutes::Avx512 && lanes >= kBytes512.lanes ? kBytes512 : kBytes256;
   for (const Permute *permute : {&kDoubleWords512, &kDoubleWords1024, &kWords512})
@@ -192,7 +198,7 @@ Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
     }
   }
   codes = b.resize(codes, permute.bits);
-  bool staysInHalves = permute.bits == 8 && bits == 32 && lanes == permute.lanes;
+  bool staysInHalves = &permute == &kBytes256 && bits == 32 && lanes == permute.lanes;
   if (staysInHalves)
     codes = inOrderOfHalves(b, codes);
   SmallVector<Value> planes;

@@ -5,7 +5,7 @@
 namespace fly {
 
 /// The table lookups that a CPU has.
-enum class Permutes : uint8_t { None, Avx2, Avx512 };
+enum class Permutes : uint8_t { None, Neon, Avx2, Avx512 };
 
 Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);
 

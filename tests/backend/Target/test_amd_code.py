@@ -55,7 +55,7 @@ LDS_BYTES = {"gfx950": 256}
 
 
 @functools.cache
-def mlir_of(name, batch, chip="gfx942:panel=1"):
+def mlir_of(name, batch, chip="gfx942:panel=1", activations=None):
     """Of a decode, or with a batch of a product's main loop. By default that takes one launch."""
     make, decode = WORKLOADS[name]
     found = []
@@ -67,6 +67,8 @@ def mlir_of(name, batch, chip="gfx942:panel=1"):
 
     x = torch.empty(batch, 4096, dtype=torch.bfloat16)
     function = (lambda x, *parts: x @ decode(*parts).t()) if batch else lambda _, *p: decode(*p)
+    if activations:
+        function = lambda x, *parts: torch.ops.fly.linear(x, parts, name, None, None, activations)  # noqa: E731
     _, fallbacks = trace(function, (x, *make(14336 if batch else 8, 4096, "cpu")), record)
     assert len(found) == 1 and not fallbacks
     return found[0]
@@ -141,11 +143,15 @@ class TestEachWorkload:
 @pytest.mark.parametrize("chip", AMD_CHIPS)
 @pytest.mark.parametrize("name", ["int4", "mxfp4"])
 def test_the_matrix_unit_is_busy_on_paper_at_a_batch_of_512(name, chip, from_binary):
-    figures, is_cdna = from_binary(mlir_of(name, 512, chip), chip), chip.startswith("gfx9")
-    multiplying = figures.opcodes[MATRIX[chip]] * MATRIX_CYCLES[chip]
+    assert_busy(from_binary(mlir_of(name, 512, chip), chip), MATRIX[chip], chip)
+
+
+def assert_busy(figures, instruction, chip):
+    is_cdna = chip.startswith("gfx9")
+    multiplying = figures.opcodes[instruction] * MATRIX_CYCLES[chip]
     vector = figures.matching("v_").total()
     # CDNA issues one in four cycles, also while it multiplies. RDNA multiplies on its vector lanes.
-    issuing = 4 * vector if is_cdna else multiplying + vector - figures.opcodes[MATRIX[chip]]
+    issuing = 4 * vector if is_cdna else multiplying + vector - figures.opcodes[instruction]
     # The lanes of all SIMDs. RDNA3's two halves read the same bytes.
     lanes = 256 if is_cdna else 32 if chip.startswith("gfx11") else 64
     words = (
@@ -156,6 +162,11 @@ def test_the_matrix_unit_is_busy_on_paper_at_a_batch_of_512(name, chip, from_bin
     if is_cdna:
         assert figures.matching("buffer_load_dword") and figures.opcodes["s_setprio"]
         assert not figures.matching("ds_write")
+
+
+def test_mxfp4_on_both_sides_keeps_the_matrix_unit_busy_on_paper(from_binary):
+    figures = from_binary(mlir_of("mxfp4", 512, "gfx950", "mxfp4"), "gfx950")
+    assert_busy(figures, "v_mfma_scale_f32_16x16x128_f8f6f4", "gfx950")
 
 
 @pytest.mark.parametrize("chip", PEAKS)
