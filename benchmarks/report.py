@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ def print_table(
         print(f"{name:<{width}}{cells}" + (f"  MISSED: {misses}" if misses else ""), flush=True)
 
 
-def _describe(devices: list[str]) -> dict[str, str]:
+def _describe(devices: Sequence[str]) -> dict[str, str]:
     machine = {"torch": str(torch.__version__)}
     if "cpu" in devices:
         cpu = _C.device("cpu", 0).description
@@ -40,12 +40,17 @@ def _describe(devices: list[str]) -> dict[str, str]:
     return machine
 
 
-def main(parser: argparse.ArgumentParser, name: str, measure: Callable[[str, Any], Tables]) -> None:
+def main(
+    parser: argparse.ArgumentParser,
+    name: str,
+    measure: Callable[[str, Any], Tables],
+    devices: Sequence[str] = ("cpu", "cuda"),
+) -> None:
     """`measure` takes a device and the parsed options."""
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="only this one")
+    parser.add_argument("--device", choices=devices, help="only this one")
     parser.add_argument("--output", type=Path, default=Path("build"), help="the folder for results")
     options = parser.parse_args()
-    present = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    present = [each for each in devices if each == "cpu" or torch.cuda.is_available()]
     devices = [options.device] if options.device else present
     options.output.mkdir(parents=True, exist_ok=True)
 

@@ -28,6 +28,7 @@ std::set<int64_t> bytesOf(ArrayRef<ReadFieldsOp> reads) {
 /// needed ones, but none before the first or after the last: only those surely are the tensor's.
 std::map<int64_t, int64_t> planReads(const std::set<int64_t> &needed, int64_t alignment,
                                      const Machine &machine) {
+  constexpr int64_t kLongRun = 16;
   std::map<int64_t, int64_t> reads;
   for (auto next = needed.begin(); next != needed.end();) {
     int64_t start = *next;
@@ -36,7 +37,13 @@ std::map<int64_t, int64_t> planReads(const std::set<int64_t> &needed, int64_t al
              start + bytes - 1 <= *needed.rbegin() &&
              *needed.lower_bound(start + bytes / 2) < start + bytes;
     };
-    int64_t bytes = machine.widestAccess;
+    // A CPU would have to shuffle the gaps between long runs away.
+    int64_t run = 1;
+    while (needed.contains(start + run))
+      ++run;
+    int64_t bytes = machine.isGpu() || run < kLongRun
+                        ? machine.widestAccess
+                        : std::min<int64_t>(llvm::bit_floor<uint64_t>(run), machine.widestAccess);
     while (bytes > 1 && !isWorthwhile(bytes))
       bytes /= 2;
     reads[start] = bytes;

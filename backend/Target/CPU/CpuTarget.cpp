@@ -135,6 +135,11 @@ public:
                       laneCount(lookup.getType()) > 1 && elementBits(lookup.getType()) > 1;
           return ifAny(fits ? lookUpInVectors(b, lookup, chip.permutes) : Value());
         })
+        .Case([&](arith::ExtFOp extend) {
+          bool isOne = extend.getIn().getType().isF16() && extend.getType().isF32();
+          return ifAny(isOne && chip.permutes >= Permutes::Avx2 ? extendHalf(b, extend.getIn())
+                                                                : Value());
+        })
         .Case([&](arith::TruncFOp round) {
           if (!getElementTypeOrSelf(round.getType()).isBF16())
             return Results();

@@ -245,6 +245,12 @@ void extractThroughMemory(Value vector) {
   }
 }
 
+Value extendHalf(Builder &b, Value value) {
+  Value words = inRegister(b, b.broadcast(b.asBits(value), 8), 'v');
+  Value halves = b.bitcast(b.slice(words, 0, 4), b.getF16Type());
+  return b.lane(LLVM::FPExtOp::create(b, Builder::withLanes(b.getF32Type(), 4), halves), 0);
+}
+
 Value roundToBFloatNatively(Builder &b, Value value) {
   constexpr int64_t kSubnormalClass = 1 << 5;
   Type bf16 = b.getBF16Type();

@@ -13,6 +13,9 @@ Value lookUpInVectors(Builder &builder, LookupOp lookup, Permutes permutes);
 /// from memory takes no shuffle, and shuffles are what a decode runs out of.
 void extractThroughMemory(Value vector);
 
+/// One `f16`, with F16C. LLVM would load it into a register in use, and so wait for that one.
+Value extendHalf(Builder &builder, Value value);
+
 /// Rounds a multiple of 16 lanes with AVX512-BF16.
 Value roundToBFloatNatively(Builder &builder, Value value);
 
