@@ -2,6 +2,8 @@
 rounded to the format."""
 
 import copy
+import types
+from unittest import mock
 
 import fly_torch
 import pytest
@@ -138,6 +140,29 @@ def test_a_token_after_the_end_is_taken_back(device):
     cache, options = fly_torch.PackedCache(fast.config, "int8"), {"eos_token_id": int(whole[0, 11])}
     actual = fast.generate(**inputs, past_key_values=cache, max_new_tokens=9, **options)
     assert torch.equal(actual, whole[:, : end + 1]) and cache.get_seq_length() == end
+
+
+@pytest.mark.parametrize(("limit", "runs_ahead"), [(None, True), (14, True), ("the end", False)])
+def test_an_end_at_the_limit_is_no_error(limit, runs_ahead, monkeypatch):
+    check = getattr(transformers.generation.utils, "DeferredStopCheck", None)
+    if check is None:
+        pytest.skip("this transformers always waits for the device")
+    (fast, plain), inputs, deferred = pair(), prompt(6), []
+    whole = generate(plain, with_cache(plain, inputs, "int8"), max_new_tokens=9).sequences
+    end = 6 + whole[0, 6:].tolist().index(whole[0, 11])
+
+    def as_on_a_gpu(_device, *args, original=check.is_supported, **kwargs):
+        deferred.append(original(torch.device("cuda"), *args, **kwargs))
+        return deferred[-1]
+
+    monkeypatch.setattr(check, "is_supported", as_on_a_gpu)
+    library = types.SimpleNamespace(**vars(torch) | {"Event": mock.Mock()})
+    monkeypatch.setattr(transformers.generation.utils, "torch", library)
+    cache = fly_torch.PackedCache(fast.config, "int8", end if limit == "the end" else limit)
+    options = {"max_new_tokens": 9, "eos_token_id": int(whole[0, 11])}
+    actual = fast.generate(**inputs, past_key_values=cache, **options)
+    assert torch.equal(actual, whole[:, : end + 1]) and cache.get_seq_length() == end
+    assert deferred == [runs_ahead]
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import Cache
 
-from fly_torch._integrations.generation.caches import can_take_back
+from fly_torch._integrations.generation.caches import can_take_back, may_fill_up
 from fly_torch._integrations.generation.steps import Generation, Shared
 
 _generation: ContextVar[Generation | None] = ContextVar("generation", default=None)
@@ -44,7 +44,8 @@ def _counts_as_compiled(
     shared: Shared, original: Callable[..., bool], inputs: dict[str, Any], config: Any
 ) -> bool:
     """For a compiled model transformers looks for the end one token late, so that a GPU never waits
-    for Python. It takes that token back out of the user's cache, which a window could not do."""
+    for Python. It takes that token back out of the user's cache, which a window could not do.
+    Nor could a cache take that token if the end has just filled it."""
     if original(inputs, config):
         return True
     generation = current(shared)
@@ -52,7 +53,10 @@ def _counts_as_compiled(
     if generation is None or config.disable_compile or config.return_dict_in_generate:
         return False
     kept = [each for each in caches if getattr(each, "_is_user_defined", False)]
-    generation.runs_ahead = all(map(can_take_back, kept))
+    # `max_length` leaves out a prompt of embeddings, and counts the last token, which is not run.
+    embeddings = inputs.get("inputs_embeds")
+    tokens = config.max_length - 1 + (0 if embeddings is None else embeddings.shape[1])
+    generation.runs_ahead = all(can_take_back(it) and not may_fill_up(it, tokens) for it in kept)
     return generation.runs_ahead
 
 

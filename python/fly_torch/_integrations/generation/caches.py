@@ -24,6 +24,11 @@ def can_take_back(cache: Any) -> bool:
     return all(type(holder_of(each)) is cache_utils.DynamicLayer for each in layers)
 
 
+def may_fill_up(cache: Any, tokens: int) -> bool:
+    limits = (each.limit for each in cache.layers if isinstance(each, PackedLayer))
+    return any(each is not None and cache.get_seq_length() + tokens > each for each in limits)
+
+
 def obstacle_in(cache: Any) -> str | None:
     if cache.offloading:
         return "its cache is offloaded"
