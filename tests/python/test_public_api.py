@@ -17,15 +17,20 @@ SCHEMAS = [
     "linear(Tensor x, Tensor[] parts, str format, Tensor? bias=None, int[]? shape=None) -> Tensor",
     "moe_linear(Tensor x, Tensor[] parts, str format, Tensor expert_ids, Tensor? bias=None,"
     " int[]? shape=None) -> Tensor",
+    "linear(Tensor x, Tensor[] parts, str format, Tensor? bias=None, int[]? shape=None,"
+    " str? activations=None) -> Tensor",
+    "moe_linear(Tensor x, Tensor[] parts, str format, Tensor expert_ids, Tensor? bias=None,"
+    " int[]? shape=None, str? activations=None) -> Tensor",
 ]
 PARAMETERS = {
+    "FlyConfig": "format skip embeddings activations",
     "Kernel": "mlir_text",
     "PackedCache": "config format max_cache_len",
-    "PackedLinear": "parts format bias shape order",
+    "PackedLinear": "parts format bias shape order activations",
     "compile_and_package": "exported package_path inductor_configs",
     "explain": "fn args target",
-    "from_pretrained": "name_or_path gguf_file repack",
-    "quantize_": "model format skip",
+    "from_pretrained": "name_or_path gguf_file repack activations",
+    "quantize_": "model format skip embeddings activations",
     "register_format": "name decode quantize",
     "repack_": "model",
 }

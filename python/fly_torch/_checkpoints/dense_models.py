@@ -13,4 +13,4 @@ def pack_loaded(model: nn.Module, settings: Any) -> None:
     choice = choose(model, settings.format, settings.skip, settings.embeddings)
     choice.warn()
     for names in tqdm(choice.groups, desc="Packing", unit="layer"):
-        pack(model, names, settings.format)
+        pack(model, names, settings.format, settings.activations)

@@ -24,6 +24,7 @@ class Packing(Loading):
                 "fly_torch.from_pretrained, and with no quantization_config"
             )
         stored.tensors.clear()
+        stored.asked = settings.activations
         choice = choose(model, settings.format, settings.skip, settings.embeddings)
         choice.warn()
         super().__init__(model, stored)

@@ -40,7 +40,7 @@ def _read_gguf(file: gguf_files.GgufFile, hub: Options, options: Options) -> Che
     return checkpoint
 
 
-def _read_safetensors(folder: Folder, options: Options) -> Checkpoint:
+def _read_safetensors(folder: Folder, activations: str | None, options: Options) -> Checkpoint:
     source, hub = folder.source, folder.hub
     given = None if options.get("config") is None else _given_config(hub, options)
     stored = folder.read_json("config.json") or (given.to_dict() if given else None)
@@ -65,6 +65,7 @@ def _read_safetensors(folder: Folder, options: Options) -> Checkpoint:
     own_names = ours is not None and ours.version > 1
     checkpoint = Checkpoint(config, tensors, own_names, options.get("key_mapping"))
     checkpoint.files, checkpoint.metadata = files, metadata
+    checkpoint.asked = activations
     checkpoint.unused += configs.unused_layers(stored, config)
     count = len(tensors)
     if ours is None:
@@ -93,9 +94,11 @@ def _read_generation_config(model: Any, folder: Folder) -> None:
         warnings.warn(f"generating with the model's defaults: {error}", stacklevel=4)
 
 
-def _pack_dense(source: str, hub: Options, options: Options) -> Any:
+def _pack_dense(source: str, hub: Options, activations: str | None, options: Options) -> Any:
     if not is_ours(settings := options.pop("quantization_config")):
         raise ValueError(f"expected quantization_config to be a FlyConfig, but got {settings!r}")
+    settings = FlyConfig.from_dict(settings) if isinstance(settings, dict) else settings
+    settings = settings._with(activations)
     is_given = options.get("config") is not None
     config = _given_config(hub, options) if is_given else configs.read_config(source, hub, options)
     options |= {"config": config, "quantization_config": settings, "use_safetensors": True}
@@ -128,17 +131,22 @@ def _map_gguf(source: str, name: str | None, hub: Options) -> gguf_files.GgufFil
     return gguf_files.map_file(Path(str(files[0])))
 
 
-def load(source: str, gguf_file: str | None, repack: bool, options: Options) -> Any:
+def load(
+    source: str, gguf_file: str | None, repack: bool, activations: str | None, options: Options
+) -> Any:
     hub = take_hub_options(options)
     folder, file = Folder(source, hub), _map_gguf(source, gguf_file, hub)
     if diffusion.is_diffusion(folder, file):
-        return diffusion.load(folder, file, repack, options)
+        return diffusion.load(folder, file, repack, options | {"activations": activations})
     if options.get("quantization_config") is not None:
-        return _pack_dense(source, hub, options)
+        return _pack_dense(source, hub, activations, options)
     if file is not None:
-        model, report = _make_model(_read_gguf(file, hub, options), repack, options)
+        checkpoint = _read_gguf(file, hub, options)
+        checkpoint.asked = activations
+        model, report = _make_model(checkpoint, repack, options)
     else:
-        model, report = _make_model(_read_safetensors(folder, options), repack, options)
+        checkpoint = _read_safetensors(folder, activations, options)
+        model, report = _make_model(checkpoint, repack, options)
         if model.can_generate() and options.get("generation_config") is None:
             _read_generation_config(model, folder)
         # As transformers does.

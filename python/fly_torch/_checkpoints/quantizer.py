@@ -10,13 +10,15 @@ from typing import Any
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._formats import find_format
+from fly_torch._nn.activations import asked_for
 
 NEEDS_IMPORT = "these weights are packed: `import fly_torch` before you load them"
 # Since 2, tensors have the model's own names, and none is converted.
 _VERSION = 2
 _TYPES: dict[str, type] = {"format": str, "skip": list, "embeddings": bool, "version": int}
-_TYPES |= {"tied": dict, "divided": list}
+_TYPES |= {"tied": dict, "divided": list, "activations": str}
 
 
 def is_ours(settings: object) -> bool:
@@ -32,6 +34,7 @@ class FlyConfig(QuantizationConfigMixin):
     format: str | None = None
     skip: Iterable[str] = ()
     embeddings = False
+    activations: str | None = None
     version = 1
     # For each layer that is not stored, the one whose parts it shares.
     tied: Mapping[str, str] = MappingProxyType({})
@@ -40,11 +43,18 @@ class FlyConfig(QuantizationConfigMixin):
     # On its way from `fly_torch.from_pretrained` to the quantiser.
     _checkpoint: Any = None
 
-    def __init__(self, format: str, skip: Iterable[str] = (), embeddings: bool = False) -> None:
+    def __init__(
+        self,
+        format: str,
+        skip: Iterable[str] = (),
+        embeddings: bool = False,
+        activations: str | None = None,
+    ) -> None:
+        asked_for(activations)
         if find_format(format).encode is None:
             raise ValueError(f"expected a format that can be quantised to, but got {format!r}")
         self.quant_method = "fly"  # type: ignore[assignment]
-        self.format, self.embeddings = format, embeddings
+        self.format, self.embeddings, self.activations = format, embeddings, activations
         self.skip = [skip] if isinstance(skip, str) else list(skip)
 
     @classmethod
@@ -65,6 +75,12 @@ class FlyConfig(QuantizationConfigMixin):
     def of_saved(cls, settings: object, **fields: object) -> Any:
         before = settings.to_dict() if isinstance(settings, FlyConfig) else {}
         return cls.from_dict(before | fields | {"version": _VERSION})
+
+    def _with(self, activations: str | None) -> Any:
+        """With those of `from_pretrained`. A dense checkpoint has none of its own."""
+        if activations in (None, CHECKPOINT):
+            return self
+        return self.from_dict(self.to_dict() | {"activations": activations})
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": "fly"} | {key: it for key in _TYPES if (it := vars(self).get(key))}

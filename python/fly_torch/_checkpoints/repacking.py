@@ -70,7 +70,8 @@ def repacked(layer: PackedLinear) -> PackedLinear:
         rows = _along_rows(batch, layer.format, order)
         new = _in_place_of(batch, rows.mT if is_gptq else rows)
     words = words.view(*shape[:-2], *new.shape[-2:])
-    return PackedLinear([words, *others, *g_idx], format, layer.bias, shape, order)
+    rearranged = PackedLinear([words, *others, *g_idx], format, layer.bias, shape, order)
+    return rearranged._quantizing(layer._activations)
 
 
 def repack_all(layers: dict[str, Packed]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fly_torch._checkpoints import pages
+from fly_torch._checkpoints import CHECKPOINT, pages
 from fly_torch._checkpoints.errors import some
 from fly_torch._checkpoints.names import Names
 from fly_torch._checkpoints.places import Place, Places
@@ -20,6 +20,7 @@ from fly_torch._checkpoints.scaled import divide_output
 from fly_torch._checkpoints.skeletons import skeleton_of
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share, describe
+from fly_torch._nn.activations import Activations, asked_for
 from fly_torch._nn.experts import stack
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.obstacles import rewritten_layers
@@ -56,7 +57,8 @@ def _chunks(layer: PackedLinear, count: int) -> list[PackedLinear]:
         bias = None if layer.bias is None else layer.bias.detach().chunk(count)[index].clone()
         try:
             parts = [each.clone() for each in find_format(layer.format).shard(layer.parts, share)]
-            pieces.append(PackedLinear(parts, layer.format, bias, weight.shape, layer.order))
+            piece = PackedLinear(parts, layer.format, bias, weight.shape, layer.order)
+            pieces.append(piece._quantizing(layer._activations))
         except ValueError:
             return []
     return pieces if all(map(torch.equal, map(_decoded, pieces), weights)) else []
@@ -83,10 +85,13 @@ class Layers:
         self.unused = [*_UNUSED, *ignored]
         # The stored names that transformers is to pass over, if it reads the files itself.
         self.taken: list[str] = []
+        # The user's `activations`.
+        self.asked: str | None = None
         # The rest are by the model's names.
         self.layers: dict[str, Any] = {}
         # For a layer that is not stored, the one whose parts it shares.
         self.ties: dict[str, str] = {}
+        self.tied_activations: dict[str, Activations | None] = {}
         self.divisors: dict[str, Tensor] = {}
         self._experts: dict[str, dict[int, PackedLinear]] = collections.defaultdict(dict)
         # By each stored layer, and then by each projection of experts, its tensors as they lie in
@@ -158,11 +163,17 @@ class Layers:
         return self.skeleton.get_submodule(path) if parameter == "weight" else None
 
     def add(
-        self, stored: str, format: str, parts: Sequence[Tensor], order: Tensor | None = None
+        self,
+        stored: str,
+        format: str,
+        parts: Sequence[Tensor],
+        order: Tensor | None = None,
+        activations: Activations | None = None,
     ) -> None:
         found = self._place_of(stored)
         try:
             layer = PackedLinear(parts, format, self._bias(stored, found), found.shape, order)
+            layer._quantizing(activations)
         except ValueError as error:
             raise ValueError(f"{stored}: {error}") from None
         mapped = self._mapped.pop(stored, [])
@@ -299,12 +310,22 @@ class Layers:
             raise ValueError(f"the config gives {name} {count} experts, but the checkpoint {fault}")
         return [experts[each] for each in range(count)]
 
+    def _set_activations(self, model: nn.Module) -> None:
+        asked = None if self.asked == CHECKPOINT else asked_for(self.asked)
+        for name in (*self.layers, *self.ties):
+            if isinstance(layer := model.get_submodule(name), PackedLinear):
+                if name in self.tied_activations:
+                    layer._quantizing(self.tied_activations[name])
+                if asked is not None and not layer._is_plain:
+                    layer._quantizing(asked)
+
     def install(self, model: nn.Module) -> None:
         """Once it is complete."""
         for name, layer in self.layers.items():
             place(model, name, layer)
         for name, source in self.ties.items():
             tie(model, name, source)
+        self._set_activations(model)
         for name, scales in self.divisors.items():
             divide_output(model.get_submodule(name), scales)
         rewritten = rewritten_layers(model)

@@ -78,11 +78,15 @@ def apply_e8m0(values: Tensor, scales: Tensor) -> Tensor:
     return (blocks * scales.view(E8M0).float()[..., None]).flatten(-2)
 
 
-def remove_e8m0(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
-    """As in OCP's definition, the largest magnitude of a block gets the largest exponent."""
+def remove_e8m0(weight: Tensor, largest: float, up_from: float = 2) -> tuple[Tensor, Tensor]:
+    """As in OCP's definition, the largest magnitude of a block gets the largest exponent. If its
+    significand is `up_from` or more, it counts as the next power of two."""
     blocks = split_last(weight.float(), MX_BLOCK)
-    exponents = _biased_exponent(blocks.abs().amax(-1))
-    scales = (exponents - (int(largest).bit_length() - 1)).clamp(min=0)
+    peaks = blocks.abs().amax(-1)
+    exponents = rounded = _biased_exponent(peaks)
+    if up_from < 2:
+        rounded = exponents + (peaks.view(torch.int32) & 2**23 - 1 >= int((up_from - 1) * 2**23))
+    scales = (rounded - (int(largest).bit_length() - 1)).clamp(min=0)
     scaled = blocks * _power_of_two(254 - scales)[..., None]
     return scaled.flatten(-2), torch.where(exponents == 255, 255, scales).to(torch.uint8)
 

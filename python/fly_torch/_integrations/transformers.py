@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -15,6 +15,7 @@ from transformers.modeling_utils import ModuleUtilsMixin, PreTrainedModel
 
 from fly_torch._checkpoints.quantizer import NEEDS_IMPORT, FlyConfig, FlyQuantizer, is_ours
 from fly_torch._checkpoints.scaled import is_divided
+from fly_torch._nn.activations import scale_names
 from fly_torch._nn.packed import RECORD, Packed
 
 _OWN_KEY = re.compile(rf"part\d+|order|{RECORD}")
@@ -45,16 +46,24 @@ def _tied(packed: dict[str, Packed]) -> dict[str, str]:
     return {name: source for name, source in sources.items() if source != name}
 
 
+def _is_repeated(packed: dict[str, Packed], layer: str, source: str | None, ending: str) -> bool:
+    """Tied layers share their weight, but each has its own activations."""
+    if source is None:
+        return False
+    return ending != RECORD or not (packed[layer]._mode or packed[source]._mode)
+
+
 def _to_store(
-    state: dict[str, Any], packed: Container[str], tied: Container[str]
+    state: dict[str, Any], packed: dict[str, Packed], tied: dict[str, str]
 ) -> dict[str, Any]:
     """safetensors refuses tensors that share memory, as layers' code books do."""
     kept, seen = {}, set()
     for key, tensor in state.items():
         layer, _, ending = key.rpartition(".")
-        if layer not in packed or not _OWN_KEY.fullmatch(ending):
+        is_weight = layer in packed and _OWN_KEY.fullmatch(ending)
+        if not is_weight and not (layer in packed and ending in scale_names(packed[layer]._mode)):
             kept[key] = tensor
-        elif layer not in tied:
+        elif not is_weight or not _is_repeated(packed, layer, tied.get(layer), ending):
             kept[key] = tensor.clone() if tensor.data_ptr() in seen else tensor
             seen.add(tensor.data_ptr())
     return kept

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share
+from fly_torch._nn.activations import Activations
 from fly_torch._nn.layers import PackedLinear
-from fly_torch._nn.packed import DENSE, layout_of
+from fly_torch._nn.packed import layout_of
 
 # The rows that share one copy of a dense expert.
 _TILE_ROWS = (64, 16, 4)
@@ -36,8 +37,8 @@ class Experts(nn.Module):
         return hook.post_forward(projection, self._product(name, projection, x, ids))  # type: ignore[no-any-return]
 
     def _product(self, name: str, projection: Any, x: Tensor, ids: Tensor) -> Tensor:
-        if isinstance(projection, PackedLinear) and projection.format != DENSE:
-            return _gathered(projection, x, ids)
+        if isinstance(projection, PackedLinear) and not projection._is_plain:
+            return projection._multiply(x, projection.bias, ids=ids)
         rows = x if x.ndim > ids.ndim else x[:, None].expand(*ids.shape, -1)
         if isinstance(projection, nn.ModuleList):
             return _one_by_one(projection, rows, ids)
@@ -73,7 +74,7 @@ class Experts(nn.Module):
         names = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
         projections = [getattr(self, name, None) for name in names]
         return any(
-            each.format == DENSE if isinstance(each, PackedLinear) else isinstance(each, Tensor)
+            each._is_plain if isinstance(each, PackedLinear) else isinstance(each, Tensor)
             for each in projections
         )
 
@@ -176,13 +177,6 @@ def _tiles(chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, T
     )
 
 
-def _gathered(layer: PackedLinear, x: Tensor, ids: Tensor) -> Tensor:
-    parts, format, order = layer._operand()
-    x, bias = layer._operands(layer._in_order(x, order), layer.bias)
-    result: Tensor = torch.ops.fly.moe_linear(x, parts, format, ids, bias, layer._shape)
-    return result
-
-
 def _one_by_one(layers: nn.ModuleList, rows: Tensor, ids: Tensor) -> Tensor:
     """It waits for the device, to learn which experts were chosen."""
     flat, (chosen, order) = rows.flatten(0, ids.ndim - 1), ids.flatten().sort(stable=True)
@@ -214,11 +208,18 @@ def _stacked_parts(layers: Sequence[PackedLinear]) -> list[list[Tensor]]:
     return [parts, [each.flatten() if each[0].numel() == 1 else each for each in parts]]
 
 
+def _stacked_activations(layers: Sequence[PackedLinear]) -> Activations | None:
+    if (mode := layers[0]._mode) is None:
+        return None
+    scales = map(torch.stack, zip(*(each._scales for each in layers), strict=True))
+    return Activations(mode, tuple(scales))
+
+
 def stack(name: str, layers: Sequence[PackedLinear]) -> dict[str, PackedLinear]:
     """A projection of the experts `layers`: one layer by this name, or else each by its own."""
     first = layers[0]
-    wanted = first.format, layout_of(*first.parts, None)
-    alike = all((each.format, layout_of(*each.parts, each.order)) == wanted for each in layers)
+    wanted = first.format, first._mode, layout_of(*first.parts, None)
+    alike = all((it.format, it._mode, layout_of(*it.parts, it.order)) == wanted for it in layers)
     if alike and find_format(first.format).stacks:
         biases = [each.bias for each in layers]
         bias = next((each for each in biases if each is not None), None)
@@ -229,5 +230,6 @@ def stack(name: str, layers: Sequence[PackedLinear]) -> dict[str, PackedLinear]:
             for parts in _stacked_parts(layers):
                 with contextlib.suppress(ValueError):
                     shape = (len(layers), *first._shape)
-                    return {name: PackedLinear(parts, first.format, bias, shape)}
+                    stacked = PackedLinear(parts, first.format, bias, shape)
+                    return {name: stacked._quantizing(_stacked_activations(layers))}
     return {f"{name}.{expert}": each for expert, each in enumerate(layers)}

@@ -2,12 +2,26 @@
 
 import importlib
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
+from fly_torch._nn.activations import asked_for
 from fly_torch._nn.packed import Packed
 
 CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
+
+class _ModeName:
+    """Unlike a property, it gives way: hooks often keep a layer's outputs under this name."""
+
+    def __get__(self, layer: Packed | None, _kind: object = None) -> Any:
+        if layer is None:
+            return self
+        try:
+            return nn.Module.__getattr__(layer, "activations")
+        except AttributeError:
+            return layer._mode
 
 
 class PackedLinear(Packed):
@@ -16,6 +30,7 @@ class PackedLinear(Packed):
 
     __module__ = "fly_torch._layers"
     _SIZES = ("in_features", "out_features")
+    activations = _ModeName()
 
     def __init__(
         self,
@@ -24,8 +39,10 @@ class PackedLinear(Packed):
         bias: Tensor | None = None,
         shape: Sequence[int] | None = None,
         order: Tensor | None = None,
+        activations: str | None = None,
     ) -> None:
         super().__init__(parts, format, shape, order)
+        self._quantizing(asked_for(activations))
         if bias is not None and list(bias.shape) != self._shape[:-1]:
             raise ValueError(f"expected a bias of {self._shape[:-1]}, but got {list(bias.shape)}")
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)

@@ -14,9 +14,11 @@ def was_packed(module: nn.Module) -> bool:
     return kind.forward is nn.Linear.forward or (kind.__module__, kind.__name__) == CONV1D
 
 
-def _decode_keys(module: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _decode_keys(module: Any, state: dict[str, Tensor], prefix: str, *_more: object) -> None:
     if prefix + RECORD in state and "weight" in module._parameters:
-        format, shape, count, _has_order = read_record(state.pop(prefix + RECORD), prefix + RECORD)
+        format, shape, count, _, mode = read_record(state.pop(prefix + RECORD), prefix + RECORD)
+        if mode is not None:
+            raise ValueError(f"{prefix}{RECORD} has activations={mode!r}, but its layer is dense")
         parts = [state.pop(f"{prefix}part{position}") for position in range(count)]
         weight = PackedLinear(parts, format, None, shape).to(module.weight.dtype).weight
         state[prefix + "weight"] = weight if isinstance(module, nn.Linear) else weight.t()

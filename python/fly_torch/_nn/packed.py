@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,22 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from fly_torch._formats import find_format
 from fly_torch._formats.bits import INTEGER_OF_BYTES
 from fly_torch._formats.format import FLOATS, describe, expect
+from fly_torch._nn.activations import Activations, scale_names
+from fly_torch._ops.activations import MODES
 from fly_torch._ops.checks import weight_shape
 
 # Stored layers must open in every later release: raise this with any change, and migrate.
-_VERSION = 1
+# Version 2 adds `activations`. A layer without them is still stored as version 1.
+_VERSIONS = (1, 2)
 RECORD = "packing"
 # With nothing to decode, its products are torch's own.
 DENSE = "fly.dense"
 _LINEAR, _FORWARD_LINEAR = torch.ops.fly.linear.default, torch.ops.fly._forward_linear.default._op
-_OPTIONAL = ("_transposed", "_takes_dense", "_repacking")
+_MOE_LINEAR = torch.ops.fly.moe_linear.default
+_OPTIONAL = ("_transposed", "_takes_dense", "_repacking", "_mode")
 # Parts, their format, and the order of the columns.
 Operand = tuple[list[Tensor], str, Tensor | None]
+Layer = TypeVar("Layer", bound="Packed")
 
 
 class Record(NamedTuple):
@@ -31,19 +36,22 @@ class Record(NamedTuple):
     shape: list[int]
     parts: int
     has_order: bool
+    activations: str | None
 
 
 def read_record(record: Tensor, name: str) -> Record:
     try:
         fields = json.loads(bytes(record.tolist()))
-        if fields["version"] == _VERSION:
+        unknown = f"version {fields['version']}, and this fly-torch reads up to {_VERSIONS[-1]}"
+        if fields["version"] in _VERSIONS:
             format, shape = str(fields["format"]), list(fields["shape"])
-            return Record(format, shape, int(fields["parts"]), bool(fields.get("order")))
+            mode = str(fields["activations"]) if fields["version"] > 1 else None
+            if mode is None or mode in MODES:
+                return Record(format, shape, int(fields["parts"]), bool(fields.get("order")), mode)
+            unknown = f"the activations {mode!r}, which this fly-torch does not know"
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{name} is damaged: it does not name a format and a version") from error
-    raise ValueError(
-        f"{name} has version {fields['version']}, and this fly-torch reads {_VERSION}: upgrade it"
-    )
+    raise ValueError(f"{name} has {unknown}: upgrade it")
 
 
 def layout_of(*tensors: Tensor | None) -> list[object]:
@@ -73,6 +81,8 @@ class Packed(nn.Module):
     _transposed = False
     # Whether it packs a dense weight that it finds in a state dict.
     _takes_dense = False
+    # How its products quantise their input.
+    _mode: str | None = None
     # From `repack_` on: what decides when to repack, and while it is repacked, its tensors.
     _repacking: Any = None
     _repacked: Any = None
@@ -112,11 +122,43 @@ class Packed(nn.Module):
         self._count = len(parts)
         for position, part in enumerate(parts):
             self.register_buffer(f"part{position}", part.detach().contiguous())
-        fields = {"version": _VERSION, "format": self.format, "shape": self._shape}
-        fields |= {"parts": len(parts)} | ({} if order is None else {"order": True})
+        self._write_record()
+
+    def _write_record(self) -> None:
+        fields = {"version": 1, "format": self.format, "shape": self._shape, "parts": self._count}
+        fields |= {} if self.order is None else {"order": True}
+        fields |= {} if self._mode is None else {"version": 2, "activations": self._mode}
         text = json.dumps(fields).encode()
-        device = "cpu" if parts[0].is_meta else parts[0].device
+        device = "cpu" if self._device.type == "meta" else self._device
         self.register_buffer(RECORD, torch.tensor(list(text), dtype=torch.uint8, device=device))
+
+    @property
+    def _scales(self) -> list[Tensor]:
+        buffers: Any = self._buffers
+        return [buffers[name] for name in scale_names(self._mode)]
+
+    @property
+    def _activations(self) -> Activations | None:
+        return None if self._mode is None else Activations(self._mode, tuple(self._scales))
+
+    def _quantizing(self: Layer, activations: Activations | None) -> Layer:
+        """From now on."""
+        if activations is None and self._mode is None:
+            return self
+        if activations is not None:
+            activations.check(self._shape[:-2])
+        for name in scale_names(self._mode):
+            del self._buffers[name]
+        self._mode, scales = activations or (None, ())
+        for name, each in zip(scale_names(self._mode), scales, strict=True):
+            self.register_buffer(name, each.detach().to(self._device, copy=True))
+        self._write_record()
+        return self
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether its products are torch's own."""
+        return self.format == DENSE and self._mode is None
 
     @property
     def parts(self) -> list[Tensor]:
@@ -179,14 +221,35 @@ class Packed(nn.Module):
             bias = bias.to(x.dtype)
         return x, bias
 
-    def _multiply(self, x: Tensor, bias: Tensor | None, depth: int | None = None) -> Tensor:
-        """`depth` is that of `x`, if the layer has only a share of its columns."""
+    def _rounded(self, x: Tensor) -> Tensor:
+        activations = self._activations
+        return x if activations is None else activations.rounded(self._operands(x, None)[0])
+
+    def _multiply(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        depth: int | None = None,
+        is_rounded: bool = False,
+        ids: Tensor | None = None,
+    ) -> Tensor:
+        """`depth` is that of `x`, if the layer has only a share of its columns. `ids` choose
+        among experts."""
         parts, format, order = self._operand()
+        mode = None if is_rounded else self._mode
+        # Blocks are of neighbours in the input, which the order would part.
+        if mode is not None and order is not None and MODES[mode].span not in (None, 1):
+            x, mode = self._rounded(x), None
         x, bias = self._operands(self._in_order(x, order, depth), bias)
-        if format == DENSE:
-            return nn.functional.linear(x, parts[0].to(x.dtype), bias)
-        op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
-        result: Tensor = op(x, parts, format, bias, self._shape)
+        if mode is not None:
+            parts = [*parts, *self._scales]
+        if ids is not None:
+            result: Tensor = _MOE_LINEAR(x, parts, format, ids, bias, self._shape, mode)
+        elif format == DENSE and mode is None:
+            result = nn.functional.linear(x, parts[0].to(x.dtype), bias)
+        else:
+            op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
+            result = op(x, parts, format, bias, self._shape, mode)
         return result
 
     def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -203,9 +266,13 @@ class Packed(nn.Module):
         """Gives its parts to the layers that it is tied to."""
         for other in self._tied:
             if other is not self:
+                own = other._activations
                 other._drop_parts()
                 other._count = self._count
                 other._buffers.update({key: self._buffers[key] for key in self._stored_names()})
+                if own is not None or self._mode is not None:
+                    other._mode = self._mode
+                    other._quantizing(own)
 
     def _untie(self) -> None:
         others = [each for each in self._tied if each is not self]
@@ -214,7 +281,8 @@ class Packed(nn.Module):
         vars(self).pop("_tied", None)
 
     def _stored_names(self) -> list[str]:
-        return ["order", *(f"part{position}" for position in range(self._count)), RECORD]
+        parts = (f"part{position}" for position in range(self._count))
+        return ["order", *parts, RECORD, *scale_names(self._mode)]
 
     def _drop_parts(self) -> None:
         for name in self._stored_names():
@@ -242,11 +310,12 @@ class Packed(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        return f"{self.format}, shape={self._shape}"
+        mode = "" if self._mode is None else f", activations={self._mode}"
+        return f"{self.format}, shape={self._shape}{mode}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Packed":
         self._dtype = fn(self.parts[0].new_empty(0, dtype=self._dtype)).dtype
-        parts = self.parts
+        parts = [*self.parts, *self._scales]
 
         def keeping_bits(tensor: Tensor) -> Tensor:
             if all(tensor is not part for part in parts):
@@ -280,7 +349,8 @@ class Packed(nn.Module):
         weight = weight.mT if self._transposed and weight.ndim > 1 else weight
         expect("weight", weight, *FLOATS, shape=self._shape)
         parts = torch.ops.fly.quantize(weight.contiguous(), self.format)
-        state.update(Packed(parts, self.format, self._shape).state_dict(prefix=prefix))
+        layer = Packed(parts, self.format, self._shape)._quantizing(self._activations)
+        state.update(layer.state_dict(prefix=prefix))
 
     def _make_room(self, state: dict[str, Tensor], prefix: str) -> None:
         """Copying into parts of another dtype would change the weight."""
@@ -290,9 +360,13 @@ class Packed(nn.Module):
                 raise ValueError(f"{prefix}{name} is missing")
             return state[prefix + name]
 
-        format, shape, count, has_order = read_record(stored(RECORD), prefix + RECORD)
+        format, shape, count, has_order, mode = read_record(stored(RECORD), prefix + RECORD)
         if (format, shape) != (self.format, self._shape):
             raise ValueError(f"expected {self.format} {self._shape}, but got {format} {shape}")
+        if mode != self._mode:
+            raise ValueError(f"expected activations={self._mode!r}, but got {mode!r}")
+        if mode is not None:
+            Activations(mode, tuple(map(stored, scale_names(mode)))).check(shape[:-2])
         parts = [stored(f"part{position}") for position in range(count)]
         order = stored("order") if has_order else None
         self._check_order(order)

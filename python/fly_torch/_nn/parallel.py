@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, paralle
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share
 from fly_torch._nn.layers import PackedLinear
+from fly_torch._ops.activations import MODES
 
 
 def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
@@ -32,6 +33,14 @@ def _keep_share(layer: PackedLinear, dim: int, mesh: DeviceMesh) -> None:
     layer.to(mesh.device_type)
 
 
+def _steps_need_other_columns(layer: PackedLinear) -> bool:
+    """Of a layer that has only a share of its columns."""
+    if layer._mode is None:
+        return False
+    span = MODES[layer._mode].span
+    return span != 1 and (span is None or layer.order is not None or layer.in_features % span > 0)
+
+
 def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> PackedLinear:
     depth = None if layer.order is None else layer.in_features
     _keep_share(layer, dim, mesh)
@@ -40,14 +49,18 @@ def _attach(style: Any, layer: PackedLinear, dim: int, mesh: DeviceMesh) -> Pack
         piece = bias.detach().chunk(mesh.size())[mesh.get_local_rank()]
         layer.bias = nn.Parameter(piece.clone(), bias.requires_grad)
     # A rank's share of reordered columns may be any of the inputs.
-    needs_all = dim == 0 or layer.order is not None
+    rounds_first = dim == 1 and _steps_need_other_columns(layer)
+    needs_all = dim == 0 or layer.order is not None or rounds_first
     wanted_input = Replicate() if needs_all else Shard(-1)
     own_output = Shard(-1) if dim == 0 else Partial()
 
     def forward(x: Tensor) -> Tensor:
         spread = style._prepare_input_fn(style.input_layouts, (wanted_input,), layer, (x,), mesh)
         local = spread.to_local(grad_placements=[Partial()] if needs_all else None)
-        product = layer._multiply(local, layer.bias if dim == 0 else None, depth)
+        if rounds_first:
+            local = layer._rounded(local)
+            local = local if depth else local.chunk(mesh.size(), -1)[mesh.get_local_rank()]
+        product = layer._multiply(local, layer.bias if dim == 0 else None, depth, rounds_first)
         result: Any = DTensor.from_local(product, mesh, [own_output], run_check=False)
         if dim == 1 and layer.bias is not None:
             # It is added once, after the ranks' products have been summed.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fly_torch import _formats
+from fly_torch._nn.activations import asked_for
 from fly_torch._nn.experts import pieces_of
 from fly_torch._nn.heirs import settled
 from fly_torch._nn.layers import PackedLinear
@@ -156,15 +157,15 @@ def _is_matrix(weight: Tensor) -> bool:
     return is_dense and sum(size > 1 for size in weight.shape) > 1
 
 
-def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None = None) -> None:
-    """Packs a group of slots. `weight` lies as the model's own does, which is the default."""
+def pack(model: nn.Module, names: list[str], format: str, activations: str | None) -> None:
+    """Packs a group of slots."""
     group: dict[str, Any] = {name: find_slot(model, name) for name in names}
     # By each module that shares the weight, its names.
     paths = collections.defaultdict(list)
     for name, slot in group.items():
         paths[_holder(model, slot)[0]].append(name)
     module, attribute = _holder(model, group[names[0]])
-    weight = getattr(settled(module), attribute) if weight is None else weight
+    weight = getattr(settled(module), attribute)
     takes_dense = len(paths) > 1 or not was_packed(module)
     for ending, piece in pieces_of(_inputs_last(weight, group[names[0]]), format).items():
         # The kernel for a transposed weight with few rows is very slow to compile.
@@ -175,6 +176,8 @@ def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None 
             tie(model, each[0] + ending, names[0] + ending) for each in [*paths.values()][1:]
         ]
         for packed in placed:
+            if isinstance(packed, PackedLinear):
+                packed._quantizing(asked_for(activations))
             if takes_dense:
                 packed._takes_dense = True
             else:
@@ -187,20 +190,26 @@ def pack(model: nn.Module, names: list[str], format: str, weight: Tensor | None 
 
 
 def quantize_(
-    model: Model, format: str, skip: Iterable[str] = (), embeddings: bool = False
+    model: Model,
+    format: str,
+    skip: Iterable[str] = (),
+    embeddings: bool = False,
+    activations: str | None = None,
 ) -> Model:
     """Swaps the model's linear layers and experts for packed ones, in place, and gives the model.
 
     `skip` has names or patterns of modules to leave. With `embeddings`, those are packed too, with
     the output layers that are tied to them. A warning names the weights that have to stay dense.
+    `activations` is how the new layers quantise their inputs, as for `torch.ops.fly.linear`.
     """
+    asked_for(activations)
     if was_packed(model):
         raise ValueError("a layer cannot be swapped by itself: put it in an nn.Sequential")
     choice = choose(model, format, skip, embeddings)
     # Where warnings are errors, the model is then left whole.
     choice.warn()
     for names in choice.groups:
-        pack(model, names, format)
+        pack(model, names, format, activations)
     for name in choice.spared:
         accept_packed_keys(model.get_submodule(name))
     return model

@@ -188,7 +188,7 @@ def packed_twin(old: Any, layer: PackedLinear) -> Packed:
         old._restore()
         twin = heir_of(old, object.__new__(type(old)))
         twin._drop_parts()
-        for name in ("_tied", "_repacking"):
+        for name in ("_tied", "_repacking", "_mode"):
             vars(twin).pop(name, None)
         old._untie()
         dtype = old._dtype
@@ -203,9 +203,11 @@ def packed_twin(old: Any, layer: PackedLinear) -> Packed:
             vars(twin).pop(name, None)
         if not isinstance(old, base):
             twin._transposed = True
-    own = ("format", "_count", "_shape", "_all_columns")
+    own = ("format", "_count", "_shape", "_all_columns", *["_mode"] * bool(layer._mode))
     vars(twin).update({name: vars(layer)[name] for name in own}, _dtype=dtype)
     twin._buffers.update({name: layer._buffers[name] for name in layer._stored_names()})
+    if is_embedding:
+        twin._quantizing(None)
     if layer.bias is not None:
         twin.bias = layer.bias
     return twin  # type: ignore[no-any-return]

@@ -188,9 +188,11 @@ def moe_linear(
 ) -> Tensor:
     _check_devices(x, parts, bias=bias, expert_ids=expert_ids)
     of_weight, of_mode = split_parts(parts, activations)
+    sizes = weight_shape(of_weight, format, shape)
     for each in of_mode:
-        expect("the activations' scale", each, *FLOATS, shape=())
-    return _product(x, weight_shape(of_weight, format, shape), bias, expert_ids)
+        # Experts may have one each.
+        expect("the activations' scale", each, *FLOATS, shape=sizes[:-2] if each.ndim else ())
+    return _product(x, sizes, bias, expert_ids)
 
 
 def transposed_linear(

@@ -129,10 +129,13 @@ class _Settings(NamedTuple):
         parts, _ = split_parts(others[: self.part_count], self.activations)
         return _formats.decode(self.format, parts, self.shape).to(dtype)
 
-    def quantize(self, x: Tensor, others: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    def quantize(
+        self, x: Tensor, others: Sequence[Tensor], ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         if self.activations is None:
             return x, None
         _, stored = split_parts(others[: self.part_count], self.activations)
+        stored = [each[ids][:, None, None] if each.ndim else each for each in stored]
         values, factors = MODES[self.activations].quantize(x, *stored)
         return values.to(x.dtype), factors
 
@@ -154,7 +157,7 @@ def _linear(settings: _Settings, x: Tensor, *others: Tensor) -> list[Tensor]:
 def _moe_linear(settings: _Settings, x: Tensor, ids: Tensor, *others: Tensor) -> list[Tensor]:
     if ids.ndim == 2:
         x, ids = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1), ids.flatten()
-    x, factors = settings.quantize(x if x.ndim == 3 else x[:, None], others)
+    x, factors = settings.quantize(x if x.ndim == 3 else x[:, None], others, ids)
     weights = settings.weight(others, x.dtype)[ids]
     bias = [each[ids][:, None] for each in others[settings.part_count :]]
     if settings.activations is not None:

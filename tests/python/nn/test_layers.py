@@ -178,10 +178,10 @@ RANK = """
     mesh = dist.init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
 
-    def layer(format, n, k, *more):
+    def layer(format, n, k, *more, mode=None):
         parts = [*random_parts(format, n, k, tame=True), *more]
         order = torch.randperm(k).int() if format == "int8" else None
-        return fly_torch.PackedLinear(parts, format, torch.randn(n), (n, k), order)
+        return fly_torch.PackedLinear(parts, format, torch.randn(n), (n, k), order, mode)
 
     def size(model):
         return sum(each.untyped_storage().nbytes() for each in model.buffers())
@@ -203,6 +203,14 @@ RANK = """
             results.append([y, *torch.autograd.grad(y.sum(), [x, model[2].bias])])
         for wanted, got in zip(*results):
             assert (got - wanted).norm() < 1e-5 * wanted.norm(), format
+
+    for format, mode in [("mxfp4", "int8"), ("mxfp4", "mxfp4"), ("int8", "fp8")]:
+        whole, x = layer(format, 64, 256, mode=mode), torch.randn(3, 256, requires_grad=True)
+        style = fly_torch.RowwiseParallel(input_layouts=dist.tensor.Replicate())
+        shared = parallelize_module(copy.deepcopy(whole), mesh, style)
+        results = [[y, *torch.autograd.grad(y.sum(), x)] for y in (whole(x), shared(x))]
+        for wanted, got in zip(*results):
+            assert (got - wanted).norm() < 1e-5 * wanted.norm(), mode
 
     with pytest.raises(ValueError, match="cannot share the columns of .*q4_k.* among 2 ranks"):
         parallelize_module(layer("gguf_q4_k", 8, 256), mesh, fly_torch.RowwiseParallel())

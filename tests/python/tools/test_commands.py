@@ -236,3 +236,17 @@ def test_a_model_from_the_hub_is_packed_and_answers(tmp_path):
     command("quantize", MODEL, "--format", "gguf_q8_0", "--output", tmp_path)
     question = "What is the capital of France?"
     assert "Paris" in command("generate", tmp_path, "--prompt", question, "--max-new-tokens", 12)
+
+
+def test_activations_are_stored_or_asked_for(dense, text, tmp_path, run):
+    plain, narrow = tmp_path / "plain", tmp_path / "narrow"
+    run("quantize", dense, "--format", "int8", "--output", plain)
+    run("quantize", dense, "--format", "int8", "--output", narrow, "--activations", "mxfp4")
+    model = fly_torch.quantize_(load(dense), "int8", activations="mxfp4")
+    expected = expected_perplexity(model, dense)
+    assert perplexity(run("perplexity", narrow, "--text", text)) == expected
+    options = ("--text", text, "--activations")
+    assert perplexity(run("perplexity", plain, *options, "mxfp4")) == expected
+    assert perplexity(run("perplexity", plain, *options, "checkpoint")) != expected
+    assert "no packed layer for" in run("perplexity", dense, *options, "fp8", status=1).err
+    assert "invalid choice: 'int4'" in run("perplexity", plain, *options, "int4", status=2).err

@@ -9,6 +9,7 @@ import torch
 from diffusers.models.model_loading_utils import _determine_device_map
 from torch import Tensor
 
+from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.accounting import check_tensors, refuse_missing
 from fly_torch._checkpoints.configs import check_depth
 from fly_torch._checkpoints.dense_models import pack_loaded
@@ -17,6 +18,7 @@ from fly_torch._checkpoints.quantizer import FlyConfig
 from fly_torch._checkpoints.repacking import repack_all
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.format import FLOATS
+from fly_torch._nn.activations import asked_for
 
 Options = dict[str, Any]
 # They say how diffusers would spend memory while it loads. We map the files.
@@ -54,6 +56,8 @@ class Builder:
             raise ValueError(
                 f"expected quantization_config to be a FlyConfig, but got {self._packing!r}"
             )
+        self.activations: str | None = options.pop("activations", None)
+        asked_for(self.activations, CHECKPOINT)
         self._options = {key: options.pop(key, None) for key in _OPTIONS}
         config = {key: value for key, value in config.items() if key != "quantization_config"}
         config |= {key: options.pop(key) for key in kind._get_init_keys(kind) if key in options}
@@ -95,6 +99,7 @@ class Builder:
             self.model.to(devices)
 
     def finish(self, layers: Layers, source: str, repack: bool) -> Any:
+        layers.asked = self.activations
         layers.complete()
         check_tensors(layers)
         if not layers.layers and self._packing is None:
@@ -106,7 +111,7 @@ class Builder:
             repack_all(layers.layers)
         self._fill(layers)
         if self._packing is not None:
-            pack_loaded(self.model, self._packing)
+            pack_loaded(self.model, self._packing._with(self.activations))
         self.model.eval().register_to_config(_name_or_path=source)
         self._place()
         report: Options = {f"{each}_keys": [] for each in ("missing", "unexpected", "mismatched")}

@@ -74,7 +74,7 @@ def load_folder(folder: Folder, repack: bool, options: Options, kind: Any = None
     builder = Builder(config, tensors, options, kind)
     builder.model._fix_state_dict_keys_on_load(tensors)
     layers = Layers(builder.model, tensors, own_names=True)
-    layers.files, layers.metadata = files, metadata
+    layers.files, layers.metadata, layers.asked = files, metadata, builder.activations
     if not isinstance(settings := config.get("quantization_config") or {}, dict):
         raise ValueError(f"expected quantization_config to be an object, but got {settings!r}")
     # The first NF4 models were saved before diffusers had settings for them.

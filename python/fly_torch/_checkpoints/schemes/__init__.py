@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.schemes import (
     auto_round,
     awq,
@@ -13,6 +14,7 @@ from fly_torch._checkpoints.schemes import (
     fp8,
     gptq,
     hqq,
+    inputs,
     modelopt,
     quark,
     torchao,
@@ -57,9 +59,9 @@ _TELLING_KEYS = {
     **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "bitsandbytes"),
     **dict.fromkeys(("quant_algo", "quantization"), "modelopt"),
 }
-# Activations and the KV cache are never quantised here.
+# The KV cache is never quantised here, and activations only when the user asks.
 _ACTIVATION_SCALES = re.compile(
-    r"([._](input|output)_(global_)?(scale|zero_point)|[._]activation_scale|\.input_scale_ub"
+    r"([._](input|output)_(global_)?(scale|scale_2|zero_point)|[._]activation_scale|\.input_scale_ub"
     r"|\.qscale_act|\.(q|k|v|kv|prob)_(global_)?(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
 )
 
@@ -93,11 +95,22 @@ def _fused_experts(stored: Layers) -> list[str]:
     return names
 
 
+def _refuse_named_activations(settings: Settings) -> None:
+    """AutoRound and GPTQModel may add them to the settings of a library that has none."""
+    bits, named = settings.raw("act_bits"), settings.raw("activation")
+    if named or (isinstance(bits, int) and bits < 16):
+        key = "activation" if named else "act_bits"
+        raise inputs.cannot_follow(f"the setting {key}", named or bits)
+
+
 def read_layers(values: dict[str, Any], stored: Layers) -> None:
     settings = Settings(values)
     guess = next((method for key, method in _TELLING_KEYS.items() if key in values), None)
     method = settings.choice("quant_method", *_SCHEMES, default=guess)
     scheme, tensors = _SCHEMES[method](settings), stored.tensors
+    follows = stored.asked == CHECKPOINT
+    if follows and scheme.activations is None:
+        _refuse_named_activations(settings)
     scheme.prepare(stored)
     names = dict.fromkeys(
         key.removesuffix(mark) for key in tensors for mark in scheme.marks if key.endswith(mark)
@@ -108,11 +121,12 @@ def read_layers(values: dict[str, Any], stored: Layers) -> None:
         layer = Layer(name, stored)
         try:
             format, parts = scheme.read(layer)
+            activations = scheme.activations(layer) if follows and scheme.activations else None
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         for key in layer.taken:
             del tensors[key]
-        stored.add(name, format, parts)
+        stored.add(name, format, parts, None, activations)
     for key in [*filter(_ACTIVATION_SCALES.search, tensors)]:
         if not stored.names.route(key):
             del tensors[key]

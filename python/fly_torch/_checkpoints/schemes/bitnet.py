@@ -6,14 +6,17 @@ import torch
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.schemes import blocks
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, overwrite
 from fly_torch._checkpoints.schemes.settings import Settings
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.format import FLOATS
 from fly_torch._formats.integer import pack_ternary
+from fly_torch._nn.activations import Activations
 
 _SCALE = ".weight_scale"
+_INPUTS = Activations("int8")
 
 
 def _read(multiplies: bool, layer: Layer) -> Found:
@@ -37,7 +40,8 @@ def _round_weights(skipped: list[str] | None, stored: Layers) -> None:
             factor = weight.float().abs().mean().clamp(min=1e-5).reciprocal()
             codes = pack_ternary(((weight.float() * factor).round().clamp(-1, 1) + 1).byte())
             del stored.tensors[f"{name}.weight"]
-            stored.add(name, "bitnet", [overwrite(weight, codes), factor.reciprocal().view(1)])
+            parts = [overwrite(weight, codes), factor.reciprocal().view(1)]
+            stored.add(name, "bitnet", parts, None, _INPUTS if stored.asked == CHECKPOINT else None)
 
 
 def scheme(settings: Settings) -> Scheme:
@@ -48,4 +52,5 @@ def scheme(settings: Settings) -> Scheme:
     if (kind, mode) == ("autobitlinear", "online"):
         names = skipped and [*map(str, skipped)]
         return Scheme((), functools.partial(_read, True), functools.partial(_round_weights, names))
-    return Scheme((_SCALE,), functools.partial(_read, kind == "autobitlinear"))
+    read = functools.partial(_read, kind == "autobitlinear")
+    return Scheme((_SCALE,), read, activations=lambda _layer: _INPUTS)

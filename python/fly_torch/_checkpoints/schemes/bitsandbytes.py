@@ -5,9 +5,11 @@ import math
 
 import torch
 
+from fly_torch._checkpoints.schemes import inputs
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme
 from fly_torch._checkpoints.schemes.settings import Settings, parse
 from fly_torch._formats.format import FLOATS
+from fly_torch._nn.activations import Activations
 
 # The layers' own settings come first, as they do in the library.
 _HARMLESS = """_load_in_4bit _load_in_8bit load_in_4bit load_in_8bit bnb_4bit_compute_dtype
@@ -50,8 +52,18 @@ def _read(usual: str, layer: Layer) -> Found:
     return kind, parts
 
 
+def _activations(settings: Settings, layer: Layer) -> Activations | None:
+    if not layer.has(".SCB"):
+        return None
+    if (threshold := settings.raw("llm_int8_threshold")) != 0:
+        what = "outliers that stay in 16 bits, as with an llm_int8_threshold of"
+        raise inputs.cannot_follow(what, 6.0 if threshold is None else threshold)
+    return Activations("int8")
+
+
 def scheme(settings: Settings) -> Scheme:
     usual = settings.get("bnb_4bit_quant_type", "fp4")
     settings.finish(_HARMLESS)
     marks = (".weight.absmax", ".weight.quant_map", ".SCB", ".weight_format")
-    return Scheme(marks, functools.partial(_read, usual))
+    activations = functools.partial(_activations, settings)
+    return Scheme(marks, functools.partial(_read, usual), activations=activations)

@@ -1,12 +1,12 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fly_torch._checkpoints.schemes import blocks
+from fly_torch._checkpoints.schemes import blocks, inputs
 from fly_torch._checkpoints.schemes.gptq import group_indices
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme
 from fly_torch._checkpoints.schemes.settings import Settings, pattern, unsupported
@@ -14,11 +14,13 @@ from fly_torch._formats.bits import pack
 from fly_torch._formats.float8 import FLOAT8S
 from fly_torch._formats.format import FLOATS
 from fly_torch._formats.integer import int_format
+from fly_torch._nn.activations import Activations
 
 _CODES = ("int", "float", "naive", "mxfp8")
 _PACKED = ("pack", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack")
 _FORMATS = [f"{each}-quantized" for each in (*_PACKED, *_CODES)]
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+_MX_INPUTS = {"float4": "_mxfp4_even", "float6": "_mxfp6_even", "float8": "_mxfp8_ct"}
 _SCALE, _ZERO = ".weight_scale", ".weight_zero_point"
 
 
@@ -29,6 +31,13 @@ class Weights(NamedTuple):
     block: blocks.Block
     symmetric: bool
     act_order: bool
+
+
+class Group(NamedTuple):
+    weights: Weights
+    # As they are stored.
+    inputs: Any
+    outputs: Any
 
 
 def _zero_points(layer: Layer, kind: Weights, groups: int) -> list[Tensor]:
@@ -84,7 +93,8 @@ def _floats(layer: Layer, kind: Weights) -> Found:
     return blocks.mx(layer, {4: "mxfp4", 6: "mxfp6_e2m3"}[kind.bits], ".weight_packed", _SCALE)
 
 
-def _read(layer: Layer, kind: Weights) -> Found:
+def _read(layer: Layer, group: Group) -> Found:
+    kind = group.weights
     if layer.has(".weight_shape"):
         shape = layer.take(".weight_shape").flatten()[:4].tolist()
         if shape not in (list(layer.shape), list(layer.shape[-2:])):
@@ -118,6 +128,44 @@ def _weights(settings: Settings, format: str) -> Weights:
     return Weights(format, is_float, bits, block, symmetric, order in (True, "group", "dynamic"))
 
 
+def _inputs(layer: Layer, settings: Settings) -> Activations:
+    kind = f"{settings.get('type', 'int')}{settings.get('num_bits', 8)}".lower()
+    size, dynamic = settings.group_size("group_size"), settings.raw("dynamic")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy, symmetric = settings.get("strategy", implied).lower(), settings.get("symmetric", True)
+    has_e8m0 = settings.raw("scale_dtype") == "torch.uint8"
+    match kind, strategy, dynamic or False, symmetric:
+        case "int8", "tensor", False, _:
+            zero_point = None if symmetric else ".input_zero_point"
+            return inputs.static_int8(layer, ".input_scale", zero_point)
+        case "float8", "tensor", False, True:
+            return inputs.static_fp8(layer)
+        case "float4", "tensor_group", "local", True if size == 16:
+            return inputs.nvfp4(layer, ".input_global_scale")
+        case "int8", "token", True, _:
+            mode: str | None = "_full_range_int8" if symmetric else "_asymmetric_int8"
+        case "float8", "token", True, True:
+            mode = "fp8"
+        # Its first MX checkpoints name no type for the scales, and FP4 then has no other.
+        case _, "group", True, True if size == 32 and (has_e8m0 or kind == "float4"):
+            mode = _MX_INPUTS.get(kind)
+        case "int8" | "float8", "group", True, True if not has_e8m0:
+            mode = f"_{'fp8' if kind == 'float8' else 'full_range_int8'}_by_{size}"
+        case _:
+            mode = None
+    return inputs.dynamic(mode, "the input_activations", settings.values)
+
+
+def _activations(layer: Layer, candidates: list[Group]) -> Activations | None:
+    group: Group = layer.kind
+    if any(each.weights == group.weights and each != group for each in candidates):
+        raise inputs.cannot_follow("config_groups, none of whose targets is", layer.name)
+    # On these two, it is the KV cache's.
+    if group.outputs and not layer.name.endswith(("k_proj", "v_proj")):
+        raise inputs.cannot_follow("the output_activations", group.outputs)
+    return _inputs(layer, Settings(group.inputs, "input_activations")) if group.inputs else None
+
+
 def _check_transforms(settings: Settings) -> None:
     """Those at a weight's sides were multiplied into it. The others run with the model."""
     for group in settings.section("transform_config").sections("config_groups").values():
@@ -136,13 +184,18 @@ def scheme(settings: Settings) -> Scheme:
         return scheme(Settings(inner, "quantization_config"))
     _check_transforms(settings)
     format = settings.get("format", "")
-    targets: dict[str, Weights] = {}
+    targets: dict[str, Group] = {}
+    # The targets whose weights are dense and whose inputs are not. Attention's are the cache's.
+    unfollowed: list[object] = []
     for group in settings.sections("config_groups").values():
+        sides = group.raw("input_activations"), group.raw("output_activations")
         if (weights := group.section("weights")).values:
             own = group.choice("format", *_FORMATS, "mixed-precision", default=format)
             names = map(str, group.get("targets", list[object]()) or ["Linear"])
-            targets |= dict.fromkeys(names, _weights(weights, own))
-        group.finish("input_activations output_activations targets format")
+            targets |= dict.fromkeys(names, Group(_weights(weights, own), *sides))
+        elif sides[0] and not re.search("Attention|attn\\$?'", str(group.raw("targets"))):
+            unfollowed.append(group.raw("targets"))
+        group.finish("targets format")
     settings.finish(
         "version quantization_status global_compression_ratio kv_cache_scheme run_compressed",
         "use_optimized_inference attention_input_activations fp8_dtype_flavor",
@@ -153,15 +206,23 @@ def scheme(settings: Settings) -> Scheme:
         if name.startswith("re:")
     ]
     classes = sorted(name for name in targets if re.fullmatch(r"[A-Z]\w*", name))
-    kinds = [*dict.fromkeys(targets.values())]
+    kinds = [*{id(each): each for each in targets.values()}.values()]
 
-    def read(layer: Layer) -> Found:
+    def candidates(layer: Layer) -> list[Group]:
         """A layer's name comes before a pattern, and that before its class."""
         found = (
             [targets[name] for name in layer.names if name in targets]
             or [kind for regex, kind in patterns if any(map(regex.match, layer.names))]
             or [targets[name] for name in classes if layer.is_instance(name)]
         )
-        return layer.by_first_that_fits(found[:1] or kinds, _read)
+        return found[:1] or kinds
 
-    return Scheme((".weight_packed", _SCALE), read)
+    def read(layer: Layer) -> Found:
+        return layer.by_first_that_fits(candidates(layer), _read)
+
+    def activations(layer: Layer) -> Activations | None:
+        if unfollowed:
+            raise inputs.cannot_follow("input_activations for the dense layers", unfollowed[0])
+        return _activations(layer, candidates(layer))
+
+    return Scheme((".weight_packed", _SCALE), read, activations=activations)

@@ -4,12 +4,13 @@ import functools
 
 import torch
 
-from fly_torch._checkpoints.schemes import blocks, gptq
+from fly_torch._checkpoints.schemes import blocks, gptq, inputs
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, by_name
 from fly_torch._checkpoints.schemes.settings import Settings
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.float8 import BLOCK, FLOAT8S
 from fly_torch._formats.format import FLOATS
+from fly_torch._nn.activations import Activations
 
 # Each multiplies, whatever its name.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight")
@@ -39,6 +40,31 @@ def _read(choices: list[blocks.Block], layer: Layer) -> Found:
     if layer.is_instance("Embedding"):
         choices = [*choices, blocks.TENSOR]
     return layer.by_first_that_fits(choices, _read_blocks)
+
+
+def _activations(settings: Settings, layer: Layer) -> Activations:
+    if settings.get("quant_method", "").lower() == "fbgemm_fp8":
+        bound = settings.raw("activation_scale_ub") or 1200
+        if type(bound) not in (int, float):
+            raise inputs.cannot_follow("the activation_scale_ub", bound)
+        return Activations("_capped_fp8", (torch.tensor(bound, dtype=torch.float32) / 448,))
+    # Mistral calls static scales "tensor".
+    kind = settings.get("activation_scheme", "dynamic").lower()
+    if kind in ("static", "tensor"):
+        return inputs.static_fp8(layer)
+    if kind != "dynamic":
+        raise inputs.cannot_follow("the activation_scheme", kind)
+    if settings.raw("act_per_tensor"):
+        raise inputs.cannot_follow("a dynamic scale for all rows, as by act_per_tensor", True)
+    # Experts in FP4 have no block of their own, and take the inputs of the other layers.
+    block = layer.kind or settings.block("weight_block_size") or (BLOCK, BLOCK)
+    if block[1] == -1:
+        return Activations("fp8")
+    scales = layer.take(next(filter(layer.has, _SCALES)))
+    rounds_up = scales.element_size() == 1 or settings.raw("scale_fmt") == "ue8m0"
+    mode = f"_fp8_by_{block[1]}{'_ceil' * rounds_up}"
+    mode = "_mxfp8_ceil" if mode == "_fp8_by_32_ceil" else mode
+    return inputs.dynamic(mode, "activations in the groups of a weight_block_size of", [*block])
 
 
 def _read_divided(layer: Layer, block: blocks.Block) -> Found:
@@ -74,4 +100,5 @@ def scheme(settings: Settings) -> Scheme:
         choices += [blocks.MX if settings.raw("quant_method") == "mxfp8" else (BLOCK, BLOCK)]
     settings.choice("expert_dtype", "fp8", "fp4", default="fp8")
     settings.finish(_HARMLESS, gptq.TUNING)
-    return Scheme(_SCALES, functools.partial(_read, choices), _rename_scales)
+    activations = functools.partial(_activations, settings)
+    return Scheme(_SCALES, functools.partial(_read, choices), _rename_scales, activations)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.format import describe
+from fly_torch._nn.activations import Activations
 
 T = TypeVar("T")
 # A format, and its parts.
@@ -36,6 +37,8 @@ class Layer:
         # Settings may name it either way.
         self.names = (name, name_in_model)
         self.taken: set[str] = set()
+        # The settings that it was read by.
+        self.kind: Any = None
 
     def _key(self, suffix: str) -> str | None:
         endings = [suffix]
@@ -82,6 +85,7 @@ class Layer:
         errors = []
         for choice in choices:
             self.taken.clear()
+            self.kind = choice
             try:
                 return read(self, choice)
             except ValueError as error:
@@ -122,3 +126,5 @@ class Scheme(NamedTuple):
     read: Callable[[Layer], Found]
     # Sees to the tensors that the marks would not find.
     prepare: Callable[[Layers], None] = lambda _stored: None
+    # Of a layer that has been read. None stands for a library that never quantises them.
+    activations: Callable[[Layer], Activations | None] | None = None

@@ -2,17 +2,18 @@
 
 import fnmatch
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from fly_torch._checkpoints.schemes import awq, blocks
+from fly_torch._checkpoints.schemes import awq, blocks, inputs
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, overwrite
 from fly_torch._checkpoints.schemes.settings import Settings, unsupported
 from fly_torch._formats.bits import pack, unpack
 from fly_torch._formats.format import FLOATS
 from fly_torch._formats.integer import awq_columns
 from fly_torch._formats.microscaling import E4M3
+from fly_torch._nn.activations import Activations
 
 _FLOAT8S = {"fp8_e4m3": (E4M3, torch.float8_e4m3fnuz), "fp8_e5m2": (torch.float8_e5m2,)}
 _DTYPES = ("fp4", "fp6_e2m3", "fp6_e3m2", *_FLOAT8S, "int4", "uint4", "int8", "uint8")
@@ -24,6 +25,16 @@ _ALGORITHMS = (
 )
 _SEARCH = """symmetric round_method scale_type scale_calculation_mode observer_cls is_scale_quant
     enable_buffer_reuse max_input_numel is_mx_scale_constraint"""
+# By the type, and how a block's scale is rounded.
+_MX_INPUTS = {
+    ("fp4", "even"): "_mxfp4_even",
+    ("fp6_e2m3", "even"): "_mxfp6_even",
+    ("fp6_e3m2", "even"): "_mxfp6_e3m2_even",
+    ("fp8_e4m3", "even"): "_mxfp8_even",
+    ("fp4", "floor"): "mxfp4",
+    ("fp6_e2m3", "floor"): "mxfp6",
+    ("fp8_e4m3", "floor"): "mxfp8",
+}
 _SCALE, _ZERO = ".weight_scale", ".weight_zero_point"
 
 
@@ -32,6 +43,9 @@ class Kind(NamedTuple):
     block: blocks.Block
     scale_format: str
     in_order: bool
+    # As they are stored.
+    inputs: Any = None
+    outputs: Any = None
 
 
 def _four_bits(layer: Layer, kind: Kind) -> Found:
@@ -108,15 +122,59 @@ def _stage(settings: Settings, in_order: bool) -> Kind:
 def _kind(settings: Settings, in_order: bool) -> Kind | None:
     found = settings.raw("weight") or []
     # A quantised bias has a scale of its own, which is refused.
-    settings.finish("input_tensors output_tensors bias target_device")
+    sides = {"inputs": settings.raw("input_tensors"), "outputs": settings.raw("output_tensors")}
+    settings.finish("bias target_device")
     name = settings.name("weight")
     stages = [Settings(each, name) for each in (found if isinstance(found, list) else [found])]
-    kinds = [_stage(each, in_order) for each in stages]
+    kinds = [_stage(each, in_order)._replace(**sides) for each in stages]
     if len(kinds) < 2:
         return next(iter(kinds), None)
     if [each.dtype for each in kinds] != ["fp4", "fp8_e4m3"] or not stages[1].raw("is_scale_quant"):
         raise unsupported(f"{name} in the stages", [each.dtype for each in kinds])
     return kinds[0]._replace(scale_format="two stages")
+
+
+def _inputs(layer: Layer, settings: Settings) -> Activations:
+    dtype, size = settings.get("dtype", ""), settings.raw("group_size")
+    symmetric, axis = settings.get("symmetric", True), settings.raw("ch_axis")
+    mode: str | None = None
+    match dtype, settings.raw("qscheme"), settings.get("is_dynamic", False):
+        case _ if settings.get("round_method", "half_even") != "half_even":
+            pass
+        case "int8", "per_tensor", False:
+            zero_point = None if symmetric else ".input_zero_point"
+            return inputs.static_int8(layer, ".input_scale", zero_point)
+        case "fp8_e4m3", "per_tensor", False:
+            return inputs.static_fp8(layer)
+        # Tokens are the first axis of two, or the second of three.
+        case "int8", "per_channel", True if axis in (0, 1, -2):
+            mode = "_full_range_int8" if symmetric else "_asymmetric_int8"
+        case "fp8_e4m3", "per_channel", True if axis in (0, 1, -2):
+            mode = "fp8"
+        case _, "per_group", True if axis == -1 and settings.raw("scale_format") == "e8m0":
+            rounding = settings.get("scale_calculation_mode", "even")
+            mode = _MX_INPUTS.get((dtype, rounding)) if size == 32 else None
+        case "fp8_e4m3", "per_group", True if axis == -1:
+            mode = f"_fp8_by_{size}" if settings.raw("scale_format") in (None, "float32") else None
+    return inputs.dynamic(mode, "the input_tensors", settings.values)
+
+
+def _activations(layer: Layer) -> Activations | None:
+    found, outputs = layer.kind.inputs, layer.kind.outputs
+    # On these two, it is the KV cache's.
+    if outputs and not layer.name.endswith(("k_proj", "v_proj")):
+        raise inputs.cannot_follow("the output_tensors", outputs)
+    match found:
+        case None | []:
+            return None
+        case [dict() as only] | (dict() as only):
+            return _inputs(layer, Settings(only, "input_tensors"))
+        case [
+            {"dtype": "fp4", "group_size": 16, "is_dynamic": True},
+            {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False},
+        ]:
+            return inputs.nvfp4(layer, ".input_scale_2")
+    raise inputs.cannot_follow("the input_tensors", found)
 
 
 def _check_algorithms(settings: Settings) -> None:
@@ -152,4 +210,4 @@ def scheme(settings: Settings) -> Scheme:
         kind = next(found, usual)
         return layer.by_first_that_fits([kind] if kind else [], _read)
 
-    return Scheme((_SCALE, _ZERO), read)
+    return Scheme((_SCALE, _ZERO), read, activations=_activations)

@@ -3,17 +3,19 @@
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fly_torch._checkpoints.schemes import blocks
+from fly_torch._checkpoints.schemes import blocks, inputs
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, overwrite
 from fly_torch._checkpoints.schemes.settings import ADVICE, Settings, parse, unsupported
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.bits import pack, unpack
 from fly_torch._formats.float8 import FLOAT8S
 from fly_torch._formats.format import FLOATS, describe
+from fly_torch._nn.activations import Activations
 
 # How activations are quantised, which kernel runs, and what the tensors' dtypes tell.
 _HARMLESS = """act_quant_kwargs activation_quantization activation_dtype mm_config kernel_preference
@@ -189,7 +191,7 @@ def _read(layer: Layer) -> Found:
     for name in record.get("_tensor_data_names", list[object]()):
         if not layer.has(f".{name}"):
             layer.take(f".{name}")
-    settings = record.section("_data")
+    layer.kind = settings = record.section("_data")
     if layer.experts and layer.stored.slot(layer.names[1]).transposed:
         _turn(layer, kind, settings)
     found = _CLASSES[kind](layer, settings)
@@ -199,9 +201,45 @@ def _read(layer: Layer) -> Found:
     return found
 
 
+def _plain(value: object) -> Any:
+    """A dtype or a member of an enum by its name, and an object by its class and fields."""
+    if not isinstance(value, dict):
+        return value
+    if not isinstance(data := value.get("_data"), dict):
+        return data
+    return {"class": value.get("_type")} | {key: _plain(each) for key, each in data.items()}
+
+
+def _activations(layer: Layer) -> Activations | None:
+    if _plain(layer.kind.raw("activation_dtype")) == "float8_e4m3fn":
+        return Activations("fp8")
+    found = _plain(layer.kind.raw("act_quant_kwargs") or layer.kind.raw("activation_quantization"))
+    is_static, mode = layer.has(".act_quant_scale"), None
+    match found:
+        case None:
+            return None
+        case "INT8_ASYM_PER_TOKEN" | "int8_asym_per_token":
+            mode = "_asymmetric_int8"
+        case {"mapping_type": "SYMMETRIC" | "ASYMMETRIC" as mapping, "granularity": {"class": by}}:
+            if is_static and not found.get("reduce_range"):
+                zero_point = ".act_quant_zero_point" if mapping == "ASYMMETRIC" else None
+                return inputs.static_int8(layer, ".act_quant_scale", zero_point)
+            if by == "PerRow" and not found.get("reduce_range"):
+                mode = "_full_range_int8" if mapping == "SYMMETRIC" else "_asymmetric_int8"
+        case {"float8_dtype": "float8_e4m3fn", "granularity": {"class": "PerRow"}}:
+            mode = None if found.get("hp_value_lb") or found.get("hp_value_ub") else "fp8"
+        case {"elem_dtype": "float8_e4m3fn" | "float4_e2m1fn_x2" as element, "block_size": 32}:
+            modes = {"FLOOR": "mxfp{}", "RCEIL": "_mxfp{}_ceil"}
+            mode = modes.get(str(found.get("scaling_mode")), "").format(element[5])
+        case {"use_dynamic_per_tensor_scale": False, "block_size": 16}:
+            if layer.has(".act_per_tensor_scale"):
+                return inputs.nvfp4(layer, ".act_per_tensor_scale")
+    return inputs.dynamic(mode, "torchao's activations", found)
+
+
 def scheme(settings: Settings) -> Scheme:
     # The library too believes the metadata.
     settings.finish(
         "quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights"
     )
-    return Scheme((".qdata", ".scale_and_zero"), _read, _rename_parts)
+    return Scheme((".qdata", ".scale_and_zero"), _read, _rename_parts, _activations)

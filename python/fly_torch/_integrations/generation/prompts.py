@@ -18,7 +18,7 @@ def _rows_for(device: torch.device) -> list[int]:
 
 def _kind_of(layer: PackedLinear) -> str:
     parts, format, _ = layer._operand()
-    return repr((format, layout_of(*parts, layer.bias)))
+    return repr((format, layer._mode, layout_of(*parts, layer.bias)))
 
 
 def compile_for_prompts(blocks: Iterable[nn.Module], dtype: torch.dtype) -> None:

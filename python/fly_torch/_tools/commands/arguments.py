@@ -6,7 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._formats import FORMATS
+from fly_torch._ops.activations import PUBLIC_MODES
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,6 +63,13 @@ def _add_command(commands: Any, name: str, help: str, gpus: list[str]) -> Callab
         choices=["auto", "float32", "bfloat16", "float16"],
         default="auto",
         help="of activations and dense weights (default: the model's own)",
+    )
+    add(
+        "--activations",
+        metavar="MODE",
+        # `quantize` takes dense models, which have no scheme of their own.
+        choices=PUBLIC_MODES if name == "quantize" else [*PUBLIC_MODES, CHECKPOINT],
+        help="quantise the inputs of packed layers: one of %(choices)s",
     )
     add("--traceback", action="store_true", help="show where an error arose")
     return add

@@ -35,7 +35,8 @@ def _save_companions(source: Source, model: Any, folder: Path) -> None:
 def run(options: argparse.Namespace) -> None:
     source = Source(options)
     with staged(options.output) as folder:
-        model = source.packed_anew(FlyConfig(options.format, options.skip, options.embeddings))
+        packing = FlyConfig(options.format, options.skip, options.embeddings, options.activations)
+        model = source.packed_anew(packing)
         if not (count := len(packed_layers(model))):
             raise ValueError(f"no layer of {options.model} could be packed as {options.format}")
         _save_companions(source, model, folder)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from fly_torch._checkpoints import from_pretrained
+from fly_torch._checkpoints import CHECKPOINT, from_pretrained
 from fly_torch._checkpoints.configs import read_config
 from fly_torch._checkpoints.dense_models import pack_loaded
 from fly_torch._checkpoints.diffusion import is_diffusion
@@ -29,7 +29,7 @@ class Source:
         }
         self.folder = Folder(self.name, self.hub)
         self.other_tokenizer: str | None = options.tokenizer
-        self._given = options.model
+        self._given, self._activations = options.model, options.activations
         dtype = options.dtype
         if dtype == "auto" and self.gguf_file:
             dtype = "float32" if options.device == "cpu" else "bfloat16"
@@ -44,9 +44,11 @@ class Source:
         if self._is_diffusion_folder():
             raise ValueError(f"{self._given} is a diffusion model, which predicts no text")
         try:
-            model = self._load()
+            model = self._load(activations=self._activations)
         except NotPacked:
             model = self._load_dense()
+        if self._activations not in (None, CHECKPOINT) and not packed_layers(model):
+            raise ValueError(f"{self._given} has no packed layer for --activations: quantize it")
         if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
             raise ValueError(f"{self._given} is a {type(model).__name__}, which predicts no text")
         return model
