@@ -5,6 +5,7 @@ A writer takes the dense folder and a new one, and gives the model as its librar
 
 import copy
 import functools
+import json
 import types
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -288,3 +289,74 @@ def record(name, source, folder):
                 found[key] = layer(identity).T
     found = {key: each.float().contiguous() for key, each in found.items()}
     safetensors.torch.save_file(found, folder / "library.safetensors")
+
+
+def _rounded_by_quark(scheme, source, folder):
+    import quark.torch as library
+
+    model = load(source)
+    quantizer = library.ModelQuantizer(library.LLMTemplate.get("llama").get_config(scheme))
+    batches = torch.utils.data.DataLoader(torch.arange(32)[None])
+    model = quantizer.quantize_model(model, batches)
+    yield model.get_submodule(ROUNDED).get_quant_input
+    library.export_safetensors(quantizer.freeze(model), folder)
+
+
+def _rounded_by_modelopt(name, source, folder):
+    """Its blocks are rounded by a GPU's kernel, or else by the class that packs weights."""
+    _save_modelopt(f"{name}_CFG", source, folder)
+    from modelopt.torch.quantization import qtensor, tensor_quant
+
+    step = _tensors(folder).get(f"{ROUNDED}.input_scale")
+
+    def rounding(x):
+        if name.startswith("MX"):
+            kind = qtensor.MXFP4QTensor if "4" in name else qtensor.MXFP8QTensor
+            packed, scale = kind.quantize(x, 32) if "4" in name else kind.quantize(x)
+            return packed.dequantize(x.dtype, scale=scale, block_sizes={-1: 32})
+        if name.startswith("NV"):
+            packed, scale, _ = qtensor.NVFP4QTensor.quantize(x, 16, weights_scaling_factor_2=step)
+            return packed.dequantize(scale=scale, double_scale=step, block_sizes={-1: 16})
+        return tensor_quant.fp8_eager(x, step * 448)
+
+    yield rounding
+
+
+def _rounded_by_auto_round(scheme, source, folder):
+    _save_auto_round("auto_round", source, folder, scheme=scheme, batch_size=1, **_CALIBRATION)
+    from auto_round.data_type.utils import get_quant_func
+
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    bits, size, stored = settings["act_bits"], settings["act_group_size"], _tensors(folder)
+    function, kind = get_quant_func(settings["act_data_type"], bits, True, True)
+    options = {"bits": bits, "group_size": size, "data_type": kind}
+    if (step := stored.get(f"{ROUNDED}.input_scale")) is not None:
+        options["tensor_max"] = step * 448
+    options["global_scale"] = stored.get(f"{ROUNDED}.input_global_scale")
+    yield lambda x: function(x, **options)[0]
+
+
+ROUNDED = "model.layers.0.mlp.down_proj"
+# By package. Each writes a checkpoint, and yields what the library makes of that layer's input.
+ROUNDERS = {
+    "quark": (
+        _rounded_by_quark,
+        ["int8", "fp8", "ptpc_fp8", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4_fp8", "nvfp4"],
+    ),
+    "modelopt": (
+        _rounded_by_modelopt,
+        ["FP8_DEFAULT", "NVFP4_DEFAULT", "MXFP4_DEFAULT", "MXFP8_DEFAULT", "W4A8_NVFP4_FP8"],
+    ),
+    "auto_round": (_rounded_by_auto_round, ["MXFP4", "MXFP8_RCEIL", "NVFP4", "FP8_STATIC"]),
+}
+
+
+@torch.no_grad()
+def round_all(package, source, folder):
+    write, names = ROUNDERS[package]
+    for name in names:
+        Path(folder, name).mkdir()
+        x = torch.randn(1, 16, 256) * torch.rand(16, 1) / 50
+        for rounding in write(name, Path(source), Path(folder, name)):
+            pair = {"x": x[0], "rounded": rounding(x.clone())[0].float()}
+        safetensors.torch.save_file(pair, Path(folder, f"{name}.safetensors"))

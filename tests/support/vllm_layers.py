@@ -1,5 +1,6 @@
 """vLLM's own layers, made from a checkpoint's settings and filled by its own weight loaders."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 from unittest import mock
@@ -8,6 +9,7 @@ import torch
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import layer as fused_moe
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.platforms import current_platform
 
@@ -134,6 +136,14 @@ NVFP4_W4A4 = {
     "modelopt": _modelopt("NVFP4", **{".input_scale": torch.tensor(1 / 512)}),
     "quark": _quark_nvfp4(),
 }
+OF_EXPERTS = [
+    "gptq 8",
+    *(name for name in WEIGHT_ONLY if name.startswith(("compressed", "modelopt", "quark mx"))),
+]
+OF_EXPERTS.remove("compressed-tensors 8 by rows")
+GPT_OSS = Scheme({"quant_method": "gpt_oss_mxfp4"}, _of_format("mxfp4", *_MODELOPT[:2]))
+_FP8_BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+MXFP4_WITH_FP8 = _tensors(WEIGHT_ONLY["compressed-tensors mxfp4"], **_FP8_BY_TOKEN)
 INT8_ACTIVATIONS = _tensors(
     integers(4, True), num_bits=8, type="int", strategy="token", dynamic=True, symmetric=True
 )
@@ -159,17 +169,23 @@ def _empty(name, config, dtype):
     return linear.RowParallelLinear(DEPTH, *rows, bias=False, reduce_results=False, **options)
 
 
-def loaded(settings, name, slices, dtype=torch.bfloat16, rank=0, ranks=1, backend="auto"):
-    group = SimpleNamespace(rank_in_group=rank, world_size=ranks)
+@contextlib.contextmanager
+def as_in_an_engine(settings, rank=0, ranks=1, **kernels):
+    group = SimpleNamespace(rank_in_group=rank, world_size=ranks, device="cpu")
     # The platform would insist on all that a running engine needs.
     with mock.patch.object(current_platform, "check_and_update_config"):
-        whole = VllmConfig(kernel_config=KernelConfig(linear_backend=backend))
+        whole = VllmConfig(kernel_config=KernelConfig(**kernels))
     with mock.patch.object(parallel_state, "_TP", group), set_current_vllm_config(whole):
         kind = get_quantization_config(settings["quant_method"])
         config = kind.from_config(copy.deepcopy(settings))
         config.packed_modules_mapping = _FUSED
         # vLLM would read these from the checkpoint's files.
         config.modules_in_block_to_quantize = ["proj"]
+        yield whole, config
+
+
+def loaded(settings, name, slices, dtype=torch.bfloat16, rank=0, ranks=1, backend="auto"):
+    with as_in_an_engine(settings, rank, ranks, linear_backend=backend) as (_, config):
         layer = _empty(name, config, dtype)
         for key, tensors in slices.items():
             named = ((f"layer{end}", each) for end, each in tensors.items())
@@ -180,3 +196,59 @@ def loaded(settings, name, slices, dtype=torch.bfloat16, rank=0, ranks=1, backen
             layer.bias.data.normal_()
         layer.quant_method.process_weights_after_loading(layer)
     return layer.requires_grad_(False)
+
+
+EXPERTS, WIDTH = 4, 128
+_SHARDS = {"w1": (WIDTH, DEPTH), "w3": (WIDTH, DEPTH), "w2": (DEPTH, WIDTH)}
+
+
+def stored_experts(scheme):
+    """Each expert's tensors, and the weights of gate, up and down."""
+    packed = {
+        shard: [scheme.pack(torch.randn(shape).bfloat16().float() / 8) for _ in range(EXPERTS)]
+        for shard, shape in _SHARDS.items()
+    }
+    tensors = {shard: [each[0] for each in experts] for shard, experts in packed.items()}
+    return tensors, [torch.stack([it[1] for it in each]).double() for each in packed.values()]
+
+
+def _load_each(layer, tensors):
+    for shard, experts in tensors.items():
+        for expert, parts in enumerate(experts):
+            for ending in parts.keys() - {".g_idx"}:
+                name = f"{'w2' if shard == 'w2' else 'w13'}_{ending[1:]}"
+                held = getattr(layer, name)
+                held.weight_loader(held, parts[ending].clone(), name, shard, expert)
+
+
+def _load_at_once(layer, tensors):
+    for side, shards in {"w13": ("w1", "w3"), "w2": ("w2",)}.items():
+        for ending in tensors["w2"][0]:
+            halves = [torch.stack([each[ending] for each in tensors[shard]]) for shard in shards]
+            held = getattr(layer, name := f"{side}_{ending[1:]}")
+            held.weight_loader(held, torch.cat(halves, 1).flatten(2), name, None, None)
+
+
+def loaded_experts(settings, tensors, rank=0, ranks=1, by_experts=False, backend="auto", **options):
+    """The runner, which routes, and holds the experts as `routed_experts`."""
+    with as_in_an_engine(settings, rank, ranks, moe_backend=backend) as (whole, config):
+        whole.parallel_config.enable_expert_parallel = by_experts
+        hub_config = SimpleNamespace(model_type="mixtral")
+        model = mock.Mock(dtype=torch.float32, hf_config=hub_config, hf_text_config=hub_config)
+        vars(whole)["model_config"] = model
+        config.modules_in_block_to_quantize = ["model.layers.0.mlp.experts.0.gate_proj"]
+        options |= {"tp_size": ranks, "dp_size": 1, "pcp_size": 1, "quant_config": config}
+        runner = fused_moe.FusedMoEFactory(
+            EXPERTS,
+            2,
+            DEPTH,
+            WIDTH,
+            None,
+            torch.float32,
+            prefix="model.layers.0.mlp.experts",
+            **options,
+        )
+        layer = runner.routed_experts
+        (_load_at_once if settings is GPT_OSS.settings else _load_each)(layer, tensors)
+        layer.quant_method.process_weights_after_loading(layer)
+    return runner

@@ -38,6 +38,11 @@ class Activations(NamedTuple):
         return values.to(x.dtype) + (x - x.detach())
 
 
+def one_if_equal(scales: Tensor) -> Tensor:
+    """Experts with the same scale share a row's quantised values."""
+    return scales[0] if not scales.is_meta and (scales == scales[0]).all() else scales
+
+
 def scale_names(mode: str | None) -> tuple[str, ...]:
     return () if mode is None else SCALES[: MODES[mode].stored]
 

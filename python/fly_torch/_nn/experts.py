@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share
-from fly_torch._nn.activations import Activations
+from fly_torch._nn.activations import Activations, one_if_equal
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.packed import layout_of
 
@@ -212,7 +212,7 @@ def _stacked_activations(layers: Sequence[PackedLinear]) -> Activations | None:
     if (mode := layers[0]._mode) is None:
         return None
     scales = map(torch.stack, zip(*(each._scales for each in layers), strict=True))
-    return Activations(mode, tuple(scales))
+    return Activations(mode, tuple(map(one_if_equal, scales)))
 
 
 def stack(name: str, layers: Sequence[PackedLinear]) -> dict[str, PackedLinear]:

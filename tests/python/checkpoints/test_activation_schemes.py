@@ -1,4 +1,4 @@
-"""`activations="checkpoint"`. A layer must give the product of what its library makes of the input."""
+"""`activations="checkpoint"`. A layer must multiply what its library makes of the input."""
 
 import copy
 import functools

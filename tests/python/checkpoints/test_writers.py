@@ -1,5 +1,6 @@
 """Files from each library's own writer, against that library's weights and perplexity."""
 
+import functools
 import importlib.util
 import math
 
@@ -127,3 +128,20 @@ def test_weights_are_the_dense_ones_rounded(source, package, tmp_path):
         ]
         assert len(errors) == 7, name
         assert max(errors) < bound, name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["llama"], indirect=True)
+@pytest.mark.parametrize("package", libraries.ROUNDERS)
+def test_activations_are_rounded_as_by_the_library(package, source, tmp_path):
+    run_apart(package, "round_all", package, source, tmp_path)
+    errors = {}
+    for name in libraries.ROUNDERS[package][1]:
+        model = fly_torch.from_pretrained(tmp_path / name, activations="checkpoint")
+        layer = model.float().get_submodule(libraries.ROUNDED)
+        pair = safetensors.torch.load_file(tmp_path / f"{name}.safetensors")
+        y, launches = launches_during(functools.partial(layer, pair["x"]), "linear")
+        assert launches
+        # By rows, since a library may break a rare tie the other way.
+        errors[name] = sorted(map(error_of, y, pair["rounded"] @ layer.weight.T))[-3]
+    assert max(errors.values()) < 1e-4, errors

@@ -26,7 +26,8 @@ def register() -> None:
     import vllm
 
     # A development build is numbered after the last release, whatever has changed since.
-    if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES or ".dev" in vllm.__version__:
+    release = ".".join(vllm.__version__.split(".")[:2])
+    if release not in RELEASES or ".dev" in vllm.__version__:
         known = f"{RELEASES[0]} to {RELEASES[-1]}"
         return _stand_aside(f"it knows vLLM {known}, and this is {vllm.__version__}")
     from vllm import envs
@@ -41,7 +42,7 @@ def register() -> None:
         from fly_torch._integrations.vllm.selection import install
     except (ImportError, AttributeError) as error:
         return _stand_aside(f"this build of vLLM {vllm.__version__} differs: {error}")
-    install(takes_all=mode == "all")
+    install(takes_all=mode == "all", is_newest=release == RELEASES[-1])
     # vLLM hashes this table into the key of its compiled graphs, and copies its names to workers.
     envs.environment_variables[SWITCH] = lambda: mode
     return None

@@ -1,7 +1,7 @@
 """vLLM's linear kernels, on `torch.ops.fly.linear`. They read the layer's own parameters."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,15 @@ from vllm.model_executor.kernels.linear import (
     MxFp4LinearKernel,
     MxFp6LinearKernel,
 )
-from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
-    ref_nvfp4_quant_dequant,
-)
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
+    kFp8DynamicTokenSym,
     kMxfp4Dynamic,
     kMxfp6E2M3Dynamic,
     kMxfp6E2M3Static,
     kMxfp6E3M2Dynamic,
     kMxfp6E3M2Static,
+    kMxfp8Dynamic,
 )
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.model_executor.utils import replace_parameter
@@ -34,6 +34,16 @@ Verdict = tuple[bool, str | None]
 # What a layer's graph takes from the values of its weights, which vLLM's cache key does not cover.
 LAYOUTS: list[str] = []
 _MXFP6 = {kMxfp6E2M3Static: "mxfp6_e2m3", kMxfp6E3M2Static: "mxfp6_e3m2"}
+# By vLLM's key for a checkpoint's activations, the mode that rounds them as vLLM does.
+DYNAMIC_MODES = {
+    None: None,
+    kMxfp4Dynamic: "_mxfp4_even",
+    kMxfp6E2M3Dynamic: "_mxfp6_even",
+    kMxfp6E3M2Dynamic: "_mxfp6_e3m2_even",
+    kMxfp8Dynamic: "_mxfp8_ceil",
+    kFp8DynamicTokenSym: "fp8",
+    kFp8Dynamic128Sym: "_fp8_by_128",
+}
 
 
 def linear(
@@ -42,9 +52,10 @@ def linear(
     format: str,
     bias: Tensor | None,
     shape: Sequence[int] | None = None,
+    mode: str | None = None,
 ) -> Tensor:
     bias = bias if bias is None else bias.to(x.dtype)
-    result: Tensor = torch.ops.fly.linear.default(x, parts, format, bias, shape)
+    result: Tensor = torch.ops.fly.linear.default(x, parts, format, bias, shape, mode)
     return result
 
 
@@ -55,7 +66,7 @@ def _unwrap(layer: Any, *names: str) -> None:
 
 
 def repack_parameters(
-    layer: Any, names: list[str], format: str, shape: Sequence[int]
+    layer: Any, names: list[str], format: str, shape: Sequence[int], prefix: str = ""
 ) -> tuple[list[str], str]:
     """As `repack_`. Gives the parameters that the product then reads, and their format."""
     try:
@@ -66,7 +77,7 @@ def repack_parameters(
         return names, format
     for name in names:
         replace_parameter(layer, name, getattr(layer, name).new_empty(0))
-    held = [f"repacked{position}" for position in range(len(new.parts))]
+    held = [f"{prefix}repacked{position}" for position in range(len(new.parts))]
     for name, part in zip(held, new.parts, strict=True):
         replace_parameter(layer, name, part)
     LAYOUTS.append(new.format)
@@ -112,39 +123,34 @@ class FlyIntegerKernel(MPLinearKernel):  # type: ignore[misc]
 
 
 class _MxKernel:
-    """By itself it leaves activations as they are, as vLLM's weight-only kernels do."""
-
     _format: str
 
-    def __init__(self, config: Any, rounding: Callable[[Tensor], Tensor] | None = None) -> None:
-        self.config, self._rounding = config, rounding
+    def __init__(self, config: Any) -> None:
+        self.config, self.mode = config, DYNAMIC_MODES[config.activation_quant_key]
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
         return True, None
 
     @classmethod
-    def executed_activation_key(cls, activation_quant_key: object) -> None:
-        return None
+    def can_implement(cls, config: Any) -> Verdict:
+        if config.activation_quant_key not in DYNAMIC_MODES:
+            return False, f"its activations are {config.activation_quant_key}"
+        return True, None
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: object) -> object:
+        return activation_quant_key
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _unwrap(layer, "weight", "weight_scale")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        x = x if self._rounding is None else self._rounding(x)
-        return linear(x, [layer.weight, layer.weight_scale], self._format, bias)
+        return linear(x, [layer.weight, layer.weight_scale], self._format, bias, None, self.mode)
 
 
 class FlyMxFp4Kernel(_MxKernel, MxFp4LinearKernel):  # type: ignore[misc]
     _format = "mxfp4"
-
-    @classmethod
-    def can_implement(cls, config: Any) -> Verdict:
-        """If all kernels refuse 8-bit activations, vLLM asks again, and may find a faster one."""
-        key = config.activation_quant_key
-        if key not in (None, kMxfp4Dynamic, kMxfp6E2M3Dynamic, kMxfp6E3M2Dynamic):
-            return False, f"its activations are {key}"
-        return True, None
 
     @classmethod
     def _supports_quant_scheme(cls, weight_key: object, activation_key: object) -> bool:
@@ -153,15 +159,15 @@ class FlyMxFp4Kernel(_MxKernel, MxFp4LinearKernel):  # type: ignore[misc]
 
 
 class FlyMxFp6Kernel(_MxKernel, MxFp6LinearKernel):  # type: ignore[misc]
-    def __init__(self, config: Any, rounding: Callable[[Tensor], Tensor] | None = None) -> None:
-        super().__init__(config, rounding)
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
         self._format = _MXFP6[config.weight_quant_key]
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
         if config.weight_quant_key not in _MXFP6:
             return False, f"its weights are {config.weight_quant_key}"
-        return True, None
+        return super().can_implement(config)
 
 
 class FlyNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
@@ -182,14 +188,19 @@ class FlyNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _unwrap(layer, "weight", "weight_scale")
+        if self._rounds:
+            overall = layer.input_global_scale_inv.data.float().reciprocal().reshape(())
+            replace_parameter(layer, "input_step", overall)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._rounds:
-            rows = x.reshape(-1, x.shape[-1])
-            x = ref_nvfp4_quant_dequant(rows, layer.input_global_scale_inv, 16).view(x.shape)
+        mode, of_mode = ("_nvfp4", [layer.input_step]) if self._rounds else (None, [])
+
+        def product(parts: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+            return linear(x, [*parts, *of_mode], "nvfp4", bias, None, mode)
+
         weight, scales, widths = layer.weight, layer.weight_scale, self._widths
         if not widths:
-            return linear(x, [weight, scales, layer.weight_global_scale], "nvfp4", bias)
+            return product([weight, scales, layer.weight_global_scale], bias)
         biases = [None] * len(widths) if bias is None else bias.split(widths)
         # Some releases of torch cannot trace `split` on vLLM's classes of parameter.
         slices = zip(
@@ -199,4 +210,4 @@ class FlyNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
             biases,
             strict=True,
         )
-        return torch.cat([linear(x, each[:3], "nvfp4", each[3]) for each in slices], -1)
+        return torch.cat([product(each[:3], each[3]) for each in slices], -1)

@@ -26,6 +26,9 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import register_weight_loader_v2_supported_method
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig, AutoAWQLinearMethod
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsW4A4Fp4,
     compressed_tensors_wNa4,
@@ -44,6 +47,7 @@ from fly_torch._integrations.vllm.kernels import (
     FlyNvFp4Kernel,
 )
 from fly_torch._integrations.vllm.methods import FlyAwqMethod, FlyGptqConfig, FlyGptqMethod
+from fly_torch._integrations.wrapping import wrap_method
 
 # Only loggers under this name have vLLM's handler.
 _logger = init_logger("vllm.fly_torch")
@@ -102,13 +106,10 @@ def _init_mx(name: str, init: Any, ours: Any, *arguments: Any, **options: Any) -
     if isinstance(theirs, EmulationMxfp4LinearKernel | EmulationMxfp6LinearKernel):
         if name == "mxfp4" and envs.VLLM_MXFP4_EMULATION_DEQUANT_AT_LOAD and not _takes_all:
             return theirs
-        rounding = theirs.quant_dequant_func
-    elif _takes_all and _is_weight_only(theirs, config.activation_quant_key):
-        rounding = None
-    else:
+    elif not (_takes_all and _is_weight_only(theirs, config.activation_quant_key)):
         return theirs
     _announce(name.upper(), type(theirs))
-    return ours(config, rounding)
+    return ours(config)
 
 
 def _init_nvfp4(use_a16: bool = False, *arguments: Any, **options: Any) -> Any:
@@ -126,7 +127,7 @@ def _init_nvfp4(use_a16: bool = False, *arguments: Any, **options: Any) -> Any:
     if not hasattr(theirs, "config") or not (is_emulated or (_takes_all and is_weight_only)):
         return theirs
     _announce("NVFP4", type(theirs))
-    return FlyNvFp4Kernel(theirs.config, rounds=not is_weight_only)
+    return FlyNvFp4Kernel(theirs.config, rounds=not use_a16)
 
 
 def _replace(theirs: Any, ours: Any) -> None:
@@ -148,6 +149,14 @@ def _keep_global_scales(scheme: Any, name: str, divides: bool) -> None:
         process(self, layer)
 
     scheme.process_weights_after_loading = process_weights_after_loading
+
+
+def _scheme_of(choose: Any, config: Any, weight_quant: Any, input_quant: Any, **more: Any) -> Any:
+    """vLLM asks for MXFP4 activations even where compressed-tensors' settings name none."""
+    scheme = choose(config, weight_quant, input_quant, **more)
+    if input_quant is None and isinstance(getattr(scheme, "kernel", None), FlyMxFp4Kernel):
+        scheme.kernel.mode = None
+    return scheme
 
 
 def _accept_more_gptq() -> None:
@@ -190,7 +199,34 @@ def _offer_awq() -> None:
     AutoAWQConfig.get_quant_method = get_quant_method
 
 
-def install(takes_all: bool) -> None:
+def _offer_experts() -> None:
+    # Its imports are not in every release.
+    from fly_torch._integrations.vllm import experts
+
+    choose = RoutedExperts._get_quant_method
+
+    def get_quant_method(layer: Any, *arguments: Any) -> Any:
+        ask, theirs, refusal = functools.partial(choose, layer, *arguments), None, None
+        if not experts.can_serve(layer):
+            return ask()
+        try:
+            theirs = ask()
+        except (NotImplementedError, ValueError) as error:
+            refusal = error
+        is_wanted = refusal or experts.is_slow(theirs) or (_takes_all and experts.is_wide(theirs))
+        if is_wanted and (ours := experts.our_method(ask)):
+            _announce(f"{type(ours).__name__}'s expert", getattr(theirs, "experts_cls", None))
+            return ours
+        if refusal:
+            raise refusal
+        return theirs
+
+    RoutedExperts._get_quant_method = get_quant_method
+    for select, stand_in in experts.SELECTORS.items():
+        _replace(select, stand_in)
+
+
+def install(takes_all: bool, is_newest: bool) -> None:
     global _takes_all
     _takes_all = takes_all
     if linear.choose_mp_linear_kernel is _choose_integer:
@@ -207,6 +243,9 @@ def install(takes_all: bool) -> None:
         _keep_global_scales(scheme, name, divides)
     for method in (FlyAwqMethod, FlyGptqMethod):
         register_weight_loader_v2_supported_method(method)
+    wrap_method(CompressedTensorsConfig, "_get_scheme_from_parts", _scheme_of)
     _accept_more_gptq()
     _offer_awq()
+    if is_newest:
+        _offer_experts()
     envs.environment_variables["FLY_TORCH_VLLM_LAYOUTS"] = lambda: ";".join(LAYOUTS)

@@ -1,24 +1,31 @@
 """The plugin's layers, against vLLM's real classes on its CPU platform."""
 
 import warnings
+from unittest import mock
 
+import ml_dtypes
 import pytest
 import torch
+import torch.nn.functional as F
 import vllm
 from fly_torch import _C
-from fly_torch._integrations.vllm import SWITCH, register
+from fly_torch._integrations.vllm import RELEASES, SWITCH, register
 from support import vllm_layers
 from support.kernels import run_python
+from support.rounding_twins import rounded
+from support.targets import launches_during
 from support.vllm_layers import DEPTH, NVFP4_W4A4, SLICES, WEIGHT_ONLY, gptq, loaded, stored
 from vllm import envs
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.layers.quantization import auto_awq
+from vllm.model_executor.layers import activation
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import (
     ref_nvfp4_quant_dequant,
 )
 from vllm.platforms import PlatformEnum
 
 BF16 = torch.bfloat16
+newest = pytest.mark.skipif(not vllm.__version__.startswith(RELEASES[-1]), reason="an older vLLM")
 
 
 @pytest.fixture(autouse=True)
@@ -132,17 +139,164 @@ def test_nvfp4_agrees_with_vllms_emulation(monkeypatch):
     assert (by_us(ours, x) - theirs).norm() < 0.01 * theirs.norm()
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3"])
-def test_we_replace_an_mx_emulation_and_keep_its_rounding(format, monkeypatch):
-    """vLLM's own rounding needs Quark and a GPU."""
-    emulation = getattr(kernels, format[:5]).emulation
-    as_on_rocm(monkeypatch, f"_POSSIBLE_{format[:5].upper()}_KERNELS")
-    monkeypatch.setattr(emulation, "has_quark", lambda: True, raising=False)
-    for key in emulation._ACTIVATION_QUANT_DEQUANT_FUNCS:
-        monkeypatch.setitem(emulation._ACTIVATION_QUANT_DEQUANT_FUNCS, key, torch.round)
+def as_quark_rounds(x, format):
+    """vLLM's own rounding needs Quark and a GPU. A block's peak is rounded before it sets the
+    scale, with ties away from zero."""
+    kind = getattr(ml_dtypes, format.replace("mxfp4", "mxfp4_e2m1").replace("mxfp", "float") + "fn")
+    limits, blocks = ml_dtypes.finfo(kind), x.float().unflatten(-1, (-1, 32))
+    fraction, exponent = blocks.abs().amax(-1, keepdim=True).frexp()
+    step = 2.0 ** (exponent + (fraction >= 1 - 2.0 ** -(limits.nmant + 2)) - limits.maxexp)
+    codes = (blocks / step).clamp(-float(limits.max), float(limits.max)).numpy().astype(kind)
+    return (torch.from_numpy(codes.astype("float32")) * step).flatten(-2).to(x.dtype)
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"])
+def test_mx_activations_are_rounded_as_the_checkpoint_asks(format, is_emulated, monkeypatch):
+    if is_emulated:
+        emulation = getattr(kernels, format[:5]).emulation
+        as_on_rocm(monkeypatch, f"_POSSIBLE_{format[:5].upper()}_KERNELS")
+        monkeypatch.setattr(emulation, "has_quark", lambda: True, raising=False)
     layer, weight = made(vllm_layers.quark_mx(format, rounds=True))
     x = torch.randn(3, DEPTH, dtype=BF16)
-    assert_product(by_us(layer, x), x.round(), weight)
+    assert_product(by_us(layer, x), as_quark_rounds(x, format), weight)
+
+
+@newest
+def test_fp8_activations_of_mxfp4_weights_are_followed():
+    layer, weight = made(vllm_layers.MXFP4_WITH_FP8)
+    x = torch.randn(3, DEPTH, dtype=BF16)
+    y = by_us(layer, x)
+    expected = rounded(x, "fp8").double() @ weight.T
+    assert (y - expected).norm() < torch.finfo(BF16).eps * expected.norm()
+
+
+def through_experts(x, ids, shares, weights, rounding=torch.clone, gating=None):
+    def product(rows, each):
+        return torch.einsum("tek,tenk->ten", rounding(rows.float()).double(), each[ids])
+
+    gate, up = (product(x[:, None].expand(-1, 2, -1), each) for each in weights[:2])
+    results = product(gating(gate, up) if gating else F.silu(gate) * up, weights[2])
+    return (results * (shares * (ids >= 0))[..., None]).sum(1)
+
+
+def routing():
+    """The first token goes nowhere, and the second to one expert."""
+    ids = torch.rand(12, vllm_layers.EXPERTS).topk(2).indices.int()
+    ids.view(-1)[:3] = -1
+    return torch.randn(12, DEPTH), ids, torch.rand(12, 2)
+
+
+def by_our_experts(runner, x, ids, shares):
+    layer = runner.routed_experts
+    y, launches = launches_during(lambda: layer.forward_modular(x, shares, ids), "moe_linear")
+    assert launches == 2 and y.dtype == x.dtype and not y[0].any()
+    return y
+
+
+def assert_rows(y, expected):
+    """A rare value lies at a tie, where the last bit of a sum decides how it is rounded."""
+    errors = (y - expected)[1:].norm(dim=1) / expected[1:].norm(dim=1)
+    assert errors.sort().values[-2] < 1e-4
+
+
+def experts_of(scheme, **options):
+    tensors, weights = vllm_layers.stored_experts(scheme)
+    return vllm_layers.loaded_experts(scheme.settings, tensors, **options), weights
+
+
+@newest
+@pytest.mark.parametrize("scheme", vllm_layers.OF_EXPERTS)
+def test_experts(scheme, switch):
+    switch("all")
+    (runner, weights), inputs = experts_of(WEIGHT_ONLY[scheme]), routing()
+    assert_rows(by_our_experts(runner, *inputs), through_experts(*inputs, weights))
+
+
+@newest
+@pytest.mark.parametrize("takes_marlin", [False, True])
+@pytest.mark.parametrize("scheme", ["gptq", "awq"])
+def test_experts_in_both_of_vllms_layouts(scheme, takes_marlin, switch, monkeypatch):
+    switch("all")
+    monkeypatch.setattr(auto_awq.AutoAWQConfig, "get_min_capability", lambda *_: -1)
+    for module in (auto_awq, auto_gptq):
+        monkeypatch.setattr(
+            module, "check_moe_marlin_supports_layer", lambda *_, **__: takes_marlin
+        )
+    (runner, weights), inputs = experts_of(WEIGHT_ONLY[scheme]), routing()
+    assert (type(runner.routed_experts.quant_method).__name__ != "MoeWNA16Method") == takes_marlin
+    assert_rows(by_our_experts(runner, *inputs), through_experts(*inputs, weights))
+
+
+@newest
+@pytest.mark.parametrize("scheme", [*NVFP4_W4A4, "mxfp4", "mxfp6_e2m3"])
+def test_experts_follow_the_checkpoints_activations(scheme):
+    def rounding(rows):
+        if scheme not in NVFP4_W4A4:
+            return as_quark_rounds(rows, scheme)
+        return ref_nvfp4_quant_dequant(rows.flatten(0, 1), torch.tensor(512.0), 16).view(rows.shape)
+
+    runner, weights = experts_of(NVFP4_W4A4.get(scheme) or vllm_layers.quark_mx(scheme, True))
+    inputs = routing()
+    assert_rows(by_our_experts(runner, *inputs), through_experts(*inputs, weights, rounding))
+
+
+@newest
+@pytest.mark.parametrize("by_experts", [False, True])
+@pytest.mark.parametrize("scheme", ["quark mxfp6_e2m3", "compressed-tensors 4 with zero points"])
+def test_the_shares_of_experts_add_up(scheme, by_experts, switch):
+    switch("all")
+    (tensors, weights), inputs = vllm_layers.stored_experts(WEIGHT_ONLY[scheme]), routing()
+    settings = WEIGHT_ONLY[scheme].settings
+    ranks = [vllm_layers.loaded_experts(settings, tensors, at, 2, by_experts) for at in range(2)]
+    assert (ranks[0].routed_experts.expert_map is not None) == by_experts
+    y = sum(by_our_experts(each, *inputs) for each in ranks)
+    assert_rows(y, through_experts(*inputs, weights))
+
+
+@newest
+@pytest.mark.parametrize("name", ["swigluoai", "gelu_tanh", "silu"])
+def test_experts_gate_as_vllm_does(name):
+    theirs = {
+        "swigluoai": lambda: activation.SwigluOAIAndMul(),
+        "gelu_tanh": lambda: activation.GeluAndMul("tanh"),
+        "silu": lambda: activation.SiluAndMulWithClamp(0.5),
+    }
+    options = {"activation": name, "swiglu_limit": 0.5 if name == "silu" else None}
+    (runner, weights), inputs = experts_of(WEIGHT_ONLY["quark mxfp6_e2m3"], **options), routing()
+    with vllm_layers.as_in_an_engine(gptq().settings):
+        gate = theirs[name]().forward_native
+    expected = through_experts(*inputs, weights, gating=lambda *both: gate(torch.cat(both, -1)))
+    assert_rows(by_our_experts(runner, *inputs), expected)
+
+
+@newest
+def test_gpt_oss_experts_with_biases_in_vllms_runner(switch):
+    switch("all")
+    scheme = vllm_layers.GPT_OSS
+    runner, weights = experts_of(scheme, has_bias=True)
+    layer, x, logits = runner.routed_experts, torch.randn(12, DEPTH), torch.randn(12, 4)
+    biases = [each.data.normal_().double() for each in (layer.w13_bias, layer.w2_bias)]
+    shares, ids = logits.topk(2)
+    shares = shares.softmax(-1)
+
+    def gating(gate, up):
+        return F.silu(gate + biases[0][ids, :128]) * (up + biases[0][ids, 128:])
+
+    expected = through_experts(x, ids, shares, weights, gating=gating)
+    expected += (biases[1][ids] * shares[..., None]).sum(1)
+    with mock.patch.object(runner.router, "select_experts", return_value=(shares, ids)):
+        (_, y), launches = launches_during(
+            lambda: runner._apply_quant_method(x, logits, None), "moe_linear"
+        )
+    assert launches == 2
+    assert_rows(y, expected)
+
+
+@newest
+def test_experts_stay_with_a_backend_that_the_user_names():
+    with pytest.raises(ValueError, match=r"(?i)marlin"):
+        experts_of(NVFP4_W4A4["modelopt"], backend="marlin")
 
 
 @pytest.mark.parametrize("scheme", ["gptq", "awq", "compressed-tensors 4"])
