@@ -1,6 +1,7 @@
 #include "Decode/DecodeEmitter.h"
 
 #include "Decode/ByteLanes.h"
+#include "Decode/WideEntries.h"
 #include "Schedule/Reduction.h"
 #include "Transforms/Transforms.h"
 
@@ -37,7 +38,14 @@ DecodeEmitter::DecodeEmitter(ScheduledKernel &kernel, unsigned lanes, Region &re
                              ArrayRef<LaneIndex> arguments, DecodeEmitter *parent)
     : kernel(kernel),
       analysis(kernel.context, lanes, parent ? &parent->analysis : nullptr, region, arguments),
-      b(kernel.b), parent(parent), tabulator(std::in_place, analysis, kernel.machine) {}
+      b(kernel.b), parent(parent), region(parent ? nullptr : &region), indices(arguments),
+      tabulator(std::in_place, analysis, kernel.machine) {}
+
+DecodeEmitter DecodeEmitter::forLane(unsigned lane) {
+  return {kernel, 1, *region, llvm::map_to_vector(indices, [&](const LaneIndex &index) {
+            return *LaneIndex::of(index[lane]);
+          })};
+}
 
 DecodeEmitter::DecodeEmitter(DecodeEmitter &parent, const TablePlan &plan)
     : kernel(parent.kernel),
@@ -98,6 +106,8 @@ Value DecodeEmitter::compute(Value value) {
     return emitTable(*plan, value);
   if (ByteLanes bytes(*this, value); bytes)
     return bytes.emit();
+  if (WideEntries entries(*this, value); entries)
+    return entries.emit();
 
   return llvm::TypeSwitch<Operation *, Value>(value.getDefiningOp())
       .Case([&](LoadOp load) { return emitGather(load); })

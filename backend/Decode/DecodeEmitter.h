@@ -23,7 +23,14 @@ public:
   Value emit(Value value);
   Value emit(const IndexExpr &expr);
   /// Makes `emit(value)` give `emitted`, which a schedule has computed its own way.
-  void define(Value value, Value emitted) { values[value] = emitted; }
+  void define(Value value, Value emitted) {
+    values[value] = emitted;
+    region = nullptr;
+  }
+
+  /// Whether all values follow from its region's indices. Only then has it an emitter `forLane`.
+  bool standsAlone() const { return region != nullptr; }
+  DecodeEmitter forLane(unsigned lane);
 
   /// Takes the floats that this run's lanes share from a lane of `acrossRuns`, which works them
   /// out for all runs of a tile at once: the scales of eight groups are then one vector.
@@ -65,6 +72,8 @@ private:
 
   Builder &b;
   DecodeEmitter *parent;
+  Region *region = nullptr;
+  SmallVector<LaneIndex, 3> indices;
   std::optional<Tabulator> tabulator;
   std::pair<DecodeEmitter *, unsigned> shared = {};
   DenseMap<Value, Value> values;

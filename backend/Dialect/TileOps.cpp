@@ -198,6 +198,12 @@ LogicalResult DotOp::verify() {
   return success();
 }
 
+LogicalResult BlockDotOp::verify() {
+  if (getTerms() == 0 || getTerms() % (getTerms() < kStepTerms ? 4 : kStepTerms) != 0)
+    return emitOpError() << "needs a multiple of 4 terms, and past " << kStepTerms << " of that";
+  return success();
+}
+
 LogicalResult MatrixStepOp::verify() {
   if (failed(verifyMultiply(*this, /*inBackground=*/false)))
     return failure();

@@ -370,6 +370,30 @@ def Fly_DotOp : Fly_TileOp<"dot", [Pure, AllTypesMatch<["weights", "activations"
   }];
 }
 
+def Fly_BlockUnitOp : Fly_TileOp<"block_unit"> {
+  let summary = "sets a CPU's matrix unit up for each fly.block_dot of so many terms; 0 frees it";
+  let arguments = (ins ConfinedAttr<I32Attr, [IntNonNegative]>:$terms);
+  let assemblyFormat = "$terms attr-dict";
+}
+
+def Fly_BlockDotOp : Fly_TileOp<"block_dot"> {
+  let summary = "multiplies 32 rows of bytes by 32 columns of them, in a CPU thread's own memory";
+  let description = [{
+    The operands are offsets in bytes. Rows of `weights` lie `row_bytes` apart. `activations` has
+    four terms of each column, and then the next four. It writes 32 rows of `i32` at `sums`, each of
+    which starts as the row at `start`, or as zeros.
+  }];
+  let arguments = (ins Fly_Offset:$weights, Fly_Offset:$activations, Fly_Offset:$sums,
+                       Optional<Fly_Offset>:$start, I32Attr:$terms, I64Attr:$row_bytes,
+                       UnitAttr:$signed_weights, UnitAttr:$signed_activations);
+  let assemblyFormat = "operands attr-dict `:` type(operands)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The rows and the columns; and the most terms of one instruction.
+    static constexpr int64_t kSide = 32, kStepTerms = 64;
+  }];
+}
+
 class Fly_MultiplyOp<string mnemonic> : Fly_GpuOp<mnemonic, [AllTypesMatch<["sums", "result"]>]> {
   let results = (outs FixedVectorOfRank<[1]>:$result);
   let hasVerifier = 1;

@@ -5,7 +5,9 @@
 #include <atomic>
 #include <dlfcn.h>
 #include <fstream>
+#include <sys/syscall.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 namespace fly::runtime {
 namespace {
@@ -71,6 +73,16 @@ bool isInstructionSet(std::string_view flag) {
   return std::ranges::any_of(kFamilies, [&](auto family) { return flag.starts_with(family); });
 }
 
+/// Linux ends a process that uses AMX's registers without having asked for them.
+bool mayUseAmx() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 Chip readHostChip() {
   utsname system = {};
   uname(&system);
@@ -82,7 +94,7 @@ Chip readHostChip() {
       std::getline(value >> std::ws, chip.name);
     if (line.starts_with("flags") || line.starts_with("Features"))
       for (std::string flag; value >> flag;)
-        if (isInstructionSet(flag))
+        if (isInstructionSet(flag) || (flag == "amx_int8" && mayUseAmx()))
           chip.features.push_back(flag);
   }
   return chip;

@@ -48,6 +48,8 @@ struct Machine {
   bool dotsMixedSigns = false;
   /// Whether it adds only pairs, in 16 bits; and whether it has `squares`.
   bool dotsPairs = false, dotsSquares = false;
+  /// Whether it has `fly.block_dot`.
+  bool dotsBlocks = false;
   /// Whether two `bf16` are multiplied and added in one step, as two `f16` are on every GPU.
   bool computesBFloatPairs = false;
   bool roundsToBFloat = true;

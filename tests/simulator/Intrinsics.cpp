@@ -1,6 +1,7 @@
 // Written from the PTX and AMD instruction set manuals, and sharing no code with the compiler.
 #include "Intrinsics.h"
 
+#include "Amx.h"
 #include "Copies.h"
 #include "Hazards.h"
 #include "Matrices.h"
@@ -287,6 +288,8 @@ Model findModel(std::string_view name) {
   };
   if (name.find("mbarrier.try_wait.parity") != std::string_view::npos)
     return waitForSignal;
+  if (name.starts_with("llvm.x86."))
+    return findAmxModel(name);
   auto found = kModels.find(name);
   return found == kModels.end() ? findMatrixModel(name) : found->second;
 }

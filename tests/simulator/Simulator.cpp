@@ -10,6 +10,7 @@
 
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/Analysis/ValueTracking.h"
 #include "llvm/AsmParser/Parser.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
@@ -136,6 +137,9 @@ public:
 private:
   static bool needsModel(CallInst &call) {
     Function *callee = call.getCalledFunction();
+    // Of a CPU's instructions, the host must have all but AMX.
+    if (nameOf(call).starts_with("llvm.x86."))
+      return findModel(nameOf(call)) != nullptr;
     return !callee || !callee->isIntrinsic() || callee->isTargetIntrinsic() ||
            callee->getName() == "llvm.trap" || callee->getName().starts_with("llvm.vp.");
   }
@@ -190,6 +194,8 @@ private:
   uint64_t bytesOf(Type *type) const { return kernel.getDataLayout().getTypeStoreSize(type); }
 
   void guard(Instruction &access) {
+    if (isa<AllocaInst>(getUnderlyingObject(getLoadStorePointerOperand(&access))))
+      return;
     hasFlags |= access.isAtomic();
     callHost(reinterpret_cast<uintptr_t>(access.isAtomic() ? checkFlag : checkAccess),
              {b.CreatePtrToInt(getLoadStorePointerOperand(&access), b.getInt64Ty()),

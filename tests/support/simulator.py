@@ -1,4 +1,4 @@
-"""Runs a GPU kernel on the host through tests/simulator."""
+"""Runs a kernel for a GPU, or for AMX, on the host through tests/simulator."""
 
 import ctypes
 import functools
@@ -49,16 +49,21 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir, contested
     built = _C.compile(mlir, chip)
     spans = [_span(each, False, contested) for each in inputs]
     spans += [_span(each, True, contested) for each in outputs]
-    arguments = [span[0] for span in spans] + list(numbers)
+    arguments, blocks = [span[0] for span in spans] + list(numbers), built.work(numbers)
+    if not built.threads:
+        # A CPU's kernel takes its arguments from memory, and does all the work in one call.
+        own = torch.tensor(arguments), torch.zeros(1).int(), torch.full([built.shared], 0xCD).byte()
+        spans += [_span(each, True, contested) for each in own]
+        arguments, blocks = [own[0].data_ptr(), 0, blocks, *(it.data_ptr() for it in own[1:])], 1
     launch = _Launch(
         edit(built.llvm).encode(),
         built.name.encode(),
         (ctypes.c_int64 * len(arguments))(*arguments),
         (ctypes.c_int64 * (4 * len(spans)))(*(field for span in spans for field in span)),
         len(spans),
-        built.work(numbers),
-        built.threads,
-        64 if "+wavefrontsize64" in built.llvm else 32,
+        blocks,
+        built.threads or 1,
+        1 if not built.threads else 64 if "+wavefrontsize64" in built.llvm else 32,
         built.shared,
     )
     if fault := _library().flySimulate(ctypes.byref(launch)):

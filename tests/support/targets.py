@@ -38,11 +38,14 @@ ALL_TARGETS = [
     _level("x86-64-v3", "avx2"),
     _level("x86-64-v4", "avx512bw"),
 ]
+# Its matrix instructions are simulated.
+AMX = _level("x86-64-v4-amx", "avx512_vnni")
 # Each has integer dot products of its own.
 DOT_LEVELS = [
     *ALL_TARGETS[-2:],
     _level("x86-64-v3-vnni", "avx_vnni"),
     _level("x86-64-v4-vnni", "avx512_vnni"),
+    AMX,
     *(pytest.param(f"aarch64-{each}", marks=aarch64.needs_qemu) for each in ("dotprod", "i8mm")),
 ]
 
@@ -109,7 +112,7 @@ def runner_for(target, edit=lambda mlir: mlir):
             simulate(mlir, chip, inputs, simulated, numbers)
             hip.launch(mlir, inputs, written, numbers)
             _assert_agreement(simulated, written, mlir)
-        elif target.startswith("x86"):
+        elif target.startswith("x86") and not target.endswith("amx"):
             kernel = fly_torch.Kernel(mlir)
             kernel._chip = target
             kernel(*(each.data_ptr() for each in (*call.tensors, *outputs)), *numbers)

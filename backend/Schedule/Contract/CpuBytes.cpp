@@ -5,7 +5,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kTermsInTile = 256, kLongestGroup = 128;
+constexpr int64_t kTermsInTile = 256;
 
 int64_t magnitudeOf(std::array<int64_t, 2> range) { return std::max(-range[0], range[1]); }
 
@@ -74,7 +74,9 @@ bool ByteProduct::findGroup() {
   for (const ByteOperand &weight : weights)
     ofWeights.append({weight.scale, weight.offset});
   IndexExpr tile = product.anyBelow(plan.tiles());
-  for (group = std::gcd(plan.tileSize(), kLongestGroup); group >= kTermPiece; group /= 2)
+  // A matrix unit's sums go through memory after each group.
+  int64_t longest = product.kernel.machine.dotsBlocks ? kTermsInTile : kTermsInTile / 2;
+  for (group = std::gcd(plan.tileSize(), longest); group >= kTermPiece; group /= 2)
     if (llvm::all_of(llvm::seq(groupsInTile()), [&](int64_t run) {
           LaneIndex terms =
               termsAt(tile, llvm::to_vector(llvm::seq(run * group, (run + 1) * group)));

@@ -1,15 +1,14 @@
 // For many columns. The lanes of a dot product lie across the columns, which are staged that way.
 // A few rows at a time are decoded to bytes, just as they lie, and each step broadcasts some of
 // them. So no weight is transposed, and a group's scale costs one multiply-add for a vector of
-// columns.
+// columns. A matrix unit reads both operands from those very places.
 #include "Schedule/Contract/CpuBytes.h"
 #include "Schedule/Contract/RowPrefetch.h"
 
 namespace fly {
 namespace {
 
-/// The rows of a work item are a multiple of those of any patch, and of the epilogue's lanes.
-constexpr int64_t kRows = 48, kLineBytes = 64;
+constexpr int64_t kLineBytes = 64, kSide = BlockDotOp::kSide;
 /// A panel's activations should stay in a core's second cache.
 constexpr int64_t kPanelBytes = 384 << 10, kMostColumns = 128;
 
@@ -32,7 +31,11 @@ public:
     // A patch has an integer sum and a total for each of its units.
     int64_t units = kernel.machine.vectorRegisters >= 32 ? 12 : 8;
     across = std::clamp<int64_t>(product.typicalColumns() / unit.columns, 1, 2 * unit.rows);
-    down = units / across;
+    // Short groups gain nothing from a matrix unit, and it adds all groups in one row.
+    takesBlocks = kernel.machine.dotsBlocks && across * unit.columns == kSide &&
+                  bytes.group >= kSide && groups <= 16 * longestChain(product.operandType());
+    down = takesBlocks ? kSide : units / across;
+    itemRows = takesBlocks ? 2 * kSide : 48;
     vectorBytes = 4 * unit.lanes();
     groupBytes = (steps + std::ssize(bytes.lifts) + 2) * across * vectorBytes;
     int64_t most = across * unit.columns < product.typicalColumns() || across > 1 ? kMostColumns
@@ -44,22 +47,27 @@ public:
     scalesInRow = llvm::alignTo(groups * bytes.group, kLineBytes);
     rowBytes = llvm::alignTo(scalesInRow + 2 * 4 * groups, 2 * kLineBytes) + kLineBytes;
     rowsAt = strips * groups * groupBytes;
-    sumsAt = rowsAt + patchRows() * rowBytes;
+    blockAt = rowsAt + patchRows() * rowBytes;
+    sumsAt = blockAt + (takesBlocks ? 4 * kSide * kSide : 0);
   }
 
   void run() {
     kernel.reserveShared(sumAt(product.accumulators(), 0, 0).getConstant());
     finishWithItems(
-        product, kRows, columns(), product.depth * kRows * columns() * product.accumulators(),
+        product, itemRows, columns(), product.depth * itemRows * columns() * product.accumulators(),
         [&](const Place &corner) { stageColumns(corner); },
         [&](const Place &corner, const IndexExpr &) {
           IndexExpr used = columnsInUse(corner);
-          IndexExpr rows = kernel.clampBelow(product.rows - corner.row, kRows + 1);
+          IndexExpr rows = kernel.clampBelow(product.rows - corner.row, itemRows + 1);
+          if (takesBlocks)
+            BlockUnitOp::create(b, bytes.group);
           forEachBelow(kernel, rows.ceilDiv(patchRows()), [&](const IndexExpr &patch) {
             for (int64_t accumulator = 0; accumulator < product.accumulators(); ++accumulator)
               sumRows(accumulator, corner, patch * patchRows(), used.ceilDiv(stripColumns()));
           });
-          bytes.finishItem(corner, kRows, used,
+          if (takesBlocks)
+            BlockUnitOp::create(b, 0);
+          bytes.finishItem(corner, itemRows, used,
                            [&](int64_t accumulator, const IndexExpr &row, const IndexExpr &column) {
                              return sumAt(accumulator, row, column);
                            });
@@ -92,7 +100,7 @@ private:
     return rowAt(row) + scalesInRow + (group + (isOffset ? groups : 0)) * 4;
   }
   IndexExpr sumAt(int64_t accumulator, const IndexExpr &row, const IndexExpr &column) const {
-    return ((row + accumulator * kRows) * columns() + column) * 4 + sumsAt;
+    return ((row + accumulator * itemRows) * columns() + column) * 4 + sumsAt;
   }
 
   LaneIndex termsAt(const IndexExpr &tile, int64_t first) const {
@@ -171,44 +179,53 @@ private:
   }
 
   /// What each row of a unit has at a place, in all the lanes of that row.
-  Value readForRows(int64_t rowUnit, Type element, int64_t copies,
-                    function_ref<IndexExpr(int64_t row)> placeOf) {
+  Value readForRows(const IndexExpr &rowUnit, Type element, int64_t copies,
+                    function_ref<IndexExpr(const IndexExpr &row)> placeOf) {
     auto rows = llvm::map_to_vector(llvm::seq(unit.rows), [&](int64_t row) {
       return b.broadcast(readOwn(kernel, element, 1, placeOf(rowUnit * unit.rows + row)), copies);
     });
     return b.concatenate(rows);
   }
 
-  Sums addGroup(const ByteOperand &weight, const IndexExpr &strip, const IndexExpr &group,
-                Sums totals) {
-    Type f32 = b.getF32Type(), i32 = b.getI32Type();
-    auto readLine = [&](Type element, int64_t line) {
-      return llvm::map_to_vector(llvm::seq(across), [&](int64_t vector) {
-        return readStaged(element, stagedAt(strip, group, line, vector));
-      });
-    };
+  Sums readLine(Type element, const IndexExpr &strip, const IndexExpr &group, int64_t line) {
+    return llvm::map_to_vector(llvm::seq(across), [&](int64_t vector) {
+      return readStaged(element, stagedAt(strip, group, line, vector));
+    });
+  }
+
+  /// Of a patch.
+  Sums dotGroup(const ByteOperand &weight, const IndexExpr &strip, const IndexExpr &group) {
+    Type i32 = b.getI32Type();
     Sums starts = weight.lift == 0 ? Sums(across, b.zeros(Builder::withLanes(i32, unit.lanes())))
-                                   : readLine(i32, steps + bytes.liftOf(weight));
+                                   : readLine(i32, strip, group, steps + bytes.liftOf(weight));
     std::deque<DotChain> chains;
     for (int64_t position = 0; position < down * across; ++position)
       chains.emplace_back(bytes, weight.range, starts[position % across], squares);
     for (int64_t step = 0; step < steps; ++step) {
-      Sums activations = readLine(b.getI8Type(), step);
+      Sums activations = readLine(b.getI8Type(), strip, group, step);
       for (int64_t row = 0; row < down; ++row) {
-        Value codes = readForRows(
-            row, b.getIntegerType(8 * unit.depth), vectorBytes / (unit.rows * unit.depth),
-            [&](int64_t own) { return rowAt(own) + group * bytes.group + step * unit.depth; });
+        Value codes =
+            readForRows(row, b.getIntegerType(8 * unit.depth),
+                        vectorBytes / (unit.rows * unit.depth), [&](const IndexExpr &own) {
+                          return rowAt(own) + group * bytes.group + step * unit.depth;
+                        });
         for (int64_t vector = 0; vector < across; ++vector)
           chains[row * across + vector].add(b.regroup(codes, 8), activations[vector]);
       }
     }
+    return llvm::map_to_vector(chains, [](DotChain &chain) { return chain.finish(); });
+  }
 
-    Sums scales = bytes.activation.scale ? readLine(f32, lineOfScales()) : Sums();
-    Sums sums = weight.offset ? readLine(f32, lineOfSums()) : Sums();
-    for (int64_t row = 0; row < down; ++row) {
+  /// Adds a group's integer sums to the totals, for some rows of units from `first` on.
+  Sums addGroup(const ByteOperand &weight, const IndexExpr &strip, const IndexExpr &group,
+                const IndexExpr &first, const Sums &integers, Sums totals) {
+    Type f32 = b.getF32Type();
+    Sums scales = bytes.activation.scale ? readLine(f32, strip, group, lineOfScales()) : Sums();
+    Sums sums = weight.offset ? readLine(f32, strip, group, lineOfSums()) : Sums();
+    for (int64_t row = 0; row * across < std::ssize(totals); ++row) {
       auto floats = [&](bool isOffset) {
-        return readForRows(row, f32, unit.columns,
-                           [&](int64_t own) { return floatAt(own, isOffset, group); });
+        return readForRows(first + row, f32, unit.columns,
+                           [&](const IndexExpr &own) { return floatAt(own, isOffset, group); });
       };
       Value scale = weight.scale ? floats(false) : Value(),
             offset = weight.offset ? floats(true) : Value();
@@ -217,12 +234,47 @@ private:
         Value both = scales.empty() ? scale
                      : scale        ? b.binary<arith::MulFOp>(scale, scales[vector])
                                     : scales[vector];
-        total = bytes.addScaled(chains[row * across + vector].finish(), both, total);
+        total = bytes.addScaled(integers[row * across + vector], both, total);
         if (offset)
           total = multiplyAdd(b, offset, sums[vector], total);
       }
     }
     return totals;
+  }
+
+  /// `totalsAt` has those of the patch's first row. They stay in memory.
+  void sumBlocks(const ByteOperand &weight, const IndexExpr &strip, const IndexExpr &totalsAt,
+                 RowPrefetch &nextRows) {
+    constexpr int64_t kTogether = 8;
+    auto totalAt = [&](const IndexExpr &position) {
+      return totalsAt + position.floorDiv(across) * (4 * columns()) +
+             position.mod(across) * vectorBytes;
+    };
+    forEachBelow(kernel, kSide * across, [&](const IndexExpr &position) {
+      writeOwn(kernel, b.zeros(Builder::withLanes(product.sumType(), unit.lanes())),
+               totalAt(position));
+    });
+    forEachBelow(kernel, groups, [&](const IndexExpr &group) {
+      nextRows.emitShare(group);
+      Value start = weight.lift == 0
+                        ? Value()
+                        : kernel.emit(stagedAt(strip, group, steps + bytes.liftOf(weight), 0));
+      BlockDotOp::create(b, kernel.emit(rowAt(0) + group * bytes.group),
+                         kernel.emit(stagedAt(strip, group, 0, 0)), kernel.emit(blockAt), start,
+                         bytes.group, rowBytes, weight.range.low < 0,
+                         bytes.activation.range.low < 0);
+      forEachBelow(kernel, kSide / kTogether, [&](const IndexExpr &run) {
+        IndexExpr first = run * (kTogether * across);
+        Sums integers, totals;
+        for (int64_t each = 0; each < kTogether * across; ++each) {
+          integers.push_back(readStaged(b.getI32Type(), (first + each) * vectorBytes + blockAt));
+          totals.push_back(readStaged(product.sumType(), totalAt(first + each)));
+        }
+        for (auto [each, total] :
+             llvm::enumerate(addGroup(weight, strip, group, run * kTogether, integers, totals)))
+          writeOwn(kernel, total, totalAt(first + static_cast<int64_t>(each)));
+      });
+    });
   }
 
   void sumRows(int64_t accumulator, const Place &corner, const IndexExpr &first,
@@ -238,10 +290,14 @@ private:
         {.rows = patchRows(), .steps = groups, .groupsAhead = 1, .takesLongRows = true});
     Sums zeros(down * across, b.zeros(Builder::withLanes(product.sumType(), unit.lanes())));
     forEachBelow(kernel, stripsInUse, [&](const IndexExpr &strip) {
+      if (takesBlocks)
+        return sumBlocks(weight, strip, sumAt(accumulator, first, strip * stripColumns()),
+                         nextRows);
       Sums totals = sumSteps(kernel, groups, longestChain(product.operandType()), zeros,
                              [&](const IndexExpr &group, Sums sums) {
                                nextRows.emitShare(group);
-                               return addGroup(weight, strip, group, std::move(sums));
+                               return addGroup(weight, strip, group, 0,
+                                               dotGroup(weight, strip, group), std::move(sums));
                              });
       for (auto [position, total] : llvm::enumerate(totals)) {
         auto [rowUnit, vector] = std::div(static_cast<int64_t>(position), across);
@@ -266,8 +322,12 @@ private:
   /// The units of a patch, whose sums stay in registers. A strip has the columns of one patch.
   int64_t across, down, strips;
   int64_t vectorBytes, groupBytes, scalesInRow, rowBytes;
-  /// The thread's memory holds the strips, the decoded rows of a patch, and the item's sums.
-  int64_t rowsAt, sumsAt;
+  /// The thread's memory holds the strips, the decoded rows of a patch, a matrix unit's sums, and
+  /// the item's.
+  int64_t rowsAt, blockAt, sumsAt;
+  /// A multiple of the rows of any patch, and of the epilogue's lanes.
+  int64_t itemRows;
+  bool takesBlocks;
 };
 
 } // namespace

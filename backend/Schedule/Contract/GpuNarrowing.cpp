@@ -160,6 +160,7 @@ void narrowForGpu(Product &product, TermPlans &plans) {
     if (suited.empty())
       continue;
     narrowing->promotesByTurn = promotesByTurn(product, *narrowing, candidate);
+    narrowing->needsLanes = !candidate.row;
     product.narrowing = std::move(narrowing);
     plans = std::move(suited);
     return;

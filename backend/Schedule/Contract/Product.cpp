@@ -1,6 +1,7 @@
 #include "Schedule/Contract/Product.h"
 
 #include "Analysis/Dependence.h"
+#include "Decode/WideEntries.h"
 #include "Schedule/Accesses.h"
 
 namespace fly {
@@ -40,6 +41,9 @@ size_t varyingLoads(DecodeEmitter &terms, Value weight) {
     const LaneInfo &info = terms.analysis.of(value);
     if (info.uniform || !value.getDefiningOp())
       continue;
+    // With fewer lanes, vectors would lie idle.
+    if (WideEntries(terms, value))
+      return 0;
     if (info.bits)
       for (BitSource bit : (*info.bits)[0])
         origins.insert(bit.origin);

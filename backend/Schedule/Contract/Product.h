@@ -57,6 +57,8 @@ struct Narrowing {
   /// Whether its sums are scaled and added to `f32` totals after each turn, and not just at the
   /// end.
   bool promotesByTurn = false;
+  /// Whether the scales suit only lanes that multiply by themselves.
+  bool needsLanes = false;
 
   Type sumType() const;
   /// Whether 8-bit operands must lie across the slots, as `MatrixInstruction::isScaled` has it.

@@ -52,7 +52,7 @@ TermPlan inCheapestOrder(Product &product, TermPlan plan) {
 
 SmallVector<const MatrixInstruction *> instructionsFor(Product &product, int64_t columns) {
   const Machine &machine = product.kernel.machine;
-  if (columns <= machine.dotColumns)
+  if (columns <= machine.dotColumns || (product.narrowing && product.narrowing->needsLanes))
     return {};
   if (const std::optional<Narrowing> &narrowing = product.narrowing)
     return machine.matrixInstructions(narrowing->weights.front().element,

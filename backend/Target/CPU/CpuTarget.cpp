@@ -1,5 +1,7 @@
 #include "Target/CPU/CpuTarget.h"
 
+#include "Runtime/Device.h"
+#include "Target/CPU/Amx.h"
 #include "Target/CPU/Dots.h"
 #include "Target/CPU/VectorFields.h"
 #include "Target/CPU/VectorLowering.h"
@@ -30,6 +32,8 @@ constexpr Level kLevels[] = {
     {"x86-64-v3-vnni", kX86, "x86-64-v3", "+avxvnni", FLY_V3 " avx_vnni"},
     {"x86-64-v4", kX86, "x86-64-v4", "", FLY_V4},
     {"x86-64-v4-vnni", kX86, "x86-64-v4", "+avx512vnni", FLY_V4 " avx512_vnni"},
+    {"x86-64-v4-amx", kX86, "x86-64-v4", "+avx512vnni,+amx-tile,+amx-int8",
+     FLY_V4 " avx512_vnni amx_int8"},
     {"aarch64-dotprod", kArm, "generic", "+v8.2a,+dotprod", "aarch64 asimddp"},
     {"aarch64-i8mm", kArm, "generic", "+v8.2a,+dotprod,+i8mm", "aarch64 asimddp i8mm"},
 };
@@ -66,6 +70,10 @@ Chip *newHostChip() {
   // Whoever keeps torch's own kernels to AVX2 means ours too.
   if (present.lookup("avx2") && llvm::sys::Process::GetEnv("ATEN_CPU_CAPABILITY") == "avx2")
     return new Chip(kX86, "x86-64-v3", "");
+  // Linux must have allowed it too.
+  if (present.lookup("amx-int8"))
+    present["amx-int8"] =
+        llvm::is_contained(runtime::Device::get("cpu", 0).chip.features, "amx_int8");
   std::vector<std::string> features;
   for (const auto &feature : present)
     features.push_back((feature.second ? "+" : "-") + feature.first().str());
@@ -93,7 +101,11 @@ Machine cpuMachine(const Chip &chip) {
                      .widensHalfProducts = !chip.convertsToBFloat,
                      .vectorFloats = wide ? 16U : 8U,
                      .vectorRegisters = wide ? 32U : 16U};
+  static constexpr CodeFormat kThroughHalves[] = {CodeFormat::E4M3, CodeFormat::E5M2};
+  if (permutes != Permutes::None)
+    machine.conversions = kThroughHalves;
   chip.dots.describe(machine);
+  machine.dotsBlocks = wide && chip.has("amx-int8");
   return machine;
 }
 
@@ -125,12 +137,24 @@ public:
           return Results();
         })
         .Case([&](DotOp dot) { return ifAny(chip.dots.lower(b, dot)); })
+        .Case([&](BlockUnitOp unit) {
+          if (!machine.dotsBlocks)
+            fail("{0} has no matrix unit", identity);
+          amx::setUp(b, unit);
+          return Results(std::in_place);
+        })
+        .Case([&](BlockDotOp dot) {
+          amx::multiply(b, dot, hostParameter(op, HostParameter::Shared));
+          return Results(std::in_place);
+        })
         .Case([&](UnpackOp unpack) {
           unsigned floats = chip.permutes < Permutes::Avx2 ? 0 : machine.vectorFloats;
           return ifAny(laneCount(unpack.getType()) > 1 ? unpackByShuffle(b, unpack, floats)
                                                        : Value());
         })
         .Case([&](LookupOp lookup) {
+          if (Value converted = convertFloat8(b, lookup, machine.conversions))
+            return Results({converted});
           bool fits = laneCount(lookup.getTable().getType()) <= machine.registerTableEntries &&
                       laneCount(lookup.getType()) > 1 && elementBits(lookup.getType()) > 1;
           return ifAny(fits ? lookUpInVectors(b, lookup, chip.permutes) : Value());

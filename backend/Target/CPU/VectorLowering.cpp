@@ -251,6 +251,28 @@ Value extendHalf(Builder &b, Value value) {
   return b.lane(LLVM::FPExtOp::create(b, Builder::withLanes(b.getF32Type(), 4), halves), 0);
 }
 
+Value convertFloat8(Builder &b, LookupOp lookup, ArrayRef<CodeFormat> formats) {
+  std::optional<Conversion> conversion =
+      findFloatConversion(formats, floatEntries(lookup.getTable()));
+  if (!conversion || conversion->scale != 1 || getElementTypeOrSelf(lookup.getType()).isInteger(32))
+    return {};
+  bool isE4M3 = conversion->format == CodeFormat::E4M3;
+  Value halves =
+      b.shiftLeft(b.resize(b.resize(lookup.getCodes(), 8), 16, /*isSigned=*/true), isE4M3 ? 7 : 8);
+  if (isE4M3) {
+    // The exponent has one bit more. Only a NaN carries into it, and so stays one.
+    constexpr int64_t kTopBit = 0x4000, kLowestBit = 0x80;
+    halves = b.bitAnd(halves, ~kTopBit);
+    halves = b.bitOr(halves, b.bitAnd(b.add(halves, kLowestBit), kTopBit));
+  }
+  Value values = LLVM::FPExtOp::create(b, Builder::shapedLike(b.getF32Type(), halves),
+                                       b.bitcast(halves, b.getF16Type()));
+  if (isE4M3)
+    values = b.binary<arith::MulFOp>(values, b.real(b.getF32Type(), 0x1p8));
+  return b.bitcast(elementBits(lookup.getType()) == 16 ? b.topHalves(values) : values,
+                   getElementTypeOrSelf(lookup.getType()));
+}
+
 Value roundToBFloatNatively(Builder &b, Value value) {
   constexpr int64_t kSubnormalClass = 1 << 5;
   Type bf16 = b.getBF16Type();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "Dialect/Builder.h"
+#include "Target/Conversion.h"
 
 namespace fly {
 
@@ -15,6 +16,9 @@ void extractThroughMemory(Value vector);
 
 /// One `f16`, with F16C. LLVM would load it into a register in use, and so wait for that one.
 Value extendHalf(Builder &builder, Value value);
+
+/// Null unless the table has the values of an 8-bit float, which then go by way of `f16`.
+Value convertFloat8(Builder &builder, LookupOp lookup, ArrayRef<CodeFormat> formats);
 
 /// Rounds a multiple of 16 lanes with AVX512-BF16.
 Value roundToBFloatNatively(Builder &builder, Value value);

@@ -16,6 +16,7 @@ INSTRUCTIONS = {
     "x86-64-v4": ("vpmaddubsw.*zmm",) * 2,
     "x86-64-v3-vnni": (r"\{vex\}\s+vpdpbusd",) * 2,
     "x86-64-v4-vnni": ("vpdpbusd.*zmm",) * 2,
+    "x86-64-v4-amx": ("vpdpbusd", "tdpb[su][su]d"),
     "aarch64-dotprod": ("[su]dot",) * 2,
     "aarch64-i8mm": ("[su]dot", "[su]mmla"),
     "sm_75": ("dp4a",) * 2,
@@ -68,7 +69,8 @@ def test_extreme_codes(signs, rows, target):
 @pytest.mark.parametrize("side", ["lhs", "rhs"])
 @pytest.mark.sampled
 def test_a_swapped_sign_is_caught(side, target):
-    x, weight = with_extremes(2, 256, U8, 0), with_extremes(19, 256, U8, 0)
+    rows = 20 if target.endswith(("amx", "i8mm")) else 2
+    x, weight = with_extremes(rows, 256, U8, 0), with_extremes(19, 256, U8, 0)
 
     def swap(mlir):
         assert f"{side} ui8" in mlir

@@ -9,7 +9,7 @@ from fly_torch._formats import decode
 from support.formats import random_parts
 from support.narrow import MODES, exact_linear, fp8, run_seeing_code, w4a8, w8a8
 from support.products import assert_within_bound
-from support.targets import DOT_LEVELS, GPU, HIP, assert_same_bits, chip_of, random_bits
+from support.targets import AMX, DOT_LEVELS, GPU, HIP, assert_same_bits, chip_of, random_bits
 
 pytestmark = pytest.mark.sampled
 ops = torch.ops.fly
@@ -132,12 +132,25 @@ def test_a_cpu_finds_the_integers_in_a_format(format, rows, target):
     assert re.search(INTEGER_DOTS, "".join(check_linear(format, "int8", rows, target)))
 
 
+@pytest.mark.parametrize("target", [AMX])
+@pytest.mark.parametrize("format", ["int4", "gguf_q4_0", "gguf_q4_k", "gguf_q8_0"])
+def test_amx_takes_groups_of_32_or_more(format, target):
+    assert "tdpb" in "".join(check_linear(format, "int8", 150, target, n=100))
+
+
 @pytest.mark.parametrize("target", [*GPUS, GPU, HIP])
 @pytest.mark.parametrize("rows", [2, 20])
 @pytest.mark.parametrize("mode", ["int8", "fp8"])
 def test_a_gpu_takes_groups_of_128_on_its_narrow_instructions(mode, rows, target):
     code = "".join(check_linear("int4", mode, rows, target))
     assert re.search(INTEGER_DOTS, code) if mode == "int8" else uses_fp8([code], target)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", GPU])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_short_groups_of_float32_stay_off_the_matrix_unit(rows, target):
+    code = "".join(check_linear("gguf_q4_0", "int8", rows, target, torch.float32))
+    assert re.search("dp4a|v_dot4", code)
 
 
 @pytest.mark.parametrize("rows", [2, 20])
