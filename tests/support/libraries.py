@@ -331,7 +331,7 @@ def _rounded_by_auto_round(scheme, source, folder):
     function, kind = get_quant_func(settings["act_data_type"], bits, True, True)
     options = {"bits": bits, "group_size": size, "data_type": kind}
     if (step := stored.get(f"{ROUNDED}.input_scale")) is not None:
-        options["tensor_max"] = step * 448
+        options["tensor_max"] = step.float() * 448
     options["global_scale"] = stored.get(f"{ROUNDED}.input_global_scale")
     yield lambda x: function(x, **options)[0]
 
@@ -356,7 +356,7 @@ def round_all(package, source, folder):
     write, names = ROUNDERS[package]
     for name in names:
         Path(folder, name).mkdir()
-        x = torch.randn(1, 16, 256) * torch.rand(16, 1) / 50
+        x = torch.randn(1, 16, 256) * (torch.rand(16, 1) + 0.5) / 10
         for rounding in write(name, Path(source), Path(folder, name)):
             pair = {"x": x[0], "rounded": rounding(x.clone())[0].float()}
         safetensors.torch.save_file(pair, Path(folder, f"{name}.safetensors"))

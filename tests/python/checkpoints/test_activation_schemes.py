@@ -119,6 +119,16 @@ def _up(step):
     return 2 ** step.log2().ceil()
 
 
+def by_quark(inputs, tensors=None, side="input_tensors"):
+    def edit(settings):
+        settings["global_quant_config"][side] = inputs
+
+    return changed("quark fp8", edit, tensors)
+
+
+_QUARK_MX = {"qscheme": "per_group", "group_size": 32, "ch_axis": -1, "is_dynamic": True}
+_QUARK_MX |= {"dtype": "fp4", "scale_format": "e8m0", "scale_calculation_mode": "floor"}
+_AUTO_ROUND_MX = {"act_bits": 8, "act_data_type": "mx_fp", "act_group_size": 32}
 _SCALE, _STATIC = {".input_scale": STEP}, fp8_by(lambda _: STEP)
 BY_DEFINITION = {
     "fp8, static": (changed("fp8", None, _SCALE, activation_scheme="static"), _STATIC),
@@ -131,13 +141,16 @@ BY_DEFINITION = {
     ),
     "modelopt fp8": (changed("modelopt fp8", None, _SCALE), _STATIC),
     "modelopt fp8 by rows": (changed("modelopt fp8 by rows"), fp8_by(torch.clone)),
+    "quark fp8": (by_quark({"dtype": "fp8_e4m3", "qscheme": "per_tensor"}, _SCALE), _STATIC),
+    "quark mxfp4": (by_quark(_QUARK_MX), "mxfp4"),
+    "auto-round": (changed("auto-round", **_AUTO_ROUND_MX), "mxfp8"),
     "bitsandbytes": (changed("bitsandbytes int8", llm_int8_threshold=0.0), "int8"),
     "bitnet": (SCHEMES["bitnet"], "int8"),
 }
 
 
 @pytest.mark.parametrize("case", BY_DEFINITION)
-def test_a_scheme_whose_library_needs_a_gpu(case, tmp_path):
+def test_a_scheme_by_its_definition(case, tmp_path):
     scheme, rounding = BY_DEFINITION[case]
     if isinstance(rounding, str):
         rounding = functools.partial(rounded, mode=rounding)
@@ -176,12 +189,6 @@ def test_torchao(case, tmp_path):
     if case == "intx":
         scheme = packers._by_torchao(lambda it: it.Int8DynamicActivationIntxWeightConfig())
     assert_follows(read(scheme, tmp_path), rounding)
-
-
-def by_quark(inputs, tensors=None, side="input_tensors"):
-    return changed(
-        "quark fp8", lambda it: it["global_quant_config"].update({side: inputs}), tensors
-    )
 
 
 @pytest.mark.parametrize("name", ["gptqmodel 4", "compressed-tensors 3", "quark fp8", "hqq 4"])

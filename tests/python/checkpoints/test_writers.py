@@ -137,11 +137,13 @@ def test_activations_are_rounded_as_by_the_library(package, source, tmp_path):
     run_apart(package, "round_all", package, source, tmp_path)
     errors = {}
     for name in libraries.ROUNDERS[package][1]:
-        model = fly_torch.from_pretrained(tmp_path / name, activations="checkpoint")
-        layer = model.float().get_submodule(libraries.ROUNDED)
+        model = fly_torch.from_pretrained(
+            tmp_path / name, activations="checkpoint", dtype=torch.float32
+        )
+        layer = model.get_submodule(libraries.ROUNDED)
         pair = safetensors.torch.load_file(tmp_path / f"{name}.safetensors")
         y, launches = launches_during(functools.partial(layer, pair["x"]), "linear")
         assert launches
         # By rows, since a library may break a rare tie the other way.
         errors[name] = sorted(map(error_of, y, pair["rounded"] @ layer.weight.T))[-3]
-    assert max(errors.values()) < 1e-4, errors
+    assert all(each < 1e-4 for each in errors.values()), errors

@@ -151,9 +151,11 @@ def _keep_global_scales(scheme: Any, name: str, divides: bool) -> None:
     scheme.process_weights_after_loading = process_weights_after_loading
 
 
-def _scheme_of(choose: Any, config: Any, weight_quant: Any, input_quant: Any, **more: Any) -> Any:
+def _scheme_of(
+    choose: Any, config: Any, weight_quant: Any, input_quant: Any, *more: Any, **options: Any
+) -> Any:
     """vLLM asks for MXFP4 activations even where compressed-tensors' settings name none."""
-    scheme = choose(config, weight_quant, input_quant, **more)
+    scheme = choose(config, weight_quant, input_quant, *more, **options)
     if input_quant is None and isinstance(getattr(scheme, "kernel", None), FlyMxFp4Kernel):
         scheme.kernel.mode = None
     return scheme
