@@ -5,6 +5,7 @@ import inspect
 import fly_torch
 import pytest
 import torch
+from fly_torch._ops.activations import MODES
 from support.formats import BUILT_IN
 
 # A later schema may have more arguments after these, if they have defaults.
@@ -40,6 +41,12 @@ FIRST_FORMATS = """
     gguf_q4_0 gguf_q4_1 gguf_q5_0 gguf_q5_1 gguf_q8_0 gguf_iq4_nl gguf_iq4_xs gguf_mxfp4
     gguf_q2_k gguf_q3_k gguf_q4_k gguf_q5_k gguf_q6_k
 """
+STORED_MODES = """
+    int8 fp8 mxfp8 mxfp6 mxfp4 _static_int8 _static_fp8 _static_asymmetric_int8 _capped_fp8
+    _asymmetric_int8 _full_range_int8 _fp8_by_32 _fp8_by_64 _fp8_by_128 _fp8_by_128_ceil
+    _full_range_int8_by_32 _full_range_int8_by_64 _full_range_int8_by_128 _nvfp4 _mxfp4_even
+    _mxfp6_even _mxfp6_e3m2_even _mxfp8_even _mxfp8_ct _mxfp4_ceil _mxfp8_ceil
+"""
 
 
 @pytest.mark.parametrize("text", SCHEMAS)
@@ -57,6 +64,10 @@ def test_the_op_that_packages_call_is_as_it_was():
 def test_a_function_keeps_its_parameters(name):
     wanted = PARAMETERS[name].split()
     assert list(inspect.signature(getattr(fly_torch, name)).parameters)[: len(wanted)] == wanted
+
+
+def test_no_mode_of_activations_goes():
+    assert set(STORED_MODES.split()) <= MODES.keys()
 
 
 def test_no_format_goes_and_none_takes_a_name_that_a_user_may_have():

@@ -52,6 +52,16 @@ def test_it_is_saved_and_opened(size, variant, tmp_path):
         assert torch.equal(prediction(loaded), prediction(model))
 
 
+def test_activations_are_asked_for_and_stored(tmp_path):
+    expected = prediction(fly_torch.quantize_(flux(), FORMAT, activations="int8"))
+    assert not torch.equal(expected, prediction(packed()))
+    packed().save_pretrained(tmp_path / "plain")
+    model = fly_torch.from_pretrained(tmp_path / "plain", activations="int8")
+    model.save_pretrained(tmp_path / "narrow")
+    for each in (model, Flux.from_pretrained(tmp_path / "narrow")):
+        assert torch.equal(prediction(each), expected)
+
+
 def test_a_pipeline_is_saved_and_opened(tmp_path):
     saved = pipeline(packed())
     saved.save_pretrained(tmp_path)

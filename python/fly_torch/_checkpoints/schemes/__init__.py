@@ -121,7 +121,8 @@ def read_layers(values: dict[str, Any], stored: Layers) -> None:
         layer = Layer(name, stored)
         try:
             format, parts = scheme.read(layer)
-            activations = scheme.activations(layer) if follows and scheme.activations else None
+            has_inputs = follows and not layer.is_instance("Embedding")
+            activations = scheme.activations(layer) if has_inputs and scheme.activations else None
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         for key in layer.taken:
