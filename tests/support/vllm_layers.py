@@ -144,6 +144,11 @@ OF_EXPERTS.remove("compressed-tensors 8 by rows")
 GPT_OSS = Scheme({"quant_method": "gpt_oss_mxfp4"}, _of_format("mxfp4", *_MODELOPT[:2]))
 _FP8_BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 MXFP4_WITH_FP8 = _tensors(WEIGHT_ONLY["compressed-tensors mxfp4"], **_FP8_BY_TOKEN)
+MXFP4_WITH_STATIC_FP8 = quark(
+    quark_mx("mxfp4").pack,
+    quark_mx("mxfp4").settings["global_quant_config"]["weight"],
+    {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False},
+)
 INT8_ACTIVATIONS = _tensors(
     integers(4, True), num_bits=8, type="int", strategy="token", dynamic=True, symmetric=True
 )

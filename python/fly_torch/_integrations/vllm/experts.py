@@ -144,6 +144,7 @@ def our_method(ask: Callable[[], Any]) -> Any:
         return None
     # Else a rank would hold the input scales of all ranks' experts.
     method.use_global_sf = False
-    ours: Any = object.__new__(_class_over(type(method)))
+    theirs: type = type(method)
+    ours: Any = object.__new__(_class_over(theirs))
     vars(ours).update(vars(method))
     return ours

@@ -242,6 +242,34 @@ def test_experts_follow_the_checkpoints_activations(scheme):
 
 
 @newest
+def test_each_expert_has_its_static_scale():
+    scheme, steps = vllm_layers.MXFP4_WITH_STATIC_FP8, torch.tensor([0.003, 0.011, 0.07, 1.3])
+    (tensors, weights), (x, ids, shares) = vllm_layers.stored_experts(scheme), routing()
+    for experts in tensors.values():
+        for parts, step in zip(experts, steps, strict=True):
+            parts[".input_scale"] = step
+
+    def rounding(rows):
+        step = steps[ids, None]
+        return (rows / step).clamp(-448, 448).to(torch.float8_e4m3fn).float() * step
+
+    y = by_our_experts(vllm_layers.loaded_experts(scheme.settings, tensors), x, ids, shares)
+    assert_rows(y, through_experts(x, ids, shares, weights, rounding))
+
+
+@newest
+def test_a_routing_weight_may_come_first():
+    scheme, (x, ids, shares) = WEIGHT_ONLY["quark mxfp6_e2m3"], routing()
+    runner, weights = experts_of(scheme, apply_router_weight_on_input=True)
+
+    def gating(gate, up):
+        return F.silu(gate * shares[..., None]) * up
+
+    expected = through_experts(x, ids, shares, weights, gating=gating)
+    assert_rows(by_our_experts(runner, x, ids, shares), expected)
+
+
+@newest
 @pytest.mark.parametrize("by_experts", [False, True])
 @pytest.mark.parametrize("scheme", ["quark mxfp6_e2m3", "compressed-tensors 4 with zero points"])
 def test_the_shares_of_experts_add_up(scheme, by_experts, switch):
