@@ -147,7 +147,7 @@ MXFP4_WITH_FP8 = _tensors(WEIGHT_ONLY["compressed-tensors mxfp4"], **_FP8_BY_TOK
 MXFP4_WITH_STATIC_FP8 = quark(
     quark_mx("mxfp4").pack,
     quark_mx("mxfp4").settings["global_quant_config"]["weight"],
-    {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False},
+    {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False, "symmetric": True},
 )
 INT8_ACTIVATIONS = _tensors(
     integers(4, True), num_bits=8, type="int", strategy="token", dynamic=True, symmetric=True
