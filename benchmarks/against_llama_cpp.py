@@ -15,11 +15,12 @@ from typing import Any
 import fly_torch
 import gguf
 import torch
+import transformers
 from report import Row, Tables, main, print_table
 
 # Llama-3.2-1B's, with half of its layers.
 VOCABULARY, HIDDEN, INNER, HEADS, KEY_HEADS, LAYERS = 128256, 2048, 8192, 32, 8, 8
-PROMPT, NEW_TOKENS = 256, 32
+PROMPT, NEW_TOKENS = 256, 64
 
 
 def _write_dense(path: Path) -> None:
@@ -60,17 +61,24 @@ def _theirs(path: Path) -> Row:
     return {"generate": decode["avg_ts"], "prefill": prefill["avg_ts"]}
 
 
+class _Clock(transformers.generation.BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _value: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def _token_times(model: Any, prompt: int, count: int) -> list[float]:
     """From the call of `generate`."""
-    ids, start, times = torch.randint(1000, (1, prompt)), time.perf_counter(), []
-
-    def note(_so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter() - start)
-        return scores
-
+    ids, start, clock = torch.randint(1000, (1, prompt)), time.perf_counter(), _Clock()
     options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": [], "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[note], **options)
-    return times
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+    # The prompt comes first.
+    return [each - start for each in clock.times[1:]]
 
 
 def _ours(model: Any) -> Row:
@@ -104,7 +112,7 @@ def measure(_device: str, options: Any) -> Tables:
             _llama("quantize", dense, path, mix)
             runs: dict[str, Callable[[], Row]] = {"llama.cpp": partial(_theirs, path)}
             for name, mode in {"fly, int8": "int8", "fly": None}.items():
-                model = fly_torch.from_pretrained(path, activations=mode)
+                model = fly_torch.from_pretrained(path, dtype=torch.bfloat16, activations=mode)
                 runs[name] = partial(_ours, fly_torch.compile_(model))
             title = f"cpu: {mix}, Llama-3.2-1B's shapes in {LAYERS} layers, tokens a second"
             rows = tables[title] = _in_turns(runs, options.rounds)
@@ -115,5 +123,5 @@ def measure(_device: str, options: Any) -> Tables:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mixes", nargs="+", default=["Q4_0", "Q4_K_M"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     main(parser, "against_llama_cpp", measure, devices=["cpu"])

@@ -76,9 +76,11 @@ def Fly_ReadOp : Fly_TileOp<"read"> {
 def Fly_PrefetchOp : Fly_TileOp<"prefetch"> {
   let summary = "asks a CPU for the cache line that fly.read would start in, which need not exist";
   let description = [{
-    It never faults, and changes no value.
+    It never faults, and changes no value. A line that is read only `once` should not push others
+    out of the outer caches.
   }];
-  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement);
+  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, I64Attr:$displacement,
+                       UnitAttr:$once);
   let assemblyFormat = [{
     $pointer `[` $offset `]` `+` $displacement attr-dict
     `:` qualified(type($pointer)) `,` type($offset)

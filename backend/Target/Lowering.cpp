@@ -140,7 +140,8 @@ private:
           return Results({load});
         })
         .Case([&](PrefetchOp prefetch) {
-          LLVM::Prefetch::create(b, addressOf(prefetch), /*rw=*/0, /*hint=*/3, /*cache=*/1);
+          LLVM::Prefetch::create(b, addressOf(prefetch), /*rw=*/0,
+                                 /*hint=*/prefetch.getOnce() ? 0 : 3, /*cache=*/1);
           return Results(std::in_place);
         })
         .Case([&](WriteOp write) {

@@ -7,6 +7,8 @@ namespace fly {
 namespace {
 
 constexpr int64_t kRows = 16, kTermsInLane = 4, kLineBytes = 64;
+/// Some 6 KiB of 4-bit codes, which stay in the first cache until they are read.
+constexpr int64_t kTermsAhead = 12288;
 
 class DotsAlong {
 public:
@@ -162,7 +164,11 @@ private:
   void sumRow(const Place &corner, const IndexExpr &row) {
     Place place = {corner.batch, kernel.clampBelow(corner.row + row, product.rows)};
     RowPrefetch nextRows(product, plan, place,
-                         {.rows = 1, .steps = plan.tiles(), .groupsAhead = 4});
+                         {.rows = 1,
+                          .steps = plan.tiles(),
+                          .groupsAhead = llvm::divideCeilSigned(kTermsAhead, product.depth),
+                          .takesLongRows = true,
+                          .readsOnce = product.typicalColumns() == columns});
     Sums zeros(product.accumulators() * columns,
                b.zeros(Builder::withLanes(product.sumType(), width)));
     Sums totals = sumSteps(kernel, plan.tiles(), longestChain(product.operandType()), zeros,

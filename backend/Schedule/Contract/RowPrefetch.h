@@ -14,6 +14,7 @@ public:
     int64_t groupsAhead = 2;
     /// Whether the chip would not follow rows of a page or more by itself either.
     bool takesLongRows = false;
+    bool readsOnce = false;
   };
 
   /// Before the loop over a group of rows, which start at `first`.
@@ -26,11 +27,11 @@ private:
   /// The rows of one tensor. All is in elements.
   struct Stream {
     Value pointer, start;
-    int64_t group, share;
+    int64_t share;
   };
 
   ScheduledKernel &kernel;
-  int64_t groupsAhead;
+  bool readsOnce;
   SmallVector<Stream> streams;
 };
 
