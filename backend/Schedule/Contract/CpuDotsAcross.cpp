@@ -2,7 +2,7 @@
 // A few rows at a time are decoded to bytes, just as they lie, and each step broadcasts some of
 // them. So no weight is transposed, and a group's scale costs one multiply-add for a vector of
 // columns. A matrix unit reads both operands from those very places.
-#include "Schedule/Contract/CpuBytes.h"
+#include "Schedule/Contract/DecodedOrder.h"
 #include "Schedule/Contract/RowPrefetch.h"
 
 namespace fly {
@@ -26,7 +26,6 @@ public:
         squares(kernel.machine.dotsSquares),
         unit(squares ? Unit{2, 2, 8}
                      : Unit{1, std::max<int64_t>(kernel.machine.dotBytes / 4, 4), 4}),
-        order(bytes.cheapestOrder(unit.depth, /*byGroups=*/true)),
         groups(plan.tiles() * bytes.groupsInTile()), steps(bytes.group / unit.depth) {
     // A patch has an integer sum and a total for each of its units.
     int64_t units = kernel.machine.vectorRegisters >= 32 ? 12 : 8;
@@ -34,6 +33,7 @@ public:
     // Short groups gain nothing from a matrix unit, and it adds all groups in one row.
     takesBlocks = kernel.machine.dotsBlocks && across * unit.columns == kSide &&
                   bytes.group >= kSide && groups <= 16 * longestChain(product.operandType());
+    order.emplace(bytes, unit.depth, /*byGroups=*/takesBlocks);
     down = takesBlocks ? kSide : units / across;
     itemRows = takesBlocks ? 2 * kSide : 48;
     vectorBytes = 4 * unit.lanes();
@@ -103,8 +103,8 @@ private:
     return ((row + accumulator * itemRows) * columns() + column) * 4 + sumsAt;
   }
 
-  LaneIndex termsAt(const IndexExpr &tile, int64_t first) const {
-    return bytes.termsAt(tile, ArrayRef(order).slice(first, bytes.lanes));
+  LaneIndex termsAt(const IndexExpr &tile, ArrayRef<int64_t> elements, int64_t first) const {
+    return bytes.termsAt(tile, elements.slice(first, bytes.lanes));
   }
 
   void stageTile(const Place &place, const IndexExpr &strip, const IndexExpr &column,
@@ -112,7 +112,8 @@ private:
     IndexExpr firstGroup = tile * bytes.groupsInTile(), vector = column.floorDiv(unit.columns),
               lane = column.mod(unit.columns);
     for (int64_t first = 0; first < plan.tileSize(); first += bytes.lanes) {
-      Value pieces = b.regroup(bytes.emitActivations(place, termsAt(tile, first)), 8 * unit.depth);
+      Value pieces = b.regroup(
+          bytes.emitActivations(place, termsAt(tile, order->multiplied, first)), 8 * unit.depth);
       for (int64_t piece = 0; piece < bytes.lanes / unit.depth; ++piece) {
         int64_t step = first / unit.depth + piece;
         writeOwn(kernel, b.lane(pieces, piece),
@@ -167,7 +168,7 @@ private:
   void decodeRow(const ByteOperand &weight, const Place &place, const IndexExpr &row) {
     forEachBelow(kernel, plan.tiles(), [&](const IndexExpr &tile) {
       for (int64_t first = 0; first < plan.tileSize(); first += bytes.lanes)
-        writeOwn(kernel, bytes.emitWeights(weight, place, termsAt(tile, first)),
+        writeOwn(kernel, bytes.emitWeights(weight, place, termsAt(tile, order->decoded, first)),
                  rowAt(row) + tile * plan.tileSize() + first);
       for (auto [value, isOffset] :
            {std::pair(weight.scale, false), std::pair(weight.offset, true)})
@@ -204,11 +205,9 @@ private:
     for (int64_t step = 0; step < steps; ++step) {
       Sums activations = readLine(b.getI8Type(), strip, group, step);
       for (int64_t row = 0; row < down; ++row) {
-        Value codes =
-            readForRows(row, b.getIntegerType(8 * unit.depth),
-                        vectorBytes / (unit.rows * unit.depth), [&](const IndexExpr &own) {
-                          return rowAt(own) + group * bytes.group + step * unit.depth;
-                        });
+        Value codes = readForRows(
+            row, b.getIntegerType(8 * unit.depth), vectorBytes / (unit.rows * unit.depth),
+            [&](const IndexExpr &own) { return rowAt(own) + order->offsetOf(group, step); });
         for (int64_t vector = 0; vector < across; ++vector)
           chains[row * across + vector].add(b.regroup(codes, 8), activations[vector]);
       }
@@ -316,7 +315,7 @@ private:
   const TermPlan &plan;
   const bool squares;
   const Unit unit;
-  const SmallVector<int64_t> order;
+  std::optional<DecodedOrder> order;
   /// Of a row, and the instructions that one of them takes.
   const int64_t groups, steps;
   /// The units of a patch, whose sums stay in registers. A strip has the columns of one patch.

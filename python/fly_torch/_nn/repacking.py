@@ -106,7 +106,7 @@ class Repacking:
             parts = layer.parts
             self._is_restored = False
             try:
-                repacked = Repacked(parts, layer.format, layer._shape, layer.order)
+                repacked = Repacked(parts, layer.format, layer._shape, layer.order, layer._mode)
             except NoRepackError as error:
                 _reasons[layer] = str(error)
                 return

@@ -166,6 +166,10 @@ def find_mode(name: str) -> Mode:
     return MODES[name]
 
 
+def has_integer_codes(name: str | None) -> bool:
+    return name is not None and "int8" in name
+
+
 def split_parts(
     parts: Sequence[Tensor], activations: str | None
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

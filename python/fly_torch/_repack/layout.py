@@ -22,6 +22,10 @@ from fly_torch._repack.groups import steps_of
 from fly_torch._repack.terms import NoRepackError, Term
 
 
+# The lanes of a vector of integer sums, and the terms that one step adds to each.
+LANES, TERMS = 8, 4
+
+
 class Taste(NamedTuple):
     """What a kind of device reads best."""
 
@@ -31,6 +35,8 @@ class Taste(NamedTuple):
     widest_word: int
     # In a smaller group, codes that lie side by side are slow to take apart.
     least_group: int
+    # Whether short groups are better off taking turns, as `Layout.dealt` has it.
+    deals: bool = False
 
 
 def _or(pieces: Iterator[Tensor]) -> Tensor:
@@ -154,6 +160,8 @@ class Layout:
     words: Sequence[Word]
     # In each run of so many bytes of a plane, the lowest fields of all come first, then the next.
     run: int
+    # Unless 0, groups of so many codes take turns, so that each has a lane of the sums to itself.
+    dealt: int = 0
 
     def byte_count(self) -> int:
         return sum(math.prod(it.shape) * it.width // 8 for it in self.words)
@@ -161,8 +169,13 @@ class Layout:
     def columns_in_period(self) -> int:
         return self.run * 8 // min(self.words[0].planes)
 
+    def _swapped(self, code: Tensor, outer: int, inner: int) -> Tensor:
+        if not self.dealt:
+            return code
+        return code.unflatten(-1, (-1, outer, inner, TERMS)).transpose(-3, -2).flatten(-4)
+
     def store(self, code: Tensor, *others: Tensor) -> list[Tensor]:
-        planes, start = [], 0
+        code, planes, start = self._swapped(code, LANES, self.dealt // TERMS), [], 0
         for bits in self.words[0].planes:
             runs = _low(code, start, bits).unflatten(-1, (-1, 8 // bits, self.run)).unbind(-2)
             planes.append(_or(run << at * bits for at, run in enumerate(runs)).flatten(-2))
@@ -177,7 +190,8 @@ class Layout:
             codes = torch.stack([_low(runs, at, bits) for at in range(0, 8, bits)], -2).flatten(-3)
             pieces.append(codes << start if start else codes)
             start += bits
-        return [_or(iter(pieces)), *tensors[len(pieces) :]]
+        code = self._swapped(_or(iter(pieces)), self.dealt // TERMS, LANES)
+        return [code, *tensors[len(pieces) :]]
 
     def tensor_count(self) -> int:
         return len(self.words[0].planes) + len(self.words) - 1

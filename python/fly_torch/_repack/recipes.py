@@ -15,7 +15,7 @@ from fly_torch._frontend.fakes import Spec
 from fly_torch._frontend.records import build_identity
 from fly_torch._repack.bits import as_integers, bits_of, parts_behind
 from fly_torch._repack.groups import steps_of
-from fly_torch._repack.layout import Field, Layout, Taste, words_for
+from fly_torch._repack.layout import LANES, Field, Layout, Taste, words_for
 from fly_torch._repack.reading import opened, part_terms, read_decode, repeated
 from fly_torch._repack.terms import (
     NoRepackError,
@@ -59,7 +59,13 @@ class Recipe:
                 build_identity(),
                 *text_of(self.original),
                 str([(it.dtype, it.shape) for it in self.parts]),
-                str([self.layout.run, *(word.width for word in self.layout.words)]),
+                str(
+                    [
+                        self.layout.run,
+                        self.layout.dealt,
+                        *(word.width for word in self.layout.words),
+                    ]
+                ),
             ]
         )
         return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -203,6 +209,12 @@ def _is_laid_out_well(fields: Sequence[Field], taste: Taste) -> bool:
     )
 
 
+def _group_to_deal(fields: Sequence[Field], depth: int) -> int:
+    """A longer one fills several vectors by itself."""
+    least = min((it.steps[-1] for it in fields if it.steps[-1] > 1), default=0)
+    return least if least in (16, 32) and depth % (32 * LANES) == 0 else 0
+
+
 def _byte_count(parts: Sequence[Term]) -> int:
     return sum(math.prod(it.shape) * it.dtype.itemsize for it in parts)
 
@@ -222,7 +234,8 @@ def _derive(format: str, specs: Sequence[Spec], shape: tuple[int, ...], taste: T
         raise NoRepackError("its weights have no codes of their own, in fields of up to 8 bits")
     fields = [Field(it) for it in terms]
     words = words_for(fields, taste.widest_word)
-    if not grouping and _is_laid_out_well(fields, taste):
+    dealt = _group_to_deal(fields, shape[-1]) if taste.deals else 0
+    if not grouping and not dealt and _is_laid_out_well(fields, taste):
         raise NoRepackError("its codes and scales lie apart and along its rows already")
     others = _leaves(weight, lambda it: it in terms or not it.is_pointwise)
     if grouping and any(
@@ -230,9 +243,9 @@ def _derive(format: str, specs: Sequence[Spec], shape: tuple[int, ...], taste: T
     ):
         raise NoRepackError("its columns cannot be sorted by their groups")
 
-    layout = Layout(words, taste.runs[len(words[0].planes) > 1])
+    layout = Layout(words, taste.runs[len(words[0].planes) > 1], dealt)
     while layout.run > 1 and shape[-1] % layout.columns_in_period():
-        layout = Layout(words, layout.run // 2)
+        layout = Layout(words, layout.run // 2, dealt)
     if shape[-1] % layout.columns_in_period():
         raise NoRepackError(f"its columns are no multiple of {layout.columns_in_period()}")
     size = layout.byte_count() + _byte_count(kept) + 4 * shape[-1] * bool(grouping)

@@ -13,6 +13,7 @@ from fly_torch._frontend.isolation import isolated
 from fly_torch._frontend.planner import record_body, replay
 from fly_torch._frontend.records import recorded
 from fly_torch._frontend.trace import run_natively
+from fly_torch._ops.activations import has_integer_codes
 from fly_torch._repack.layout import Taste
 from fly_torch._repack.recipes import Grouping, Recipe, recipe_for
 from fly_torch._repack.terms import NoRepackError, Term, evaluate
@@ -49,16 +50,22 @@ class Repacked:
     """`parts`, `format` and `order` are as a packed layer's."""
 
     def __init__(
-        self, parts: Sequence[Tensor], format: str, shape: Sequence[int], order: Tensor | None
+        self,
+        parts: Sequence[Tensor],
+        format: str,
+        shape: Sequence[int],
+        order: Tensor | None,
+        activations: str | None = None,
     ) -> None:
         """Raises NoRepackError."""
         device = parts[0].device
         if device.type not in TASTES or has_unknown_chip(device):
             raise NoRepackError(f"we have no kernels for its device, {device}")
+        taste = TASTES[device.type]
+        if device.type == "cpu" and has_integer_codes(activations):
+            taste = taste._replace(deals=True)
         with isolated():
-            recipe = recipe_for(
-                format, tuple(map(Spec.of, parts)), tuple(shape), TASTES[device.type]
-            )
+            recipe = recipe_for(format, tuple(map(Spec.of, parts)), tuple(shape), taste)
             if isinstance(recipe, str):
                 raise NoRepackError(recipe)
             given = dict(zip(recipe.parts, parts, strict=True))
