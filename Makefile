@@ -33,6 +33,7 @@ bench: build
 	python benchmarks/ordinary.py
 	python benchmarks/products.py
 	python benchmarks/formats.py
+	python benchmarks/narrow.py
 	python benchmarks/blocks.py
 	python benchmarks/experts.py
 	python benchmarks/attention.py

@@ -34,8 +34,10 @@ def _format_of(variant: str, name: str, layers: int) -> str:
 
 
 def packed(layer: nn.Linear, format: str) -> nn.Module:
+    """A mode of activations may follow the format, after a comma."""
     if not format.startswith("gguf_"):
-        return fly_torch.quantize_(nn.Sequential(layer), format)[0]
+        format, _, mode = format.partition(",")
+        return fly_torch.quantize_(nn.Sequential(layer), format, activations=mode or None)[0]
     size, scales = _K_BLOCKS[format]
     shape = layer.out_features, layer.in_features // 256, size
     blocks = torch.randint(256, shape, dtype=torch.uint8, device=layer.weight.device)
@@ -72,7 +74,10 @@ def random_gpt_oss(device: str, layers: int) -> Any:
 def small_model(variant: str) -> Any:
     dtype = torch.float32 if variant == "fp32" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=dtype)
-    return model if variant in ("fp32", "bf16") else fly_torch.quantize_(model, variant)
+    if variant in ("fp32", "bf16"):
+        return model
+    format, _, mode = variant.partition(",")
+    return fly_torch.quantize_(model, format, activations=mode or None)
 
 
 def model_for(device: str, variant: str, layers: int) -> Any:

@@ -21,6 +21,8 @@ from report import Row, Tables, main, print_table
 from torch import Tensor
 
 VARIANTS = {"cuda": ["bf16", "tinygemm", "int4", "mxfp4"], "cpu": ["fp32", "bf16", "int4", "mxfp4"]}
+# Prefill on a GPU has these too, with a target of their own.
+NARROW_VARIANTS, NARROW_OVER_BF16 = ["int4,int8", "int4,fp8", "fly.fp8,fp8"], 1.4
 # The batch of each. Prefill takes one long prompt.
 PHASES = {"decode-1": 1, "decode-16": 16, "prefill": 1}
 PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
@@ -75,9 +77,11 @@ def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -
 
 
 def missed(device: str, phase: str, rows: dict[str, Row], variant: str, row: Row) -> list[str]:
-    if variant not in ("int4", "mxfp4"):
-        return []
-    if device == "cpu":
+    if variant in NARROW_VARIANTS:
+        factors = {"bf16": NARROW_OVER_BF16}
+    elif variant not in ("int4", "mxfp4"):
+        factors = {}
+    elif device == "cpu":
         factors = {"fp32": 1.0, "bf16": 1.0} if phase == "decode-1" else {}
     else:
         factors = {"bf16": OVER_BF16_ON_GPU[phase], "tinygemm": float(phase == "decode-1")}
@@ -99,7 +103,8 @@ def measure(device: str, options: Any) -> Tables:
             continue
         title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
         rows = tables[title] = {}
-        for variants in [VARIANTS[device]] if take_turns else zip(VARIANTS[device]):
+        timed = VARIANTS[device] + NARROW_VARIANTS * (device == "cuda" and phase == "prefill")
+        for variants in [timed] if take_turns else zip(timed):
             with tempfile.TemporaryDirectory() as folder:
                 cases = [(device, each, phase, options, f"{folder}/{each}") for each in variants]
                 cold, warm = side_by_side(run_case, cases), side_by_side(run_case, cases)

@@ -72,7 +72,7 @@ _HUMMING_FORMATS: dict[str, dict[str, object]] = {
 }
 
 
-def _humming_layer(format: str, *shape: int, **options: int) -> Any:
+def _humming_layer(format: str, *shape: int, **options: Any) -> Any:
     kind = importlib.import_module("humming.layer").HummingLayer
     config = dict(_HUMMING_FORMATS[format])
     layer = kind(*shape[-2:], weight_config=config, torch_dtype=torch.bfloat16, **options).cuda()
@@ -87,8 +87,9 @@ def _humming_choice(layer: Any, rows: int, kind: str = "dense") -> Any:
     return choose(layer.humming_config, rows, gemm_type=kind)
 
 
-def _humming(format: str, n: int, k: int) -> Layer:
-    layer = _humming_layer(format, n, k)
+def humming(format: str, n: int, k: int, activations: str | None = None) -> Layer:
+    inputs = {"int8": {"dtype": "int8"}, "fp8": {"dtype": "float8e4m3"}}.get(activations or "")
+    layer = _humming_layer(format, n, k, input_config=inputs)
     return lambda x: layer(x, tuning_config=_humming_choice(layer, len(x)))
 
 
@@ -125,7 +126,7 @@ GPU_PEERS: dict[str, dict[str, Callable[[int, int], Layer]]] = {
         "tinygemm": tinygemm,
         "Marlin": marlin,
         "GemLite": gemlite,
-        "Humming": functools.partial(_humming, "int4"),
+        "Humming": functools.partial(humming, "int4"),
     },
-    "mxfp4": {"Humming": functools.partial(_humming, "mxfp4")},
+    "mxfp4": {"Humming": functools.partial(humming, "mxfp4")},
 }

@@ -1,5 +1,6 @@
 """The perplexity of a packed model, token by token through `generate`, before and after `compile_`.
-Both round differently, so both are set against the same packed weights in float32."""
+Both round differently, so both are set against the same packed weights in float32. So is each
+format of a cache, and each mode of activations."""
 
 import argparse
 import copy
@@ -10,6 +11,7 @@ import fly_torch
 import torch
 import torch.nn.functional as F
 import transformers
+from fly_torch._ops.activations import PUBLIC_MODES
 from llamas import SMALL_MODEL, small_model
 from report import Row, Tables, main, print_table
 from torch import Tensor
@@ -40,7 +42,7 @@ def _losses_in_generate(model: Any, ids: Tensor, format: str | None) -> Tensor:
 
 
 def _losses_at_once(model: Any, ids: Tensor) -> Tensor:
-    return F.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none")
+    return F.cross_entropy(model(ids[None, :-1]).logits[0].float(), ids[1:], reduction="none")
 
 
 @torch.no_grad()
@@ -57,6 +59,9 @@ def measure(device: str, options: Any) -> Tables:
         model = fly_torch.compile_(model) if name == "compile_" else model
         batches = ids.split(options.batch)
         losses[name] = torch.cat([_losses_in_generate(model, it, format) for it in batches])
+    for mode in options.activations:
+        narrow = small_model(f"int4,{mode}").to(device)
+        losses[f"{mode} activations"] = torch.cat([_losses_at_once(narrow, each) for each in ids])
 
     def row(own: Tensor) -> Row:
         figures = {"perplexity": own.mean().exp()}
@@ -80,4 +85,5 @@ if __name__ == "__main__":
     parser.add_argument("--chunks", type=int, default=32, help=f"of {LENGTH} tokens")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--caches", nargs="*", default=CACHES, help="formats of a PackedCache")
+    parser.add_argument("--activations", nargs="*", default=PUBLIC_MODES, help="modes")
     main(parser, "perplexities", measure)

@@ -3,7 +3,6 @@
 import functools
 import re
 
-import torch
 from fly_torch import _C
 from fly_torch._frontend.trace import trace
 
@@ -37,19 +36,3 @@ def run_seeing_code(function, *args, target, edit=lambda mlir: mlir):
     result, fallbacks = trace(function, place(args, target), run_kernel)
     assert listings and not fallbacks, fallbacks
     return result.cpu(), listings
-
-
-def w8a8(x, codes, scales):
-    step = x.abs().amax(-1, keepdim=True).float() / 127
-    rounded = (x / step).round().clamp(-127, 127).to(torch.int8)
-    return (torch._int_mm(rounded, codes.t()) * step * scales).to(x.dtype)
-
-
-def w4a8(x, packed, scales):
-    return w8a8(x, torch.stack([(packed << 4) >> 4, packed >> 4], -1).flatten(-2), scales)
-
-
-def fp8(x, weight, scales):
-    step = x.abs().amax(-1, keepdim=True).float() / 448
-    codes = (x / step).to(torch.float8_e4m3fn)
-    return torch._scaled_mm(codes, weight.t(), step, scales[None], out_dtype=x.dtype)

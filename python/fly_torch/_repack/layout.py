@@ -21,7 +21,6 @@ from fly_torch._repack.bits import Bit, as_integers, bits_of, shifted_down, widt
 from fly_torch._repack.groups import steps_of
 from fly_torch._repack.terms import NoRepackError, Term
 
-
 # The lanes of a vector of integer sums, and the terms that one step adds to each.
 LANES, TERMS = 8, 4
 

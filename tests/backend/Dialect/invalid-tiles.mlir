@@ -376,3 +376,38 @@ fly.kernel @count(%p: !fly.ptr<ui8>, %at: i64) attributes {work = affine_map<() 
   // expected-error @below {{counts in shared memory}}
   %0 = fly.count %p[%at] : !fly.ptr<ui8>, i64
 }
+
+// -----
+
+fly.kernel @saturates() attributes {work = affine_map<() -> (1)>} {
+  %bytes = ub.poison : vector<32xi8>
+  %pairs = ub.poison : vector<16xi16>
+  // expected-error @below {{could saturate: 2 times 255 times -128}}
+  %0 = fly.dot %bytes in [0, 255], %bytes in [-128, 127], %pairs : vector<32xi8> -> vector<16xi16>
+}
+
+// -----
+
+fly.kernel @both_signs() attributes {work = affine_map<() -> (1)>} {
+  %bytes = ub.poison : vector<16xi8>
+  %sums = ub.poison : vector<4xi32>
+  // expected-error @below {{needs a range for each operand that its lanes can hold}}
+  %0 = fly.dot %bytes in [-1, 255], %bytes in [0, 1], %sums : vector<16xi8> -> vector<4xi32>
+}
+
+// -----
+
+fly.kernel @block_dot(%at: i64) attributes {work = affine_map<() -> (1)>} {
+  // expected-error @below {{needs a multiple of 4 terms}}
+  fly.block_dot %at, %at, %at {terms = 96 : i32, row_bytes = 128} : i64, i64, i64
+}
+
+// -----
+
+fly.kernel @no_scales() attributes {work = affine_map<() -> (1)>, threads = 64 : i64} {
+  %codes = ub.poison : vector<4xi32>
+  %sums = ub.poison : vector<4xf32>
+  // expected-error @below {{needs a scale for each operand}}
+  %0 = fly.matrix_step "mfma.16x16x128.e2m1.e2m1" %codes, %codes, %sums
+      : vector<4xi32>, vector<4xi32> -> vector<4xf32>
+}

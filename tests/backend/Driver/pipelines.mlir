@@ -10,7 +10,8 @@
 // RUN: not fly-torch-opt %s --fly-schedule=chip=abacus 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 // RUN: not fly-torch-opt %s --fly-schedule --fly-simplify 2>&1 | FileCheck %s --check-prefix=LATE
 
-// PASSES:  fly-simplify,{{[[:space:]]*}}fly-merge-selects,{{[[:space:]]*}}fly-schedule{chip=gfx942},
+// PASSES:  fly-simplify,{{[[:space:]]*}}fly-merge-selects,
+// PASSES:  fly-share-statistics,{{[[:space:]]*}}fly-schedule{chip=gfx942},
 // PASSES:  fly-merge-loads{chip=gfx942},{{[[:space:]]*}}fly-decode-idioms{chip=gfx942},
 // PASSES:  fly-prefetch{chip=gfx942},{{[[:space:]]*}}fly-overlap-launches{chip=gfx942},
 // PASSES:  fly-lower{chip=gfx942},{{[[:space:]]*}}fly-to-llvm

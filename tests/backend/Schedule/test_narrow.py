@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fly_torch._formats import decode
+from fly_torch._tools.workloads import fp8, make_narrow, w4a8, w8a8
 from support.formats import random_parts
-from support.narrow import MODES, exact_linear, fp8, run_seeing_code, w4a8, w8a8
+from support.narrow import MODES, exact_linear, run_seeing_code
 from support.products import assert_within_bound
 from support.targets import AMX, DOT_LEVELS, GPU, HIP, assert_same_bits, chip_of, random_bits
 
@@ -52,9 +53,7 @@ def check_linear(format, mode, rows, target, dtype=torch.bfloat16, n=40, k=1024)
 @pytest.mark.parametrize("rows", [1, 32, 70])
 @pytest.mark.parametrize("function", [w8a8, w4a8, fp8], ids=lambda each: each.__name__)
 def test_a_users_own_quantiser_is_at_most_one_more_kernel(function, rows, target):
-    weight = random_bits(48, 256 if function is w4a8 else 512, dtype=torch.int8)
-    weight = torch.randn(48, 512).to(E4M3) if function is fp8 else weight
-    args = torch.randn(rows, 512).bfloat16(), weight, torch.rand(48)
+    args = torch.randn(rows, 512).bfloat16(), *make_narrow(function, 48, 512, "cpu")
     actual, listings = run_seeing_code(function, *args, target=target)
     assert len(listings) <= 2
     if function is fp8:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from fly_torch import _C
 from support.formats import random_parts
+from support.narrow import exact_linear
 from support.products import assert_within_bound
 from support.targets import DEVICES, assert_same_bits, needs_gpu
 from torch import nn
@@ -174,3 +175,14 @@ def test_it_follows_its_device_and_outlives_a_captured_graph(pair):
     junk = [torch.full((size,), 255, dtype=torch.uint8, device="cuda") for size in (1024, 8192) * 9]
     graph.replay()
     assert torch.equal(result, wanted) and junk
+
+
+@pytest.mark.parametrize("format", ["gguf_q4_0", "gguf_q4_k", "gguf_q6_k", "mxfp4"])
+def test_short_groups_take_turns_for_integer_activations(format):
+    parts = random_parts(format, N, 512, tame=True)
+    layer = fly_torch.PackedLinear([each.clone() for each in parts], format, activations="int8")
+    weight = layer.weight
+    assert fly_torch.repack_(layer)._repacked._recipe.layout.dealt in (16, 32)
+    for x in (torch.randn(rows, 512) for rows in (1, 3, 40)):
+        assert_within_bound(layer(x), exact_linear(x, weight, "int8"))
+    assert_same_bits((layer.weight, list(layer.parts)), (weight, parts))
