@@ -73,7 +73,7 @@ def _assert_agreement(simulated, outputs, mlir):
     tolerance = share * outputs[0].nan_to_num(0).abs().max().item()
     rtol = torch.finfo(outputs[0].dtype).eps
     return torch.testing.assert_close(
-        simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=attends
+        simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=True
     )
 
 

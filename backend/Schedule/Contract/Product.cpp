@@ -41,8 +41,8 @@ size_t varyingLoads(DecodeEmitter &terms, Value weight) {
     const LaneInfo &info = terms.analysis.of(value);
     if (info.uniform || !value.getDefiningOp())
       continue;
-    // With fewer lanes, vectors would lie idle.
-    if (WideEntries(terms, value))
+    // With fewer lanes, wide vectors would lie idle.
+    if (WideEntries(terms, value) && !terms.kernel.machine.permutesOnlyBytes)
       return 0;
     if (info.bits)
       for (BitSource bit : (*info.bits)[0])
