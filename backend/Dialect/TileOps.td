@@ -106,7 +106,7 @@ def Fly_AdmitNextOp : Fly_GpuOp<"admit_next"> {
 }
 
 def Fly_AwaitOp : Fly_GpuOp<"await"> {
-  let summary = "waits until a read has arrived";
+  let summary = "waits until a read, or a matrix step, has given its value";
   let description = [{
     It changes no value. Where a chip counts its reads in order, waiting here keeps a loop from
     waiting for a later read in its place.

@@ -72,9 +72,7 @@ def _assert_agreement(simulated, outputs, mlir):
     share = 2**-8 if attends else 2**-20
     tolerance = share * outputs[0].nan_to_num(0).abs().max().item()
     rtol = torch.finfo(outputs[0].dtype).eps
-    return torch.testing.assert_close(
-        simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=True
-    )
+    return torch.testing.assert_close(simulated, outputs, rtol=rtol, atol=tolerance, equal_nan=True)
 
 
 def runner_for(target, edit=lambda mlir: mlir):
