@@ -171,7 +171,7 @@ class Layout:
     def _swapped(self, code: Tensor, outer: int, inner: int) -> Tensor:
         if not self.dealt:
             return code
-        return code.unflatten(-1, (-1, outer, inner, TERMS)).transpose(-3, -2).flatten(-4)
+        return torch.unflatten(code, -1, (-1, outer, inner, TERMS)).transpose(-3, -2).flatten(-4)
 
     def store(self, code: Tensor, *others: Tensor) -> list[Tensor]:
         code, planes, start = self._swapped(code, LANES, self.dealt // TERMS), [], 0
