@@ -122,6 +122,8 @@ public:
   Value opaqueValue(int64_t id) const { return opaqueValues.lookup(id); }
   /// None if the value's bits are unknown, or too scattered to be read as fields.
   std::optional<FieldLayout> fieldsOf(Value value);
+  /// None unless the value is one field and nothing else.
+  std::optional<Field> soleFieldOf(Value value);
 
   LaneContext &context;
   const unsigned lanes;

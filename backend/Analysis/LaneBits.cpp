@@ -126,6 +126,14 @@ std::optional<LaneBits> LaneAnalysis::bitsOf(Operation *op, Operands operands) {
   return LaneBits(std::move(result));
 }
 
+std::optional<Field> LaneAnalysis::soleFieldOf(Value value) {
+  std::optional<FieldLayout> layout = fieldsOf(value);
+  if (!layout || layout->fields.size() != 1 || layout->fields.front().firstBit != 0 ||
+      std::ranges::any_of(layout->constantBits.all(), std::not_fn(&APInt::isZero)))
+    return std::nullopt;
+  return layout->fields.front();
+}
+
 std::optional<FieldLayout> LaneAnalysis::fieldsOf(Value value) {
   const std::optional<LaneBits> &bits = of(value).bits;
   if (!bits)

@@ -4,7 +4,6 @@ namespace fly {
 namespace {
 
 constexpr unsigned kQuad = 4;
-constexpr int64_t kEachByte = 0x01010101;
 
 /// Four copies of `field`, `distance` bits apart.
 uint32_t repeated(uint32_t field, int64_t distance) {

@@ -7,6 +7,8 @@
 
 namespace fly {
 
+constexpr int64_t kEachByte = 0x01010101;
+
 class ByteLanes {
 public:
   /// For the sake of its words, it `takesOneField` too.

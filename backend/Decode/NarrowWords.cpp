@@ -5,20 +5,12 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kEachByte = 0x01010101, kSigns = 0x80 * kEachByte, kMagnitudes = 0x7F * kEachByte;
+constexpr int64_t kSigns = 0x80 * kEachByte, kMagnitudes = 0x7F * kEachByte;
 
 SmallVector<int64_t> lanesInOrderOf(unsigned lanes, auto key) {
   auto order = llvm::to_vector(llvm::seq<int64_t>(lanes));
   std::ranges::sort(order, {}, [&](int64_t lane) { return std::pair(key(lane), lane); });
   return llvm::is_sorted(order) ? SmallVector<int64_t>{0} : order;
-}
-
-std::optional<Field> soleField(DecodeEmitter &terms, Value code) {
-  std::optional<FieldLayout> layout = terms.analysis.fieldsOf(code);
-  if (!layout || layout->fields.size() != 1 || layout->fields.front().firstBit != 0 ||
-      std::ranges::any_of(layout->constantBits.all(), std::not_fn(&APInt::isZero)))
-    return std::nullopt;
-  return layout->fields.front();
 }
 
 /// -0 becomes 0, and each NaN takes its place.
@@ -41,7 +33,7 @@ NarrowWords::NarrowWords(NarrowFactor narrow, Type element)
 
 SmallVector<int64_t> NarrowWords::cheapestOrder(DecodeEmitter &terms) const {
   unsigned lanes = terms.analysis.lanes;
-  std::optional<Field> field = soleField(terms, factor.code);
+  std::optional<Field> field = terms.analysis.soleFieldOf(factor.code);
   bool permutesNibbles = !factor.ramp() && terms.kernel.machine.selectorSpacing == 4 && field &&
                          std::abs(field->positions[1] - field->positions[0]) == 4;
   if (field && (elementBits(element) < 8 || permutesNibbles))
@@ -92,7 +84,7 @@ Value NarrowWords::emitRamp(DecodeEmitter &terms, NarrowFactor::Ramp ramp) const
 Value NarrowWords::emitPacked(DecodeEmitter &terms) const {
   Builder &b = terms.kernel.b;
   int64_t lanes = terms.analysis.lanes, bits = elementBits(element), count = lanes * bits / 32;
-  std::optional<Field> field = soleField(terms, factor.code);
+  std::optional<Field> field = terms.analysis.soleFieldOf(factor.code);
   if (field && field->width == bits && llvm::all_of(llvm::seq(lanes), [&](int64_t lane) {
         return field->positions[lane] == field->positions[0] + lane * bits;
       }))

@@ -58,7 +58,7 @@ SmallVector<int64_t> WeightEmitter::cheapestOrder() {
   if (!code || format.isF32() || (scaled && !pairs))
     return {0};
   PerLane<int64_t> positions;
-  if (std::optional<Field> field = soleField(code))
+  if (std::optional<Field> field = analysis.soleFieldOf(code))
     positions = field->positions;
   else if (ByteLanes bytes(emitter, code); bytes)
     positions = PerLane<int64_t>(bytes.positions());
@@ -290,18 +290,10 @@ WeightEmitter::Words WeightEmitter::emitRamp(const Ramp &ramp, FloatType type) {
   return words;
 }
 
-std::optional<Field> WeightEmitter::soleField(Value code) {
-  std::optional<FieldLayout> layout = analysis.fieldsOf(code);
-  if (!layout || layout->fields.size() != 1 || layout->fields.front().firstBit != 0 ||
-      std::ranges::any_of(layout->constantBits.all(), std::not_fn(&APInt::isZero)))
-    return std::nullopt;
-  return layout->fields.front();
-}
-
 /// A code that can stay up to `maxOffset` bits above the bottom saves a shift.
 SmallVector<WeightEmitter::Codes> WeightEmitter::emitCodes(const CodeTable &table, unsigned perWord,
                                                            unsigned maxOffset) {
-  std::optional<Field> field = soleField(table.code);
+  std::optional<Field> field = analysis.soleFieldOf(table.code);
   if (field && (!table.first.isZero() || field->width != codeBits(table)))
     field.reset();
   ByteLanes bytes(emitter, table.code);

@@ -58,7 +58,6 @@ private:
 
   std::optional<Ramp> findRamp(Value value, FloatType type);
   Words emitRamp(const Ramp &ramp, FloatType type);
-  std::optional<Field> soleField(Value code);
   SmallVector<Codes> emitCodes(const CodeTable &table, unsigned perWord, unsigned maxOffset);
   Value splat(Value real);
   Value splat(double number) { return splat(b.real(weight.getType(), number)); }

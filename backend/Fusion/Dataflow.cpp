@@ -37,6 +37,11 @@ bool Node::isGenerator() const {
          llvm::none_of(inputs, [](const Node *input) { return input->spelled; });
 }
 
+bool Node::hasTranscendental() const {
+  return spelled && llvm::any_of(NodeOp(spelled).getOps<ElementwiseOp>(),
+                                 [](ElementwiseOp op) { return op.isTranscendental(); });
+}
+
 void Group::absorb(const Group &other) {
   roots.append(other.roots);
   sections.append(other.sections);

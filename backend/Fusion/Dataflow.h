@@ -35,6 +35,7 @@ struct Node {
   bool viewsInput() const;
   /// Whether it is made from no tensor, as `full` and `arange` are.
   bool isGenerator() const;
+  bool hasTranscendental() const;
 
   template <typename... Ops>
   bool has() const {

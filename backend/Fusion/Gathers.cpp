@@ -8,15 +8,14 @@
 namespace fly::graph {
 namespace {
 
-constexpr size_t kMaxNodes = 32;
+constexpr size_t kMaxEnclosedNodes = 32;
 
 bool isCheap(const Node *node, bool computes) {
   if (!computes)
     return node->hasOnly<ConvertOp, ReshapeOp, PermuteOp, SliceOp, IndexOp>();
   return node->hasOnly<ConvertOp, ReshapeOp, PermuteOp, SliceOp, IndexOp, NumberOp, IotaOp,
                        ElementwiseOp>() &&
-         llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
-                       [](ElementwiseOp op) { return op.isTranscendental(); });
+         !node->hasTranscendental();
 }
 
 /// Whether leaving it out of a kernel may cost one of its own, as a broadcast does.
@@ -38,7 +37,8 @@ void inlineGathers(const Dataflow &dataflow, Group &kernel, const DenseSet<Node 
   for (Value input : kernel.inputs)
     pending.insert(dataflow.producerOf(input));
   llvm::SetVector<Node *> enclosed;
-  for (auto next = pending.begin(); next != pending.end() && enclosed.size() < kMaxNodes; ++next) {
+  for (auto next = pending.begin(); next != pending.end() && enclosed.size() < kMaxEnclosedNodes;
+       ++next) {
     Node *node = *next;
     auto isInside = [&](Node *user) {
       return kernel.nodes.contains(user) || enclosed.contains(user);

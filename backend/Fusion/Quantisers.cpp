@@ -9,7 +9,7 @@
 namespace fly::graph {
 namespace {
 
-constexpr size_t kMaxNodes = 96;
+constexpr size_t kMaxQuantiserNodes = 96;
 
 bool canQuantise(const Node *node) {
   return node->hasOnly<NumberOp, ConstantOp, ElementwiseOp, ConvertOp, ReshapeOp, PermuteOp,
@@ -21,7 +21,7 @@ SmallVector<Node *> nodesBehind(Node *last, function_ref<bool(Node *)> belongs) 
   Group behind;
   if (belongs(last))
     behind.nodes.insert(last);
-  for (size_t next = 0; next < behind.nodes.size() && next < kMaxNodes; ++next)
+  for (size_t next = 0; next < behind.nodes.size() && next < kMaxQuantiserNodes; ++next)
     behind.nodes.insert_range(llvm::make_filter_range(behind.nodes[next]->operands, belongs));
   return behind.sortedNodes();
 }
@@ -145,7 +145,7 @@ private:
     for (Node *node : quantiser)
       if (isStatistic(node->result()) && !node->isGenerator())
         scales.insert(node);
-    for (size_t next = 0; next < scales.size() && next < kMaxNodes; ++next)
+    for (size_t next = 0; next < scales.size() && next < kMaxQuantiserNodes; ++next)
       for (Node *user : scales[next]->users)
         if (user->hasOnly<NumberOp, ElementwiseOp, ConvertOp, ReshapeOp, PermuteOp>() &&
             inOnePass(user, root) &&

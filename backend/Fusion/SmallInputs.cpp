@@ -3,12 +3,11 @@
 namespace fly::graph {
 namespace {
 
-constexpr size_t kMaxNodes = 8;
+constexpr size_t kMaxCheapNodes = 8;
 
-bool isCheap(const Node *node, const Node *root) {
+bool isCheapAndSmall(const Node *node, const Node *root) {
   return node->hasOnly<NumberOp, IotaOp, ElementwiseOp, ConvertOp, ReshapeOp>() &&
-         llvm::none_of(NodeOp(node->spelled).getOps<ElementwiseOp>(),
-                       [](ElementwiseOp op) { return op.isTranscendental(); }) &&
+         !node->hasTranscendental() &&
          (isSmall(node->result()) || (node->needsKernel() && node->isGenerator())) &&
          onOneDevice(node, root);
 }
@@ -31,8 +30,8 @@ void inlineSmallInputs(const Dataflow &dataflow, Group &kernel) {
     llvm::SetVector<Node *> behind;
     behind.insert(dataflow.producerOf(input));
     SmallVector<Node *> cheap;
-    for (size_t next = 0; next < behind.size() && cheap.size() <= kMaxNodes; ++next) {
-      if (isCheap(behind[next], kernel.roots.front())) {
+    for (size_t next = 0; next < behind.size() && cheap.size() <= kMaxCheapNodes; ++next) {
+      if (isCheapAndSmall(behind[next], kernel.roots.front())) {
         cheap.push_back(behind[next]);
         behind.insert_range(cheap.back()->operands);
       }

@@ -8,7 +8,7 @@ namespace {
 /// Digits this short are unrolled whole when that lets a tile reuse what it loads.
 constexpr int64_t kShortDigit = 16;
 constexpr int kMaxSplits = 24;
-constexpr int64_t kLineBytes = 64, kTransposedRun = 8;
+constexpr int64_t kTransposedRun = 8;
 
 class Planner {
 public:

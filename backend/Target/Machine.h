@@ -5,6 +5,9 @@
 
 namespace fly {
 
+/// A line of a CPU's cache.
+constexpr int64_t kLineBytes = 64;
+
 /// All that a schedule knows of a chip.
 struct Machine {
   /// The threads of a block and of a wave; 0 on a CPU.

@@ -30,11 +30,11 @@ Tile &tileOf(uint32_t argument) {
 template <typename T>
 T argumentAt(const uint32_t *words) {
   T value;
-  std::memcpy(static_cast<void *>(&value), words, sizeof(value));
+  std::memcpy(static_cast<void *>(&value), words, sizeof(T));
   return value;
 }
 
-void release(const uint32_t *, uint32_t *) { tiles = {}; }
+void releaseTiles(const uint32_t *, uint32_t *) { tiles = {}; }
 
 void configure(const uint32_t *in, uint32_t *) {
   auto settings = *argumentAt<const std::array<uint8_t, 64> *>(in);
@@ -62,7 +62,7 @@ void move(const uint32_t *in, uint32_t *) {
   }
 }
 
-Model multiply(std::string_view ofA, std::string_view ofB) {
+Model multiplyTiles(std::string_view ofA, std::string_view ofB) {
   return
       [&left = Element::named(ofA), &right = Element::named(ofB)](const uint32_t *in, uint32_t *) {
         Tile &c = tileOf(in[0]), &a = tileOf(in[1]), &b = tileOf(in[2]);
@@ -85,14 +85,14 @@ Model multiply(std::string_view ofA, std::string_view ofB) {
 Model findAmxModel(std::string_view name) {
   static const std::map<std::string_view, Model> kModels = {
       {"llvm.x86.ldtilecfg", configure},
-      {"llvm.x86.tilerelease", release},
+      {"llvm.x86.tilerelease", releaseTiles},
       {"llvm.x86.tilezero", zero},
       {"llvm.x86.tileloadd64", move<false>},
       {"llvm.x86.tilestored64", move<true>},
-      {"llvm.x86.tdpbssd", multiply("s8", "s8")},
-      {"llvm.x86.tdpbsud", multiply("s8", "u8")},
-      {"llvm.x86.tdpbusd", multiply("u8", "s8")},
-      {"llvm.x86.tdpbuud", multiply("u8", "u8")},
+      {"llvm.x86.tdpbssd", multiplyTiles("s8", "s8")},
+      {"llvm.x86.tdpbsud", multiplyTiles("s8", "u8")},
+      {"llvm.x86.tdpbusd", multiplyTiles("u8", "s8")},
+      {"llvm.x86.tdpbuud", multiplyTiles("u8", "u8")},
   };
   auto found = kModels.find(name);
   return found == kModels.end() ? nullptr : found->second;

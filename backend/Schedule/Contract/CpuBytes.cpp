@@ -5,8 +5,6 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kTermsInTile = 256;
-
 int64_t magnitudeOf(std::array<int64_t, 2> range) { return std::max(-range[0], range[1]); }
 
 } // namespace

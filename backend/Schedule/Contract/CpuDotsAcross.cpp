@@ -8,7 +8,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kLineBytes = 64, kSide = BlockDotOp::kSide;
+constexpr int64_t kSide = BlockDotOp::kSide;
 /// A panel's activations should stay in a core's second cache.
 constexpr int64_t kPanelBytes = 384 << 10, kMostColumns = 128;
 

@@ -6,7 +6,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kRows = 16, kTermsInLane = 4, kLineBytes = 64;
+constexpr int64_t kRows = 16, kTermsInLane = 4;
 /// Some 6 KiB of 4-bit codes, which stay in the first cache until they are read.
 constexpr int64_t kTermsAhead = 12288;
 

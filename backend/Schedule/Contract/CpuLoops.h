@@ -5,6 +5,8 @@
 
 namespace fly {
 
+constexpr int64_t kTermsInTile = 256;
+
 /// Finishes the kernel with a loop over a thread's work items, each of `rows` by `columns` outputs.
 /// `stage` runs first wherever the columns are new to the thread. `multiply` also takes the number
 /// of the item's group of rows.

@@ -9,7 +9,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kTermsInTile = 256, kTermsInCheck = 32, kMaxRows = 4;
+constexpr int64_t kTermsInCheck = 32, kMaxRows = 4;
 
 class CpuProduct {
 public:

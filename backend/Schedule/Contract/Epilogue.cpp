@@ -6,7 +6,7 @@
 namespace fly {
 namespace {
 
-constexpr unsigned kSumBytes = 4, kSumsInAccess = 4;
+constexpr unsigned kSumsInAccess = 4;
 
 /// The splits' sums lie by split, then by accumulator, column and row.
 Value splitSumAt(Product &product, const IndexExpr &split, int64_t accumulator,

@@ -4,19 +4,19 @@ namespace fly {
 namespace {
 
 /// What an instruction takes. With no row, each lane multiplies four bytes by itself.
-struct Candidate {
+struct NarrowOption {
   Type weights, activations;
   const MatrixInstruction *row = nullptr;
 };
 
-SmallVector<Candidate> candidatesFor(Product &product) {
+SmallVector<NarrowOption> optionsFor(Product &product) {
   const Machine &machine = product.kernel.machine;
   MLIRContext *context = product.op.getContext();
-  SmallVector<Candidate> candidates;
+  SmallVector<NarrowOption> options;
   for (const MatrixInstruction &row : allMatrixInstructions())
     if (machine.has(row) && elementBits(row.weights(context)) <= 8 &&
         !(row.hasShortSums && product.operandType().isF32()))
-      candidates.push_back({row.weights(context), row.activations(context), &row});
+      options.push_back({row.weights(context), row.activations(context), &row});
   // Lanes are slower than a matrix unit for 16-bit floats.
   Type operands = product.operandType();
   if (product.isExact() ||
@@ -25,9 +25,9 @@ SmallVector<Candidate> candidatesFor(Product &product) {
                     IntegerType::get(context, 8, IntegerType::Unsigned)};
     for (Type activations : bytes)
       for (Type weights : bytes)
-        candidates.push_back({weights, activations});
+        options.push_back({weights, activations});
   }
-  return candidates;
+  return options;
 }
 
 /// Remembers what each operand is in each type.
@@ -35,17 +35,17 @@ class Operands {
 public:
   explicit Operands(Product &product) : product(product), finders(product.findFactors(probes)) {}
 
-  std::optional<Narrowing> as(const Candidate &candidate) {
-    std::optional<NarrowFactor> activation = factorAs(0, candidate.activations);
+  std::optional<Narrowing> as(const NarrowOption &option) {
+    std::optional<NarrowFactor> activation = factorAs(0, option.activations);
     if (!activation)
       return std::nullopt;
     Narrowing narrowing = {
-        {*activation, candidate.activations}, {}, candidate.row && candidate.row->isScaled};
+        {*activation, option.activations}, {}, option.row && option.row->isScaled};
     for (size_t operand = 1; operand < finders.size(); ++operand) {
-      std::optional<NarrowFactor> weight = factorAs(operand, candidate.weights);
+      std::optional<NarrowFactor> weight = factorAs(operand, option.weights);
       if (!weight)
         return std::nullopt;
-      narrowing.weights.emplace_back(*weight, candidate.weights);
+      narrowing.weights.emplace_back(*weight, option.weights);
     }
     return narrowing;
   }
@@ -76,20 +76,21 @@ private:
 bool isSharedBy(Product &product, Region &prologue, Value value, const TermPlan &plan,
                 int64_t tiles, int64_t count) {
   IndexExpr first = product.anyBelow(IndexExpr(plan.tiles()).ceilDiv(tiles)) * tiles;
-  return Product::sharesValues(prologue, value) ||
-         llvm::all_of(llvm::seq(plan.tileSize() / count), [&](int64_t run) {
-           SmallVector<IndexExpr> terms;
-           for (int64_t tile = 0; tile < tiles; ++tile)
-             for (int64_t term = run * count; term < (run + 1) * count; ++term)
-               terms.push_back(plan.termsAt(first + tile, term, 1)[0]);
-           std::optional<LaneIndex> lanes = LaneIndex::of(terms);
-           return lanes && product.sharesValues(prologue, value, *lanes);
-         });
+  if (Product::sharesValues(prologue, value))
+    return true;
+  return llvm::all_of(llvm::seq(plan.tileSize() / count), [&](int64_t run) {
+    SmallVector<IndexExpr> terms;
+    for (int64_t tile = 0; tile < tiles; ++tile)
+      for (int64_t term = run * count; term < (run + 1) * count; ++term)
+        terms.push_back(plan.termsAt(first + tile, term, 1)[0]);
+    std::optional<LaneIndex> lanes = LaneIndex::of(terms);
+    return lanes && product.sharesValues(prologue, value, *lanes);
+  });
 }
 
-bool suits(Product &product, const Narrowing &narrowing, const Candidate &candidate,
+bool suits(Product &product, const Narrowing &narrowing, const NarrowOption &option,
            const TermPlan &plan) {
-  MatrixUnit unit = candidate.row ? candidate.row->unit : MatrixUnit{.slots = 1};
+  MatrixUnit unit = option.row ? option.row->unit : MatrixUnit{.slots = 1};
   // Four steps have a byte each in a word of scales.
   if (plan.tileSize() % unit.depth != 0 ||
       (narrowing.isScaled &&
@@ -125,11 +126,11 @@ void settleScales(Narrowing &narrowing) {
     settle(weight.factor);
 }
 
-bool promotesByTurn(Product &product, const Narrowing &narrowing, const Candidate &candidate) {
+bool promotesByTurn(Product &product, const Narrowing &narrowing, const NarrowOption &option) {
   constexpr int64_t kLongestExactSum = (int64_t(1) << 31) / (255 * 255);
   if (product.isExact())
     return false;
-  return (candidate.row && candidate.row->hasShortSums) ||
+  return (option.row && option.row->hasShortSums) ||
          product.depth > (narrowing.sumType().isInteger()
                               ? kLongestExactSum
                               : 16 * longestChain(product.operandType())) ||
@@ -144,23 +145,22 @@ void narrowForGpu(Product &product, TermPlans &plans) {
   if (plans.empty() || (!product.op.getNarrow() && !product.isExact()))
     return;
   Operands operands(product);
-  for (const Candidate &candidate : candidatesFor(product)) {
-    std::optional<Narrowing> narrowing = operands.as(candidate);
+  for (const NarrowOption &option : optionsFor(product)) {
+    std::optional<Narrowing> narrowing = operands.as(option);
     if (!narrowing)
       continue;
     settleScales(*narrowing);
     TermPlans suited = plans;
     // Codes of four bits on both sides leave room for a longer tile.
-    if (elementBits(candidate.weights) == 4 && elementBits(candidate.activations) == 4)
+    if (elementBits(option.weights) == 4 && elementBits(option.activations) == 4)
       if (std::optional<TermPlan> longer = product.planTerms(128))
         suited.try_emplace(longer->tileSize(), *longer);
-    std::erase_if(suited, [&](const auto &each) {
-      return !suits(product, *narrowing, candidate, each.second);
-    });
+    std::erase_if(
+        suited, [&](const auto &each) { return !suits(product, *narrowing, option, each.second); });
     if (suited.empty())
       continue;
-    narrowing->promotesByTurn = promotesByTurn(product, *narrowing, candidate);
-    narrowing->needsLanes = !candidate.row;
+    narrowing->promotesByTurn = promotesByTurn(product, *narrowing, option);
+    narrowing->needsLanes = !option.row;
     product.narrowing = std::move(narrowing);
     plans = std::move(suited);
     return;

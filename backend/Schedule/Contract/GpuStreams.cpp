@@ -6,7 +6,7 @@ namespace fly {
 namespace {
 
 using Predicate = Builder::Predicate;
-constexpr unsigned kSumBytes = 4, kSumsInPiece = 4;
+constexpr unsigned kSumsInPiece = 4;
 
 } // namespace
 

@@ -15,6 +15,8 @@
 
 namespace fly {
 
+constexpr unsigned kSumBytes = 4;
+
 /// One output. Where batches are grouped, the column is a slot, and the batch any of its panel.
 struct Place {
   IndexExpr batch = 0, row = 0, column = 0;

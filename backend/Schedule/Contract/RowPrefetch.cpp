@@ -3,7 +3,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kLineBytes = 64, kPageBytes = 4096;
+constexpr int64_t kPageBytes = 4096;
 
 } // namespace
 

@@ -126,10 +126,9 @@ Value widenFloat6(ImplicitLocOpBuilder &b, CodeFormat format, Value words, Value
 Value multiply(ImplicitLocOpBuilder &b, const MatrixInstruction &row, MatrixOperands words,
                ValueRange scales, unsigned scaleByte) {
   Type weights = row.weights(b.getContext()), activations = row.activations(b.getContext());
-  std::string name =
-      row.op.contains('{')
-          ? llvm::formatv(row.op.data(), nameOfFloat8(weights), nameOfFloat8(activations)).str()
-          : row.op.str();
+  std::string name = row.op.str();
+  if (row.op.contains('{'))
+    name = llvm::formatv(name.c_str(), nameOfFloat8(weights), nameOfFloat8(activations)).str();
   OperationState state(b.getLoc(), name,
                        {operandOf(b, row, words.weights, weights),
                         operandOf(b, row, words.activations, activations), words.sums},

@@ -5,7 +5,7 @@
 namespace fly::amx {
 namespace {
 
-constexpr int64_t kTileRows = 16, kRowBytes = 64, kLineBytes = 4 * BlockDotOp::kSide;
+constexpr int64_t kTileRows = 16, kRowBytes = 64, kPitchBytes = 4 * BlockDotOp::kSide;
 /// The sums have the registers before these.
 constexpr int64_t kWeights = 4, kActivations = 6, kRegisters = 8;
 
@@ -52,7 +52,7 @@ void multiply(Builder &b, BlockDotOp dot, Value memory) {
     for (int64_t half : {0, 1}) {
       move(kLoad, kWeights + half, dot.getWeights(), half * kTileRows * rowBytes + term, rowBytes);
       move(kLoad, kActivations + half, dot.getActivations(),
-           term / 4 * kLineBytes + half * kRowBytes, kLineBytes);
+           term / 4 * kPitchBytes + half * kRowBytes, kPitchBytes);
     }
     for (int64_t sums = 0; sums < kWeights; ++sums)
       b.intrinsic(name, Type(),
@@ -60,7 +60,7 @@ void multiply(Builder &b, BlockDotOp dot, Value memory) {
   }
   for (int64_t sums = 0; sums < kWeights; ++sums)
     move("llvm.x86.tilestored64", sums, dot.getSums(),
-         sums / 2 * kTileRows * kLineBytes + sums % 2 * kRowBytes, kLineBytes);
+         sums / 2 * kTileRows * kPitchBytes + sums % 2 * kRowBytes, kPitchBytes);
 }
 
 } // namespace fly::amx

@@ -35,7 +35,7 @@ constexpr Row pairsOfWords(StringLiteral feature, StringLiteral intrinsic, unsig
 }
 
 // clang-format off
-constexpr Row kX86[] = {
+constexpr Row kX86Rows[] = {
     {"avx512vnni", "llvm.x86.avx512.vpdpbusd.512", 64},
     {"avx512vnni", "llvm.x86.avx512.vpdpbusd.256", 32},
     {"avx512vnni", "llvm.x86.avx512.vpdpbusd.128", 16},
@@ -49,7 +49,7 @@ constexpr Row kX86[] = {
     pairsOfWords("avx2", "llvm.x86.sse2.pmadd.wd", 16),
 };
 
-constexpr Row kAArch64[] = {
+constexpr Row kAArch64Rows[] = {
     {"dotprod", "llvm.aarch64.neon.sdot", 16, /*isFirstSigned=*/true},
     {.feature = "dotprod", .intrinsic = "llvm.aarch64.neon.udot", .bytes = 16,
      .isSecondSigned = false},
@@ -69,8 +69,8 @@ Value call(Builder &b, const Row &row, Value first, Value second, Value sums) {
 } // namespace
 
 Dots::Dots(const llvm::Triple &triple, HasFeature has) {
-  ArrayRef<Row> all = triple.isX86()       ? ArrayRef(kX86)
-                      : triple.isAArch64() ? ArrayRef(kAArch64)
+  ArrayRef<Row> all = triple.isX86()       ? ArrayRef(kX86Rows)
+                      : triple.isAArch64() ? ArrayRef(kAArch64Rows)
                                            : ArrayRef<Row>();
   for (const Row &row : all)
     if (has(row.feature))
