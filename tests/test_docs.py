@@ -11,7 +11,7 @@ from support.targets import check, random_bits
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OP_ROWS = re.findall(
-    r"^\| (\w+) \| (`.*?) \|.*\| `(.*)` \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE
+    r"^\| ([\w ]+) \| (`.*?) \|.*\| `(.*)` \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE
 )
 # Their examples spend long on imports, and other tests make the same calls.
 SLOW = ("diffusers.md", "finetuning.md")
@@ -44,5 +44,6 @@ def test_an_example_runs_and_checks_its_result(code, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+    prose = re.sub(r"`.*?`", "", page.read_text())
+    for target in re.findall(r"\]\(([^)#]+)", prose):
         assert (page.parent / target).exists(), target

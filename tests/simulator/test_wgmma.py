@@ -52,6 +52,7 @@ def test_a_product_needs_each_step(step, fault, run_product):
 
 
 SUMS = "{float, float, float, float}"
+WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {$0,$1,$2,$3}, {$8,$9,$10,$11}, $12, 1"
 STEPS = {
     "write": "store i32 %thread, ptr addrspace(3) %mine",
     "proxy": "call void @llvm.nvvm.fence.proxy.async.shared_cta()",
@@ -59,7 +60,7 @@ STEPS = {
     "decode": "%a = add i32 %turn, %thread",
     "fence": "call void @llvm.nvvm.wgmma.fence.sync.aligned()",
     "start": f"""%sums = call {SUMS} asm sideeffect
-      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16", "=f,=f,=f,=f,0,1,2,3,r,r,r,r,l"
+      "{WGMMA}", "=f,=f,=f,=f,0,1,2,3,r,r,r,r,l"
       (float 0.0, float 0.0, float 0.0, float 0.0, i32 %a, i32 %a, i32 %a, i32 %a, i64 %where)""",
     "commit": "call void @llvm.nvvm.wgmma.commit_group.sync.aligned()",
     "wait": "call void @llvm.nvvm.wgmma.wait_group.sync.aligned(i64 0)",

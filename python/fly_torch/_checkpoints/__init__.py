@@ -3,10 +3,7 @@
 import os
 from typing import Any
 
-from fly_torch._nn.activations import asked_for
-
-# As `activations`, it stands for whatever the checkpoint's settings name.
-CHECKPOINT = "checkpoint"
+from fly_torch._nn.activations import CHECKPOINT, asked_for
 
 
 def from_pretrained(

@@ -10,9 +10,8 @@ from typing import Any
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._formats import find_format
-from fly_torch._nn.activations import asked_for
+from fly_torch._nn.activations import CHECKPOINT, asked_for
 
 NEEDS_IMPORT = "these weights are packed: `import fly_torch` before you load them"
 # Since 2, tensors have the model's own names, and none is converted.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fly_torch._checkpoints import CHECKPOINT, pages
+from fly_torch._checkpoints import pages
 from fly_torch._checkpoints.errors import some
 from fly_torch._checkpoints.names import Names
 from fly_torch._checkpoints.places import Place, Places
@@ -20,7 +20,7 @@ from fly_torch._checkpoints.scaled import divide_output
 from fly_torch._checkpoints.skeletons import skeleton_of
 from fly_torch._formats import find_format
 from fly_torch._formats.format import Share, describe
-from fly_torch._nn.activations import Activations, asked_for
+from fly_torch._nn.activations import CHECKPOINT, Activations, asked_for
 from fly_torch._nn.experts import stack
 from fly_torch._nn.layers import PackedLinear
 from fly_torch._nn.obstacles import rewritten_layers

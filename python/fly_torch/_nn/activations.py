@@ -9,6 +9,8 @@ from fly_torch._ops.activations import MODES, PUBLIC_MODES
 
 # A layer's buffers. A mode has the first few.
 SCALES = ("input_scale", "input_zero_point")
+# In place of a mode, it stands for whatever a checkpoint's settings name.
+CHECKPOINT = "checkpoint"
 
 
 class Activations(NamedTuple):

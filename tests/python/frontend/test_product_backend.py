@@ -201,7 +201,7 @@ def test_experts_need_no_synchronisation_on_a_gpu():
     ("function", "reason"),
     [
         (lambda x, w, *parts: x @ w[parts[2][:, 0].long()], "neither matrix"),
-        (lambda x, w, *parts: x.double() @ decode(*parts).double(), "only float16"),
+        (lambda x, w, *parts: x.double() @ decode(*parts).double(), "only products of float16"),
         (lambda x, w, *parts: torch.addmm(x, x, decode(*parts), alpha=2), "alpha"),
         (lambda x, w, *parts: (d := decode(*parts)) @ d.t(), "part of the decode"),
     ],

@@ -9,7 +9,6 @@ import torch
 from diffusers.models.model_loading_utils import _determine_device_map
 from torch import Tensor
 
-from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.accounting import check_tensors, refuse_missing
 from fly_torch._checkpoints.configs import check_depth
 from fly_torch._checkpoints.dense_models import pack_loaded
@@ -18,7 +17,7 @@ from fly_torch._checkpoints.quantizer import FlyConfig
 from fly_torch._checkpoints.repacking import repack_all
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.format import FLOATS
-from fly_torch._nn.activations import asked_for
+from fly_torch._nn.activations import CHECKPOINT, asked_for
 
 Options = dict[str, Any]
 # They say how diffusers would spend memory while it loads. We map the files.

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.schemes import (
     auto_round,
     awq,
@@ -22,6 +21,7 @@ from fly_torch._checkpoints.schemes import (
 from fly_torch._checkpoints.schemes.layer import Layer, Scheme, overwrite
 from fly_torch._checkpoints.schemes.settings import Settings
 from fly_torch._checkpoints.stored import Layers
+from fly_torch._nn.activations import CHECKPOINT
 
 
 def _gpt_oss(settings: Settings) -> Scheme:

@@ -6,14 +6,13 @@ import torch
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._checkpoints.schemes import blocks
 from fly_torch._checkpoints.schemes.layer import Found, Layer, Scheme, overwrite
 from fly_torch._checkpoints.schemes.settings import Settings
 from fly_torch._checkpoints.stored import Layers
 from fly_torch._formats.format import FLOATS
 from fly_torch._formats.integer import pack_ternary
-from fly_torch._nn.activations import Activations
+from fly_torch._nn.activations import CHECKPOINT, Activations
 
 _SCALE = ".weight_scale"
 _INPUTS = Activations("int8")

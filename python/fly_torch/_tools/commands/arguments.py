@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fly_torch._checkpoints import CHECKPOINT
 from fly_torch._formats import FORMATS
+from fly_torch._nn.activations import CHECKPOINT
 from fly_torch._ops.activations import PUBLIC_MODES
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from fly_torch._checkpoints import CHECKPOINT, from_pretrained
+from fly_torch._checkpoints import from_pretrained
 from fly_torch._checkpoints.configs import read_config
 from fly_torch._checkpoints.dense_models import pack_loaded
 from fly_torch._checkpoints.diffusion import is_diffusion
@@ -16,6 +16,7 @@ from fly_torch._checkpoints.quantizer import FlyConfig
 from fly_torch._checkpoints.safetensors_files import Folder
 from fly_torch._checkpoints.skeletons import model_class
 from fly_torch._integrations.disguises import packed_layers
+from fly_torch._nn.activations import CHECKPOINT
 
 
 class Source:
