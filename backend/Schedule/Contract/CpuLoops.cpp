@@ -92,9 +92,10 @@ void forEachBelow(ScheduledKernel &kernel, const IndexExpr &count,
 }
 
 Value multiplyAdd(Builder &b, Value left, Value right, Value addend) {
-  constexpr arith::FastMathFlags kContract = arith::FastMathFlags::contract;
-  Value product = arith::MulFOp::create(b, left, right, kContract);
-  return addend ? arith::AddFOp::create(b, product, addend, kContract) : product;
+  if (!addend)
+    return arith::MulFOp::create(b, left, right);
+  // As two ops, LLVM may move them to different blocks, and then fuses some columns and not others.
+  return math::FmaOp::create(b, left, right, addend, arith::FastMathFlags::contract);
 }
 
 } // namespace fly

@@ -51,6 +51,7 @@ struct Chip {
       return;
     permutes = has("avx512bw") ? Permutes::Avx512 : has("avx2") ? Permutes::Avx2 : Permutes::None;
     convertsToBFloat = has("avx512bf16");
+    fusesMultiplyAdd = has("fma");
   }
 
   bool has(StringRef feature) const {
@@ -62,7 +63,7 @@ struct Chip {
   std::unique_ptr<llvm::TargetMachine> machine;
   Dots dots;
   Permutes permutes = Permutes::None;
-  bool convertsToBFloat = false;
+  bool convertsToBFloat = false, fusesMultiplyAdd = true;
 };
 
 Chip *newHostChip() {
@@ -158,6 +159,12 @@ public:
           bool fits = laneCount(lookup.getTable().getType()) <= machine.registerTableEntries &&
                       laneCount(lookup.getType()) > 1 && elementBits(lookup.getType()) > 1;
           return ifAny(fits ? lookUpInVectors(b, lookup, chip.permutes) : Value());
+        })
+        .Case([&](math::FmaOp fma) {
+          if (chip.fusesMultiplyAdd || fma.getFastmath() != arith::FastMathFlags::contract)
+            return Results();
+          Value product = LLVM::FMulOp::create(b, fma.getA(), fma.getB());
+          return Results({LLVM::FAddOp::create(b, product, fma.getC())});
         })
         .Case([&](arith::ExtFOp extend) {
           bool isOne = extend.getIn().getType().isF16() && extend.getType().isF32();
