@@ -44,6 +44,6 @@ def test_an_example_runs_and_checks_its_result(code, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"`.*?`", "", page.read_text())
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     for target in re.findall(r"\]\(([^)#]+)", prose):
         assert (page.parent / target).exists(), target

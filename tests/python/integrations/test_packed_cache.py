@@ -90,8 +90,9 @@ def test_generate(kind, options):
     assert_alike(generate(model, with_cache(model, inputs, "int8"), **options), expected)
 
 
+# Not int4: a group's extreme lies halfway between two codes, where its last bit picks one.
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("format", ["int4", "gguf_q8_0", "nvfp4", "from_the_least"])
+@pytest.mark.parametrize("format", ["mxfp4", "gguf_q8_0", "nvfp4", "from_the_least"])
 def test_one_compiled_graph_serves_every_length(format, device, monkeypatch):
     monkeypatch.setattr(caches, "GROWTH", 8)
     (fast, plain), before = pair("llama", device), graphs()
