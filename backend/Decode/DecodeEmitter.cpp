@@ -1,6 +1,7 @@
 #include "Decode/DecodeEmitter.h"
 
 #include "Decode/ByteLanes.h"
+#include "Decode/LaneMasks.h"
 #include "Decode/WideEntries.h"
 #include "Schedule/Reduction.h"
 #include "Transforms/Transforms.h"
@@ -94,6 +95,8 @@ Value DecodeEmitter::compute(Value value) {
     return emitIndex(*info.index, type);
   if (isa<BlockArgument>(value))
     return kernel.argument(value);
+  if (LaneMasks masks(*this, value); masks)
+    return masks.emit();
   if (std::optional<FieldLayout> layout = analysis.fieldsOf(value)) {
     ByteLanes bytes(*this, value);
     return bytes ? bytes.emit() : emitFields(*layout, type);

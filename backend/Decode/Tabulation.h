@@ -54,6 +54,8 @@ public:
   bool isExact(Value value, FloatType type);
   /// Every value that a float can take, if it is a function of one small code or one shared byte.
   std::optional<SmallVector<double>> possibleValues(Value value);
+  /// A plan with no row code, for a code of at most 256 values.
+  std::optional<TablePlan> entriesOf(Value code);
 
 private:
   struct Node {
@@ -78,8 +80,6 @@ private:
   Value commonDominator(Value a, Value b);
   llvm::ConstantRange rangeOf(Value code);
   bool isSmallCode(Value value);
-  /// A plan with no row code.
-  std::optional<TablePlan> entriesOf(Value code);
   std::optional<Cone> coneBetween(Value code, Value value);
   Value soleByteBehind(ArrayRef<Value> shared);
   unsigned costOf(Operation *op) const;

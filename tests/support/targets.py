@@ -30,12 +30,13 @@ def _level(name, flag):
 
 # "cpu" and "cuda" run through the real ops, x86 levels as a `Kernel`, and chips in the simulator.
 # "hip" runs on a HIP device, and in the simulator too. AArch64 runs under QEMU.
+AVX2 = _level("x86-64-v3", "avx2")
 MAIN_TARGETS = ["cpu", "gfx942", "sm_90", GPU]
 ALL_TARGETS = [
     *MAIN_TARGETS,
     "gfx1201",
     _level("x86-64", "sse2"),
-    _level("x86-64-v3", "avx2"),
+    AVX2,
     _level("x86-64-v4", "avx512bw"),
 ]
 # Its matrix instructions are simulated.

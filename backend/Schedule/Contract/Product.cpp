@@ -1,6 +1,7 @@
 #include "Schedule/Contract/Product.h"
 
 #include "Analysis/Dependence.h"
+#include "Decode/LaneMasks.h"
 #include "Decode/WideEntries.h"
 #include "Schedule/Accesses.h"
 
@@ -39,11 +40,14 @@ size_t varyingLoads(DecodeEmitter &terms, Value weight) {
   for (size_t next = 0; next < seen.size(); ++next) {
     Value value = seen[next];
     const LaneInfo &info = terms.analysis.of(value);
-    if (info.uniform || !value.getDefiningOp())
+    if (info.uniform || !value.getDefiningOp() || LaneMasks(terms, value))
       continue;
-    // With fewer lanes, wide vectors would lie idle.
-    if (WideEntries(terms, value) && !terms.kernel.machine.permutesOnlyBytes)
-      return 0;
+    if (WideEntries(terms, value)) {
+      // With fewer lanes, wide vectors would lie idle.
+      if (!terms.kernel.machine.permutesOnlyBytes)
+        return 0;
+      continue;
+    }
     if (info.bits)
       for (BitSource bit : (*info.bits)[0])
         origins.insert(bit.origin);

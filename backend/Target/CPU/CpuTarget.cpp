@@ -102,9 +102,11 @@ Machine cpuMachine(const Chip &chip) {
                      .widensHalfProducts = !chip.convertsToBFloat,
                      .vectorFloats = wide ? 16U : 8U,
                      .vectorRegisters = wide ? 32U : 16U};
-  static constexpr CodeFormat kThroughHalves[] = {CodeFormat::E4M3, CodeFormat::E5M2};
+  static constexpr CodeFormat kThroughHalves[] = {CodeFormat::E4M3, CodeFormat::E5M2,
+                                                  CodeFormat::E2M3, CodeFormat::E3M2};
+  // The others look 64 entries up in fewer steps.
   if (permutes != Permutes::None)
-    machine.conversions = kThroughHalves;
+    machine.conversions = ArrayRef(kThroughHalves).drop_back(permutes == Permutes::Avx2 ? 0 : 2);
   chip.dots.describe(machine);
   machine.dotsBlocks = wide && chip.has("amx-int8");
   return machine;
@@ -154,7 +156,7 @@ public:
                                                        : Value());
         })
         .Case([&](LookupOp lookup) {
-          if (Value converted = convertFloat8(b, lookup, machine.conversions))
+          if (Value converted = convertThroughHalves(b, lookup, machine.conversions))
             return Results({converted});
           bool fits = laneCount(lookup.getTable().getType()) <= machine.registerTableEntries &&
                       laneCount(lookup.getType()) > 1 && elementBits(lookup.getType()) > 1;

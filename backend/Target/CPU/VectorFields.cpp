@@ -33,7 +33,29 @@ Value selectBits(Builder &b, int64_t mask, Value masked, Value others) {
   return b.concatenate(parts);
 }
 
+/// Lanes of `bits` that start with the byte in which each field does.
+Value bytesAround(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsigned bits) {
+  int64_t width = unpack.getWidth();
+  SmallVector<int64_t> bytes;
+  for (int64_t position : positions)
+    for (int64_t byte = 0; byte < bits / 8; ++byte)
+      // Bytes that the mask drops could be any, but LLVM would let such a byte poison its lane.
+      bytes.push_back(std::min(position / 8 + byte, (position + width - 1) / 8));
+  return b.regroup(b.pick(bytesOf(b, unpack), bytes), bits);
+}
+
 } // namespace
+
+Value atTopOfHalves(Builder &b, Value codes, unsigned width) {
+  auto unpack = codes.getDefiningOp<UnpackOp>();
+  if (!unpack || unpack.getWidth() != width || laneCount(codes.getType()) == 1)
+    return b.shiftLeft(b.resize(codes, 16), 16 - width);
+  auto factors = llvm::map_to_vector(unpack.getPositions(), [&](int64_t position) {
+    return int64_t(1) << (16 - width - position % 8);
+  });
+  return b.mul(bytesAround(b, unpack, unpack.getPositions(), 16),
+               b.integers(b.getI16Type(), factors));
+}
 
 Value shuffleFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions) {
   int64_t width = unpack.getWidth();
@@ -43,14 +65,8 @@ Value shuffleFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions) {
   unsigned bits = std::max<unsigned>(llvm::PowerOf2Ceil(needed), llvm::all_equal(shifts) ? 8 : 16);
   if (bits > 64)
     return {};
-
-  SmallVector<int64_t> bytes;
-  for (int64_t position : positions)
-    for (int64_t byte = 0; byte < bits / 8; ++byte)
-      // Bytes that the mask drops could be any, but LLVM would let such a byte poison its lane.
-      bytes.push_back(std::min(position / 8 + byte, (position + width - 1) / 8));
-  Value lanes = b.regroup(b.pick(bytesOf(b, unpack), bytes), bits);
-  return b.shiftRight(lanes, b.integers(b.getIntegerType(bits), shifts));
+  return b.shiftRight(bytesAround(b, unpack, positions, bits),
+                      b.integers(b.getIntegerType(bits), shifts));
 }
 
 Value widenFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsigned bits,

@@ -22,4 +22,7 @@ Value widenFields(Builder &b, UnpackOp unpack, ArrayRef<int64_t> positions, unsi
 /// One instruction joins two widened planes, where bytes would each take a shift and a mask first.
 Value joinPlanes(Builder &b, Value codes, unsigned width, int64_t firstBit);
 
+/// Codes of up to 8 bits at the top of lanes of 16, with anything below them.
+Value atTopOfHalves(Builder &builder, Value codes, unsigned width);
+
 } // namespace fly

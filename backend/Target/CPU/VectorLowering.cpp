@@ -169,6 +169,30 @@ Value lookUpTopHalvesOfPlanes(Builder &b, Value table, Value codes) {
   return b.concatenate(parts);
 }
 
+unsigned exponentBitsOf(CodeFormat format) {
+  constexpr CodeFormat kFromTwo[] = {CodeFormat::E2M3, CodeFormat::E3M2, CodeFormat::E4M3,
+                                     CodeFormat::E5M2};
+  return 2 + (llvm::find(kFromTwo, format) - kFromTwo);
+}
+
+/// The same sign, exponent and mantissa in the fields of an `f16`, whose bias is larger.
+Value halvesOfFloat8(Builder &b, Value codes, CodeFormat format) {
+  Value halves = b.resize(b.resize(codes, 8), 16, /*isSigned=*/true);
+  if (format == CodeFormat::E5M2)
+    return b.shiftLeft(halves, 8);
+  // The exponent has one bit more. Only a NaN carries into it, and so stays one.
+  constexpr int64_t kTopBit = 0x4000, kLowestBit = 0x80;
+  halves = b.bitAnd(b.shiftLeft(halves, 7), ~kTopBit);
+  return b.bitOr(halves, b.bitAnd(b.add(halves, kLowestBit), kTopBit));
+}
+
+Value halvesOfFloat6(Builder &b, Value codes, CodeFormat format) {
+  constexpr int64_t kSign = 0x8000, kMagnitude = 0x7C00;
+  int64_t down = 5 - exponentBitsOf(format);
+  Value halves = b.binary<arith::ShRSIOp>(atTopOfHalves(b, codes, 6), down);
+  return b.bitAnd(halves, kSign | kMagnitude >> down);
+}
+
 } // namespace
 
 Value lookUpInVectors(Builder &b, LookupOp lookup, Permutes permutes) {
@@ -251,24 +275,19 @@ Value extendHalf(Builder &b, Value value) {
   return b.lane(LLVM::FPExtOp::create(b, Builder::withLanes(b.getF32Type(), 4), halves), 0);
 }
 
-Value convertFloat8(Builder &b, LookupOp lookup, ArrayRef<CodeFormat> formats) {
+Value convertThroughHalves(Builder &b, LookupOp lookup, ArrayRef<CodeFormat> formats) {
   std::optional<Conversion> conversion =
       findFloatConversion(formats, floatEntries(lookup.getTable()));
   if (!conversion || conversion->scale != 1 || getElementTypeOrSelf(lookup.getType()).isInteger(32))
     return {};
-  bool isE4M3 = conversion->format == CodeFormat::E4M3;
-  Value halves =
-      b.shiftLeft(b.resize(b.resize(lookup.getCodes(), 8), 16, /*isSigned=*/true), isE4M3 ? 7 : 8);
-  if (isE4M3) {
-    // The exponent has one bit more. Only a NaN carries into it, and so stays one.
-    constexpr int64_t kTopBit = 0x4000, kLowestBit = 0x80;
-    halves = b.bitAnd(halves, ~kTopBit);
-    halves = b.bitOr(halves, b.bitAnd(b.add(halves, kLowestBit), kTopBit));
-  }
+  Value halves = bitsOf(conversion->format) == 8
+                     ? halvesOfFloat8(b, lookup.getCodes(), conversion->format)
+                     : halvesOfFloat6(b, lookup.getCodes(), conversion->format);
   Value values = LLVM::FPExtOp::create(b, Builder::shapedLike(b.getF32Type(), halves),
                                        b.bitcast(halves, b.getF16Type()));
-  if (isE4M3)
-    values = b.binary<arith::MulFOp>(values, b.real(b.getF32Type(), 0x1p8));
+  int missingBias = 16 - (1 << (exponentBitsOf(conversion->format) - 1));
+  if (missingBias != 0)
+    values = b.binary<arith::MulFOp>(values, b.real(b.getF32Type(), std::ldexp(1, missingBias)));
   return b.bitcast(elementBits(lookup.getType()) == 16 ? b.topHalves(values) : values,
                    getElementTypeOrSelf(lookup.getType()));
 }

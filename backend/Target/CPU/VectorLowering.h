@@ -17,8 +17,8 @@ void extractThroughMemory(Value vector);
 /// One `f16`, with F16C. LLVM would load it into a register in use, and so wait for that one.
 Value extendHalf(Builder &builder, Value value);
 
-/// Null unless the table has the values of an 8-bit float, which then go by way of `f16`.
-Value convertFloat8(Builder &builder, LookupOp lookup, ArrayRef<CodeFormat> formats);
+/// Null unless the table has the values of one of `formats`, which then go by way of `f16`.
+Value convertThroughHalves(Builder &builder, LookupOp lookup, ArrayRef<CodeFormat> formats);
 
 /// Rounds a multiple of 16 lanes with AVX512-BF16.
 Value roundToBFloatNatively(Builder &builder, Value value);

@@ -1,0 +1,105 @@
+#include "Decode/LaneMasks.h"
+
+#include "Analysis/Evaluate.h"
+
+namespace fly {
+namespace {
+
+constexpr unsigned kMostMasks = 256;
+/// Bounds the work for each condition.
+constexpr size_t kMostMaskOps = 32;
+
+} // namespace
+
+LaneMasks::LaneMasks(DecodeEmitter &emitter, Value value)
+    : emitter(emitter), analysis(emitter.analysis) {
+  const Machine &machine = emitter.kernel.machine;
+  if (machine.isGpu() || !machine.permutesOnlyBytes || analysis.lanes != machine.vectorFloats ||
+      !value.getDefiningOp<arith::CmpIOp>() || analysis.of(value).uniform || !emitter.standsAlone())
+    return;
+  Value shared = findShared(value);
+  if (Value code = shared ? findCode(shared) : Value())
+    plan = Tabulator(analysis, machine).entriesOf(code);
+  if (plan)
+    tabulate(value);
+}
+
+Value LaneMasks::findShared(Value condition) {
+  Value shared;
+  llvm::SetVector<Value> behind;
+  behind.insert(condition);
+  for (size_t next = 0; next < behind.size(); ++next) {
+    Value value = behind[next];
+    const LaneInfo &info = analysis.of(value);
+    Operation *op = value.getDefiningOp();
+    if (info.constant) {
+      if (!info.uniform)
+        constants.push_back(value);
+    } else if (info.uniform && !shared) {
+      shared = value;
+    } else if (info.uniform || !op || !isArithmetic(op) || next > kMostMaskOps) {
+      return {};
+    } else if (info.alias) {
+      behind.insert(info.alias);
+    } else {
+      behind.insert_range(op->getOperands());
+    }
+  }
+  return shared;
+}
+
+Value LaneMasks::findCode(Value shared) {
+  Value earliest;
+  llvm::SetVector<Value> inputs;
+  inputs.insert(shared);
+  for (size_t steps = 0; steps < kMostMaskOps && !inputs.empty(); ++steps) {
+    if (llvm::any_of(inputs, [&](Value each) {
+          return !each.getDefiningOp() || each.getParentBlock() != shared.getParentBlock();
+        }))
+      break;
+    Value last = *llvm::max_element(inputs, [](Value first, Value second) {
+      return first.getDefiningOp()->isBeforeInBlock(second.getDefiningOp());
+    });
+    if (inputs.size() == 1 && last.getType().isInteger() &&
+        !analysis.context.facts.of(last).range.isSizeLargerThan(kMostMasks))
+      earliest = last;
+    if (!isArithmetic(last.getDefiningOp()))
+      break;
+    inputs.remove(last);
+    for (Value operand : last.getDefiningOp()->getOperands())
+      if (!analysis.of(operand).constant)
+        inputs.insert(operand);
+  }
+  return earliest;
+}
+
+void LaneMasks::tabulate(Value condition) {
+  size_t lanes = analysis.lanes, count = lanes * plan->length;
+  LaneAnalysis all(analysis.context, count, &analysis, [&](Value each) {
+    const LaneInfo &info = analysis.of(each);
+    return info.constant && info.uniform;
+  });
+  all.bindConstant(plan->code, PerLane<APInt>::build(count, [&](size_t entry) {
+                     return plan->entries[entry / lanes];
+                   }));
+  for (Value each : constants) {
+    const PerLane<APInt> &byLane = *analysis.of(each).constant;
+    all.bindConstant(
+        each, PerLane<APInt>::build(count, [&](size_t entry) { return byLane[entry % lanes]; }));
+  }
+  if (const std::optional<PerLane<APInt>> &results = all.of(condition).constant)
+    for (size_t entry = 0; entry < count; ++entry)
+      rows.push_back((*results)[entry].sext(8));
+}
+
+Value LaneMasks::emit() {
+  Builder &b = emitter.kernel.b;
+  int64_t lanes = analysis.lanes;
+  auto matrix = RankedTensorType::get({std::ssize(rows) / lanes, lanes}, b.getI8Type());
+  Value position = b.sub(emitter.emit(plan->code), b.constant(plan->code.getType(), plan->first));
+  Value row = TableRowOp::create(b, Builder::withLanes(b.getI8Type(), lanes),
+                                 DenseIntElementsAttr::get(matrix, rows), b.resize(position, 8));
+  return b.compare(Builder::Predicate::slt, row, 0);
+}
+
+} // namespace fly
