@@ -23,7 +23,8 @@ test-long: build
 	python -m pytest -n auto --maxprocesses 4 -m long
 
 test-vllm-layers: build build/vllm/installed
-	PYTHONPATH=$(CURDIR)/build/vllm python -m pytest $(VLLM_TESTS)/test_vllm_layers.py
+	PYTHONPATH=$(CURDIR)/build/vllm python -m pytest -n auto --maxprocesses 4 \
+	  $(VLLM_TESTS)/test_vllm_layers.py
 
 test-vllm: build build/vllm-cpu/installed
 	build/vllm-cpu/bin/python -m pytest -m '' -rP $(VLLM_TESTS)

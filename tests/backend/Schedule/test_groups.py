@@ -144,6 +144,18 @@ def test_a_rows_result_does_not_depend_on_where_it_is_sorted(device):
     assert_same_bits(results[0], results[1][order])
 
 
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4"])
+def test_a_cpu_fuses_the_terms_of_every_column_or_of_none(target):
+    parts = torch.ops.fly.quantize(torch.randn(EXPERTS, 64, 256), "int4")
+    layer = lambda x, ids, *parts: torch.ops.fly.moe_linear(x, list(parts), "int4", ids)  # noqa: E731
+    args = torch.randn(3000, 256).bfloat16(), ROUTINGS["skewed"](3000), *parts
+    asm = fly_torch.explain(layer, *args, target=target).kernels[-1].asm
+    if target == "x86-64":
+        assert "fma" not in asm and "mulps" in asm
+    else:
+        assert asm.count("vfmadd") > 4 * asm.count("vaddps")
+
+
 @needs_gpu
 def test_a_captured_graph_follows_a_new_routing():
     parts = torch.ops.fly.quantize(torch.randn(EXPERTS, 64, 256, device="cuda"), "int4")

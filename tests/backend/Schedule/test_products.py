@@ -202,15 +202,3 @@ def test_rows_whose_distance_is_passed_at_launch(target):
     x, parts = torch.randn(3, 7, 256).bfloat16()[:, -1], make(40, 256, "cpu")
     actual = run(lambda x, *p: F.linear(x, decode(*p)), x, *parts, target=target, dynamic=True)
     assert_within_bound(actual, F.linear(x.double(), decode(*parts).double()))
-
-
-@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4"])
-def test_a_cpu_fuses_the_terms_of_a_single_tile_if_it_can(target):
-    make, decode = WORKLOADS["int4"]
-    linear = lambda x, *parts: F.linear(x, decode(*parts))  # noqa: E731
-    args = torch.randn(8, 256).bfloat16(), *make(64, 256, "cpu")
-    (kernel,) = fly_torch.explain(linear, *args, target=target).kernels
-    if target == "x86-64":
-        assert "fma" not in kernel.asm and "mulps" in kernel.asm
-    else:
-        assert kernel.asm.count("vfmadd") > 4 * kernel.asm.count("vaddps")
