@@ -167,12 +167,16 @@ Value DecodeEmitter::emitFields(const FieldLayout &layout, Type type) {
   return b.bitcast(b.resize(result, elementBits(type)), type);
 }
 
+Value DecodeEmitter::emitPosition(const TablePlan &plan) {
+  Value code = emit(plan.code);
+  return b.resize(b.sub(code, b.constant(plan.code.getType(), plan.first)), 8);
+}
+
 Value DecodeEmitter::emitTable(const TablePlan &plan, Value value) {
   Value table = plan.rowCode ? emitTableRow(plan, value) : DecodeEmitter(*this, plan).emit(value);
   if (!isa<VectorType>(table.getType()))
     return table;
-  Value code = emit(plan.code);
-  Value position = b.resize(b.sub(code, b.constant(plan.code.getType(), plan.first)), 8);
+  Value position = emitPosition(plan);
   return LookupOp::create(b, Builder::shapedLike(getElementTypeOrSelf(table), position), table,
                           position);
 }

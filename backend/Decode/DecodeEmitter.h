@@ -41,6 +41,8 @@ public:
   Tabulator &tables() { return *tabulator; }
   /// For a value that has a `Tabulator::planAcrossWave`, where no thread of the wave is idle.
   Value emitAcrossWave(Value value);
+  /// The byte that names the code's entry.
+  Value emitPosition(const TablePlan &plan);
   /// `width` bits of memory at each position past an origin, in lanes of `container`.
   Value emitBits(int origin, ArrayRef<int64_t> positions, unsigned width, Type container);
 

@@ -5,7 +5,6 @@
 namespace fly {
 namespace {
 
-constexpr unsigned kMostMasks = 256;
 /// Bounds the work for each condition.
 constexpr size_t kMostMaskOps = 32;
 
@@ -61,7 +60,7 @@ Value LaneMasks::findCode(Value shared) {
       return first.getDefiningOp()->isBeforeInBlock(second.getDefiningOp());
     });
     if (inputs.size() == 1 && last.getType().isInteger() &&
-        !analysis.context.facts.of(last).range.isSizeLargerThan(kMostMasks))
+        !analysis.context.facts.of(last).range.isSizeLargerThan(kMaxEntries))
       earliest = last;
     if (!isArithmetic(last.getDefiningOp()))
       break;
@@ -96,9 +95,9 @@ Value LaneMasks::emit() {
   Builder &b = emitter.kernel.b;
   int64_t lanes = analysis.lanes;
   auto matrix = RankedTensorType::get({std::ssize(rows) / lanes, lanes}, b.getI8Type());
-  Value position = b.sub(emitter.emit(plan->code), b.constant(plan->code.getType(), plan->first));
-  Value row = TableRowOp::create(b, Builder::withLanes(b.getI8Type(), lanes),
-                                 DenseIntElementsAttr::get(matrix, rows), b.resize(position, 8));
+  Value row =
+      TableRowOp::create(b, Builder::withLanes(b.getI8Type(), lanes),
+                         DenseIntElementsAttr::get(matrix, rows), emitter.emitPosition(*plan));
   return b.compare(Builder::Predicate::slt, row, 0);
 }
 

@@ -5,7 +5,6 @@
 namespace fly {
 namespace {
 
-constexpr uint64_t kMaxEntries = 256;
 /// Bounds the work for each value, which keeps compile time linear.
 constexpr size_t kMaxConeOps = 256;
 

@@ -5,6 +5,8 @@
 
 namespace fly {
 
+constexpr uint64_t kMaxEntries = 256;
+
 /// A value is to be computed once for each possible code, and then looked up.
 struct TablePlan {
   /// The one value through which everything that differs between lanes reaches it.
@@ -54,7 +56,7 @@ public:
   bool isExact(Value value, FloatType type);
   /// Every value that a float can take, if it is a function of one small code or one shared byte.
   std::optional<SmallVector<double>> possibleValues(Value value);
-  /// A plan with no row code, for a code of at most 256 values.
+  /// A plan with no row code, for a code of at most `kMaxEntries` values.
   std::optional<TablePlan> entriesOf(Value code);
 
 private:

@@ -28,6 +28,10 @@ unsigned bitsOf(CodeFormat format) {
   return format == CodeFormat::Byte ? 8 : APFloat::getSizeInBits(*semanticsOf(format));
 }
 
+unsigned exponentBitsOf(CodeFormat format) {
+  return bitsOf(format) - APFloat::semanticsPrecision(*semanticsOf(format));
+}
+
 double valueOf(CodeFormat format, uint32_t code) {
   if (format == CodeFormat::Byte)
     return code;

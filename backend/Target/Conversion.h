@@ -10,6 +10,8 @@ namespace fly {
 enum class CodeFormat : uint8_t { Byte, E2M1, E2M3, E3M2, E4M3, E5M2, E4M3Fnuz, E5M2Fnuz };
 
 unsigned bitsOf(CodeFormat format);
+/// Of a float.
+unsigned exponentBitsOf(CodeFormat format);
 double valueOf(CodeFormat format, uint32_t code);
 
 /// A table whose entries are the first values of a format, times a power of two.

@@ -7,7 +7,7 @@ import functools
 import torch
 from fly_torch import _C
 from fly_torch._frontend.rewrite import rewrite_graph
-from fly_torch._frontend.trace import divert_kernels, import_kernel
+from fly_torch._frontend.trace import divert_kernels
 from functorch.compile import aot_function, make_boxed_func
 from support.oracle import Oracle
 from support.paths import BUILD
@@ -36,10 +36,10 @@ def compare(program, target, dynamic=False, check_facts=True):
 
     def run_kernel(call):
         outcome.kernels += 1
-        # A call whose results are empty has no kernel.
-        if check_facts and _C.sources_of(call.description, "cpu", call.example()).kernels:
-            contradiction = _facts_checker().flyCheckFacts(import_kernel(call)[0].encode())
-            assert not contradiction, contradiction.decode()
+        if check_facts:
+            for kernel in _C.sources_of(call.description, "cpu", call.example()).kernels:
+                contradiction = _facts_checker().flyCheckFacts(kernel.text.encode())
+                assert not contradiction, contradiction.decode()
         return runner_for(target)(call)
 
     def compiler(module, _):

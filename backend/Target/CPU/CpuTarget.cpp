@@ -104,7 +104,7 @@ Machine cpuMachine(const Chip &chip) {
                      .vectorRegisters = wide ? 32U : 16U};
   static constexpr CodeFormat kThroughHalves[] = {CodeFormat::E4M3, CodeFormat::E5M2,
                                                   CodeFormat::E2M3, CodeFormat::E3M2};
-  // The others look 64 entries up in fewer steps.
+  // Six bits were timed on AVX2 alone; AVX-512 looks 64 entries up in one permute.
   if (permutes != Permutes::None)
     machine.conversions = ArrayRef(kThroughHalves).drop_back(permutes == Permutes::Avx2 ? 0 : 2);
   chip.dots.describe(machine);

@@ -169,12 +169,6 @@ Value lookUpTopHalvesOfPlanes(Builder &b, Value table, Value codes) {
   return b.concatenate(parts);
 }
 
-unsigned exponentBitsOf(CodeFormat format) {
-  constexpr CodeFormat kFromTwo[] = {CodeFormat::E2M3, CodeFormat::E3M2, CodeFormat::E4M3,
-                                     CodeFormat::E5M2};
-  return 2 + (llvm::find(kFromTwo, format) - kFromTwo);
-}
-
 /// The same sign, exponent and mantissa in the fields of an `f16`, whose bias is larger.
 Value halvesOfFloat8(Builder &b, Value codes, CodeFormat format) {
   Value halves = b.resize(b.resize(codes, 8), 16, /*isSigned=*/true);

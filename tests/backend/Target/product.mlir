@@ -54,7 +54,7 @@
 // CPU-TILES:         fly.write {{.*}} !fly.ptr<f32>
 
 // CPU:               llvm.func @product(%{{.*}}: !llvm.ptr, %{{.*}}: i64, %{{.*}}: i64,
-// CPU:               llvm.intr.fma{{.*}} -> vector<8xf32>
+// CPU:               llvm.intr.fma{{.*}}fastmath<contract>} : {{.*}} -> vector<8xf32>
 
 !activations = !fly.memref<bf16, (64, 4096):(4096, 1), align 16>
 !codes = !fly.memref<i8, (14336, 4096):(4096, 1), align 16>
