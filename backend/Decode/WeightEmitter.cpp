@@ -80,7 +80,7 @@ SmallVector<int64_t> WeightEmitter::cheapestOrder() {
 
 unsigned WeightEmitter::storedBits() {
   Value code = emitter.tables().codeOf(weight);
-  std::optional<FieldLayout> layout = code ? analysis.fieldsOf(code) : std::nullopt;
+  std::optional<FieldLayout> layout = analysis.fieldsOf(code ? code : weight);
   return layout ? layout->usedBits() : 8;
 }
 

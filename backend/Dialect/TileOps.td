@@ -198,9 +198,24 @@ def Fly_SharedOp : Fly_TileOp<"shared"> {
 def Fly_BarrierOp : Fly_GpuOp<"barrier"> {
   let summary = "waits for the whole block, and makes its shared writes visible";
   let description = [{
-    Every thread of the block must reach the same one. It does not wait for reads of device memory.
+    Every thread of the block must reach the same one; or its first `threads`, which are whole waves.
+    It does not wait for reads of device memory.
   }];
+  let arguments = (ins OptionalAttr<I32Attr>:$threads);
+  let builders = [OpBuilder<(ins), [{ build($_builder, $_state, ::mlir::IntegerAttr()); }]>];
   let assemblyFormat = "attr-dict";
+}
+
+def Fly_RoleOp : Fly_GpuOp<"role"> {
+  let summary = "moves registers to the block's first `consumers` threads";
+  let description = [{
+    They come from one more group of waves, which `produces`, and may do little more than start
+    copies. Every wave runs one of these, once. `residents` blocks share a multiprocessor's
+    registers, and all roles of a kernel agree on that.
+  }];
+  let arguments = (ins BoolAttr:$produces, I32Attr:$consumers,
+                       ConfinedAttr<I32Attr, [IntPositive]>:$residents);
+  let assemblyFormat = "$produces `for` $consumers `among` $residents attr-dict";
 }
 
 class Fly_SignalOp<string mnemonic> : Fly_GpuOp<mnemonic> {
@@ -279,7 +294,7 @@ def Fly_CopyWaitOp : Fly_GpuOp<"copy_wait"> {
 }
 
 class Fly_FlagOp<string mnemonic> : Fly_GpuOp<mnemonic> {
-  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset);
+  let arguments = (ins Fly_Pointer:$pointer, Fly_Offset:$offset, OptionalAttr<I32Attr>:$threads);
   let assemblyFormat = [{
     $pointer `[` $offset `]` attr-dict `:` qualified(type($pointer)) `,` type($offset)
   }];
@@ -427,13 +442,15 @@ def Fly_MatrixStepOp : Fly_MultiplyOp<"matrix_step"> {
 def Fly_MatrixStartOp : Fly_MultiplyOp<"matrix_start"> {
   let summary = "starts a fly.matrix_step of a group of waves, for many columns at once";
   let description = [{
-    The activations stay in shared memory, as words by position in the step, then by column, then by
-    slot. They start at a multiple of 16 bytes, and `offset` is the same in the whole group.
+    The activations stay in shared memory, as words by position in the step, then by column of a
+    `panel`, then by slot. They start at a multiple of 16 bytes, and `offset` is the same in the
+    whole group.
     `sums` are those of all tiles of columns, end to end. The result is in flight: only one other
     fly.matrix_start, or a fly.matrix_wait, may take it.
   }];
   let arguments = (ins Fly_Bits:$weights, Fly_Pointer:$pointer, Fly_Offset:$offset,
-                       I64Attr:$displacement, FixedVectorOfRank<[1]>:$sums, StrAttr:$instruction);
+                       I64Attr:$displacement, FixedVectorOfRank<[1]>:$sums, StrAttr:$instruction,
+                       OptionalAttr<I32Attr>:$panel);
   let assemblyFormat = [{
     $instruction $weights `,` $pointer `[` $offset `]` `+` $displacement `,` $sums attr-dict
     `:` type($weights) `,` qualified(type($pointer)) `,` type($offset) `->` type($result)

@@ -24,21 +24,22 @@ constexpr Fitted kWaveShare = {"kWaveShare", 0.65}, kBlockShare = {"kBlockShare"
                  kLastShare = {"kLastShare", 0.5};
 
 // With staged activations (benchmarks/fit_phases.py). The step and the decodes count as above.
-constexpr Fitted kRingStep = {"kRingStep", 17.2}, kRingPairDecode = {"kRingPairDecode", 160},
-                 kRingOtherDecode = {"kRingOtherDecode", 294};
+constexpr Fitted kRingStep = {"kRingStep", 17.2}, kRingPairDecode = {"kRingPairDecode", 169},
+                 kRingOtherDecode = {"kRingOtherDecode", 271};
 /// What a turn of one group of waves waits for, and the share of its own work that comes on top.
-constexpr Fitted kRingTurnLatency = {"kRingTurnLatency", 1220},
-                 kRingGroupShare = {"kRingGroupShare", 0.09};
-/// For each tile of outputs, and for each 1,024 of its sums.
-constexpr Fitted kRingStart = {"kRingStart", 3260}, kRingOutputs = {"kRingOutputs", 177};
+constexpr Fitted kRingTurnLatency = {"kRingTurnLatency", 819},
+                 kRingGroupShare = {"kRingGroupShare", 0.51};
+/// For each tile of outputs; and for each 1,024 of its sums, which lanes finish or else exchange.
+constexpr Fitted kRingStart = {"kRingStart", 1910}, kRingOutputs = {"kRingOutputs", 6.9},
+                 kRingExchange = {"kRingExchange", 223};
 /// What a stream waits for when it takes over another's sums, and for each 1,024 of them.
-constexpr Fitted kHandoverLatency = {"kHandoverLatency", 1080},
-                 kHandoverSums = {"kHandoverSums", 73};
+constexpr Fitted kHandoverLatency = {"kHandoverLatency", 767},
+                 kHandoverSums = {"kHandoverSums", 138};
 /// For each KiB of activations that a stream reads at another time than its neighbours do.
 constexpr Fitted kRingSkew = {"kRingSkew", 45};
 /// The other phases: a launch, and each KiB that one multiprocessor stages or adds up.
-constexpr Fitted kPhaseLatency = {"kPhaseLatency", 600}, kPhaseStaging = {"kPhaseStaging", 69},
-                 kPhaseAdding = {"kPhaseAdding", 154};
+constexpr Fitted kPhaseLatency = {"kPhaseLatency", 564}, kPhaseStaging = {"kPhaseStaging", 57},
+                 kPhaseAdding = {"kPhaseAdding", 102};
 
 // Registers of a thread, fitted to what NVIDIA's assembler gives it (benchmarks/fit_registers.py).
 constexpr Fitted kPairRegisters = {"kPairRegisters", 36}, kOtherRegisters = {"kOtherRegisters", 70};
@@ -49,6 +50,8 @@ constexpr Fitted kInFlightRegisters = {"kInFlightRegisters", 0.225},
 constexpr Fitted kRingPairRegisters = {"kRingPairRegisters", 29},
                  kRingOtherRegisters = {"kRingOtherRegisters", 52},
                  kRingInFlightRegisters = {"kRingInFlightRegisters", 0.42};
+/// In passes, whose branches keep it from doing so.
+constexpr Fitted kPassRegisters = {"kPassRegisters", 12};
 
 /// What a norm adds to the staging, to a block's wait and to the registers. These were set by hand,
 /// from the times of whole layers.
@@ -91,7 +94,8 @@ public:
     int64_t copies = blocking.instruction ? 0 : shape.elementBytes == 2 && !shape.hasDot ? 2 : 1;
     int64_t held = copies * (blocking.terms - shape.tileSizes.front());
     return threads >= kMinThreads && threads <= kMaxThreads &&
-           threads == shape.threads.value_or(threads) && sharedBytes() <= machine.sharedBytes &&
+           allThreads() == shape.threads.value_or(allThreads()) &&
+           sharedBytes() <= machine.sharedBytes && residentsByRegisters() > 0 &&
            wholeRegisters() <=
                std::min({kMaxRegisters, machine.laneRegisters() / kLeastWaves - held,
                          machine.registerFile / int64_t(llvm::alignTo(threads, kMinThreads))}) &&
@@ -105,8 +109,7 @@ public:
   Number cycles() const {
     using std::pow;
     int64_t rows = blocking.rows();
-    double blocks = blocking.streams != 0 ? blocking.streams : shape.splits * tiles();
-    double blocksEach = std::ceil(blocks / machine.processors);
+    double blocksEach = blocksOnProcessor();
     double rounds = std::ceil(blocksEach / resident());
 
     double slower = kFittedLanes / machine.lanesInCycle;
@@ -122,7 +125,7 @@ public:
     Number turn = shape.accumulators * rows * termsInTurn / 4096.0 *
                       (decode * slower + step<Number>() * columns / 8) +
                   staging * slower * blocking.columns * termsInTurn / 256 +
-                  Number(kAddressing) * slower * waves * blocking.rowTiles * shape.accumulators +
+                  Number(kAddressing) * slower * waves * blocking.rowTiles(shape.accumulators) +
                   promotingCycles();
     Number working =
         blocksEach * turn * (1 + Number(kBlockShare) / std::min<double>(resident(), blocksEach));
@@ -137,19 +140,24 @@ public:
   /// started steps still read.
   template <typename Number>
   Number registers() const {
-    int64_t tiles = shape.accumulators * blocking.rowTiles;
+    int64_t tiles = blocking.rowTiles(shape.accumulators);
     double weights = tiles * unit.rowsPerLine * blocking.terms;
     int64_t sums = (shape.compensates ? 3
                     : shape.promotes  ? 2
                                       : 1) *
                    tiles * unit.sumsPerLane * columns / unit.columns;
+    if (shape.promotes && blocking.grouped())
+      sums = sums / 2 + unit.sumsPerLane * blocking.columnsInPass() / unit.columns;
     // The scales of a turn, and of the next.
     if (shape.promotes)
       sums += 2 * tiles * (unit.lanesShareRows ? unit.rowsPerLine : unit.sumsPerLane);
-    double decoded = shape.elementBytes == 1 ? weights / 2 : weights;
+    // Bytes are multiplied as they were read.
+    double decoded = shape.elementBytes != 1 ? weights : shape.codeBits < 8 ? weights / 2 : 0;
     if (shape.isStaged && blocking.grouped())
-      return Number(shape.decodesPairs ? kRingPairRegisters : kRingOtherRegisters) + sums +
-             weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded;
+      return Number(!shape.decodesPairs ? kRingOtherRegisters
+                    : shape.promotes    ? kPassRegisters
+                                        : kRingPairRegisters) +
+             sums + weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded;
     double staged =
         shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
@@ -174,11 +182,30 @@ public:
            (blocking.rows() + 4) * 4;
   }
 
+  /// That run at once.
+  int64_t residentsInUse() const {
+    return std::min<int64_t>(resident(), std::lround(blocksOnProcessor()));
+  }
+
 private:
+  int64_t allThreads() const { return threads + (blocking.hasProducer ? Machine::kProducers : 0); }
+
+  double blocksOnProcessor() const {
+    double blocks = blocking.streams != 0 ? blocking.streams : shape.splits * tiles();
+    return std::ceil(blocks / machine.processors);
+  }
+
+  int64_t residentsByRegisters() const {
+    int64_t count = machine.registerFile / (threads * wholeRegisters());
+    while (blocking.hasProducer && count > 0 &&
+           machine.consumerRegisters(threads, count) < wholeRegisters())
+      --count;
+    return count;
+  }
+
   int64_t resident() const {
-    return std::min({machine.registerFile / (threads * wholeRegisters()),
-                     machine.sharedBytes / sharedBytes(),
-                     machine.simds * machine.wavesInSimd / waves});
+    return std::min({residentsByRegisters(), machine.sharedBytes / sharedBytes(),
+                     machine.simds * machine.wavesInSimd * machine.waveSize / allThreads()});
   }
 
   /// Waves that multiply staged activations by themselves need a partner to alternate with.
@@ -244,7 +271,10 @@ private:
     double columnsEach = shape.batches * shape.columns / (1024.0 * machine.processors);
     double added = shape.splits > 1 ? 4 * shape.splits * shape.accumulators * shape.rows : 0;
     Number launch = Number(kPhaseLatency) + (machine.overlapsLaunches ? 0 : kLaunchGap);
-    return loop + (Number(kRingStart) * rounds + Number(kRingOutputs) * sums) * tilesEach +
+    return loop +
+           (Number(kRingStart) * rounds +
+            Number(blocking.sumsInLanes() ? kRingOutputs : kRingExchange) * sums) *
+               tilesEach +
            Number(kHandoverLatency) * handovers +
            Number(kHandoverSums) * (sums * (handovers + (handovers > 0))) +
            launch * (shape.splits > 1 ? 2 : 1) +
@@ -316,6 +346,26 @@ SmallVector<int64_t> rowTilesFor(const MatrixUnit &unit, const ProductShape &sha
   return {1, 2, 4};
 }
 
+SmallVector<int64_t> rowsInLaneFor(const MatrixUnit &unit, const ProductShape &shape,
+                                   int64_t columns) {
+  auto rows = llvm::map_to_vector(rowTilesFor(unit, shape, columns),
+                                  [&](int64_t tiles) { return tiles * unit.rowsPerLine; });
+  // Accumulators that share a tile leave registers for as many columns as one has.
+  if (rows.front() == 2 && shape.accumulators % 2 == 0)
+    rows.push_back(1);
+  return rows;
+}
+
+/// Where each lane reads a long stretch of its own, one load touches more lines than the cache can
+/// look up in time.
+SmallVector<int64_t> tileSizesFor(const ProductShape &shape) {
+  constexpr int64_t kMostBits = 256;
+  return llvm::filter_to_vector(shape.tileSizes, [&](int64_t terms) {
+    return shape.isStaged || shape.codeBits <= 8 || terms == shape.tileSizes.front() ||
+           terms * shape.codeBits <= kMostBits;
+  });
+}
+
 MatrixUnit scalarUnit(const Machine &machine, const ProductShape &shape) {
   return {.lines = machine.waveSize / 4,
           .depth = static_cast<unsigned>(4 / shape.elementBytes),
@@ -357,6 +407,7 @@ Blocking withRing(const Machine &machine, const ProductShape &shape, Blocking bl
   // The driver keeps this much for each block.
   constexpr int64_t kReservedBytes = 1024;
   blocking.streams = streams;
+  blocking.hasProducer = blocking.grouped();
   Estimate estimate(machine, shape, blocking);
   int64_t together = std::max<int64_t>(llvm::divideCeil(streams, machine.processors), 1);
   int64_t room = (machine.sharedBytes + kReservedBytes) / together - kReservedBytes - kSignalsBytes;
@@ -375,8 +426,10 @@ std::multimap<double, Blocking> estimateAll(const Machine &machine,
   auto consider = [&](const Blocking &plain) {
     for (int64_t streams : streamsFor(machine, shape, plain)) {
       Blocking blocking = shape.isStaged ? withRing(machine, shape, plain, streams) : plain;
-      if (Estimate estimate(machine, shape, blocking); estimate.fits())
+      if (Estimate estimate(machine, shape, blocking); estimate.fits()) {
+        blocking.residents = std::max<int64_t>(estimate.residentsInUse(), 1);
         ranked.emplace(estimate.cycles<double>(), blocking);
+      }
     }
   };
   for (int64_t columns = std::max<int64_t>(shape.panel, 1);
@@ -386,16 +439,20 @@ std::multimap<double, Blocking> estimateAll(const Machine &machine,
     if (columns < std::min<int64_t>(shape.columns, unit.columns) ||
         columns > (instruction ? kMaxColumns : kMaxScalarColumns))
       continue;
-    for (int64_t tiles : rowTilesFor(unit, shape, columns))
+    for (int64_t rows : rowsInLaneFor(unit, shape, columns))
       for (int64_t rowWaves : {1, 2, 3, 4, 6, 7, 8, 12, 14, 16})
         for (int64_t termWaves : {1, 2, 4, 8, 16})
-          for (int64_t terms : shape.tileSizes)
-            consider({instruction, unit, columns, tiles, rowWaves, termWaves, terms});
+          for (int64_t terms : tileSizesFor(shape))
+            consider({instruction, unit, columns, rows, rowWaves, termWaves, terms});
   }
   return ranked;
 }
 
 } // namespace
+
+int64_t Blocking::columnsInPass() const {
+  return columns > kMaxColumns / 2 ? columns / 2 : columns;
+}
 
 const MatrixInstruction *instructionForPhases(ArrayRef<const MatrixInstruction *> instructions) {
   const MatrixInstruction *grouped = groupInstructionOf(instructions);
@@ -431,9 +488,10 @@ double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
 void logBlocking(const Machine &machine, const ProductShape &shape, const Blocking &blocking) {
   if (!loggingEnabled())
     return;
-  log(llvm::formatv("blocking: {0} columns, {1} row tiles, {2} x {3} waves, {4} terms, {5} streams",
-                    blocking.columns, blocking.rowTiles, blocking.rowWaves, blocking.termWaves,
-                    blocking.terms, blocking.streams));
+  log(llvm::formatv(
+      "blocking: {0} columns, {1} rows in a lane, {2} x {3} waves, {4} terms, {5} streams",
+      blocking.columns, blocking.rowsInLane, blocking.rowWaves, blocking.termWaves, blocking.terms,
+      blocking.streams));
   Estimate estimate(machine, shape, blocking);
   json::Value formulas = json::Object{{"cycles", estimate.cycles<Formula>()},
                                       {"registers", estimate.registers<Formula>()}};

@@ -11,8 +11,9 @@ struct Blocking {
   MatrixUnit unit;
   /// The activations that a block multiplies its weights by.
   int64_t columns = 1;
-  /// The matrix unit's tiles of rows in one wave.
-  int64_t rowTiles = 1;
+  /// Of each accumulator. The matrix unit takes all of a lane's rows `rowsPerLine` at a time, so
+  /// two accumulators may share a tile.
+  int64_t rowsInLane = 1;
   /// The waves of a block: side by side along the rows, and along the terms.
   int64_t rowWaves = 1, termWaves = 1;
   /// The terms of each row that a lane takes in one turn.
@@ -22,10 +23,22 @@ struct Blocking {
   /// If not 0, the launch has this many blocks, which share out all turns. Each then has some bytes
   /// of shared memory to spare beside its ring.
   int64_t streams = 0, spareBytes = 0;
+  /// Whether one more group of waves fills the ring; and the blocks on a multiprocessor.
+  bool hasProducer = false;
+  int64_t residents = 1;
 
   /// Whether groups of waves run the matrix instruction together.
   bool grouped() const { return instruction && instruction->waves > 1; }
-  int64_t rows() const { return rowWaves * rowTiles * unit.rows(); }
+  int64_t rows() const { return rowWaves * rowsInLane * unit.lines; }
+  int64_t rowTiles(int64_t accumulators) const {
+    return accumulators * rowsInLane / unit.rowsPerLine;
+  }
+  /// A group of waves that promotes its sums has those of only so many columns in flight.
+  int64_t columnsInPass() const;
+  /// Whether a lane has whole sums, of neighbouring rows.
+  bool sumsInLanes() const {
+    return instruction && termWaves == 1 && unit.lanesShareRows && columns % unit.columns == 0;
+  }
   /// A stream's run is a multiple of this many of a tile's turns. Streams that are at the same turn
   /// share their reads of a panel, without which the cache could not keep up with a wide one.
   int64_t grainOf(int64_t turns) const {

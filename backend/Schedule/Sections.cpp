@@ -66,6 +66,13 @@ void addPart(ScheduledKernel &whole, KernelOp part, const IndexExpr &first,
   });
 }
 
+/// The fewest, which leaves every section the registers that it counted on.
+void agreeOnResidents(KernelOp kernel) {
+  uint32_t fewest = UINT32_MAX;
+  kernel.walk([&](RoleOp role) { fewest = std::min(fewest, role.getResidents()); });
+  kernel.walk([&](RoleOp role) { role.setResidents(fewest); });
+}
+
 void join(KernelOp algorithm, const Machine &machine, ArrayRef<KernelOp> parts) {
   ScheduledKernel whole(algorithm, machine);
   Indices symbols = llvm::map_to_vector<4>(algorithm.getSizeSymbols(),
@@ -92,6 +99,7 @@ void join(KernelOp algorithm, const Machine &machine, ArrayRef<KernelOp> parts) 
     work = work + items;
     part.erase();
   }
+  agreeOnResidents(whole.kernel);
   whole.finish(work, itemSize);
   cleanUp(whole.kernel);
 }

@@ -27,8 +27,8 @@ std::optional<SmallVector<Value>> GpuTarget::lower(Builder &b, Operation *op) co
         Value row = b.mul(b.resize(blockId(b, 'y'), 64), runtime::kGridWidth);
         return Results({b.add(row, b.resize(blockId(b, 'x'), 64))});
       })
-      .Case([&](BarrierOp) {
-        barrier(b);
+      .Case([&](BarrierOp wait) {
+        barrier(b, wait.getThreads());
         return Results(std::in_place);
       })
       .Case([&](ShuffleXorOp shuffle) {
@@ -64,18 +64,18 @@ bool GpuTarget::lowerTransfer(Builder &b, Operation *op, AddressOf addressOf) co
   } else if (isa<CopyWaitOp>(op) && machine.copyBytes != 0) {
     waitForCopies(b);
   } else if (auto set = dyn_cast<PublishOp>(op)) {
-    publish(b, addressOf(set.getPointer(), set.getOffset()));
+    publish(b, set, addressOf(set.getPointer(), set.getOffset()));
   } else if (auto wait = dyn_cast<AwaitPublishedOp>(op)) {
-    awaitPublished(b, addressOf(wait.getPointer(), wait.getOffset()));
+    awaitPublished(b, wait, addressOf(wait.getPointer(), wait.getOffset()));
   } else {
     return false;
   }
   return true;
 }
 
-void GpuTarget::publish(Builder &b, Value flag) const {
+void GpuTarget::publish(Builder &b, PublishOp op, Value flag) const {
   orderDeviceMemory(b, LLVM::AtomicOrdering::release);
-  barrier(b);
+  barrier(b, op.getThreads());
   b.ifThen(b.compare(Builder::Predicate::eq, threadId(b), 0), [&] {
     auto store = LLVM::StoreOp::create(b, b.integer(b.getI32Type(), 1), flag, /*alignment=*/4);
     store.setOrdering(LLVM::AtomicOrdering::release);
@@ -83,7 +83,7 @@ void GpuTarget::publish(Builder &b, Value flag) const {
   });
 }
 
-void GpuTarget::awaitPublished(Builder &b, Value flag) const {
+void GpuTarget::awaitPublished(Builder &b, AwaitPublishedOp op, Value flag) const {
   auto poll = [&](OpBuilder &, Location, ValueRange) {
     auto load = LLVM::LoadOp::create(b, b.getI32Type(), flag, /*alignment=*/4);
     load.setOrdering(LLVM::AtomicOrdering::acquire);
@@ -94,7 +94,7 @@ void GpuTarget::awaitPublished(Builder &b, Value flag) const {
     scf::WhileOp::create(b, TypeRange(), ValueRange(), poll,
                          [&](OpBuilder &, Location, ValueRange) { scf::YieldOp::create(b); });
   });
-  barrier(b);
+  barrier(b, op.getThreads());
   orderDeviceMemory(b, LLVM::AtomicOrdering::acquire);
 }
 

@@ -28,7 +28,8 @@ protected:
   virtual Value threadId(Builder &builder) const = 0;
   /// `axis` is 'x' or 'y'.
   virtual Value blockId(Builder &builder, char axis) const = 0;
-  virtual void barrier(Builder &builder) const = 0;
+  /// Of the block, or of its first `threads`.
+  virtual void barrier(Builder &builder, std::optional<uint32_t> threads) const = 0;
   virtual Value matrixStep(Builder &builder, MatrixStepOp step) const = 0;
   virtual Value shuffleXor(Builder &builder, Value value, int64_t mask) const = 0;
 
@@ -42,8 +43,8 @@ protected:
   virtual void orderDeviceMemory(Builder & /*builder*/, LLVM::AtomicOrdering /*ordering*/) const {}
 
 private:
-  void publish(Builder &builder, Value flag) const;
-  void awaitPublished(Builder &builder, Value flag) const;
+  void publish(Builder &builder, PublishOp op, Value flag) const;
+  void awaitPublished(Builder &builder, AwaitPublishedOp op, Value flag) const;
 };
 
 /// Looks up a table of up to 16 entries with byte permutes, four codes at a time.

@@ -91,6 +91,21 @@ struct Machine {
   /// The registers that the waves of a SIMD share, for each lane.
   unsigned laneRegisters() const { return registerFile / (simds * waveSize); }
 
+  /// Where it `copiesInBulk`, a block's last group of waves may only produce, with few registers.
+  static constexpr int64_t kProducers = 128, kProducerRegisters = 24;
+  /// What each thread of a block starts with, if a multiprocessor holds so many.
+  int64_t registersAtStart(int64_t threads, int64_t residents) const {
+    return wholeRegisters(registerFile / (residents * threads));
+  }
+  /// What the other threads have once the producers have given theirs up.
+  int64_t consumerRegisters(int64_t consumers, int64_t residents) const {
+    int64_t threads = consumers + kProducers;
+    return wholeRegisters(
+        (threads * registersAtStart(threads, residents) - kProducers * kProducerRegisters) /
+        consumers);
+  }
+  static int64_t wholeRegisters(int64_t count) { return std::min<int64_t>(count, 255) / 8 * 8; }
+
   bool hasDot(Type half) const { return half.isF16() ? dotsHalves : half.isBF16() && dotsBFloats; }
 
   bool has(const MatrixInstruction &row) const {

@@ -116,12 +116,6 @@ private:
     });
   }
 
-  /// True, though no compiler can tell.
-  Value always(Value turn) {
-    Value block = b.resize(BlockIdOp::create(b), elementBits(turn.getType()));
-    return b.compare(Builder::Predicate::ne, b.add(block, loop.getUpperBound()), turn);
-  }
-
   /// `carried` is the loop's own state, and then what has been fetched for this turn.
   SmallVector<Value> emitTurn(Value turn, ValueRange carried) {
     ValueRange state = carried.drop_back(reads.size()), fetched = carried.take_back(reads.size());
@@ -155,7 +149,9 @@ private:
                                  [&](Value value) { return mapping.lookupOrDefault(value); });
     };
     SmallVector<Value> results =
-        machine.putsReadsOff ? b.valuesIf(always(turn), state, compute) : compute();
+        machine.putsReadsOff
+            ? b.valuesIf(isBelowUnseen(b, turn, loop.getUpperBound()), state, compute)
+            : compute();
     results.append(coming);
     return results;
   }
@@ -179,6 +175,11 @@ bool takeTurnsInPairs(scf::ForOp loop, const Machine &machine) {
 }
 
 } // namespace
+
+Value isBelowUnseen(Builder &b, Value index, Value limit) {
+  Value block = b.resize(BlockIdOp::create(b), elementBits(index.getType()));
+  return b.compare(Builder::Predicate::ne, b.add(block, limit), index);
+}
 
 void prefetchReads(KernelOp kernel, const Machine &machine) {
   SmallVector<scf::ForOp> loops;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "Dialect/Fly.h"
+#include "Dialect/Builder.h"
 #include "Target/Machine.h"
 
 namespace fly {
@@ -42,6 +42,8 @@ constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
 
 /// Makes such loops ask for the next turn's data from device memory at their barrier.
 void prefetchReads(KernelOp kernel, const Machine &machine);
+/// True for an index below the limit, though no compiler can tell. So a branch on it stays.
+Value isBelowUnseen(Builder &builder, Value index, Value limit);
 
 /// Lets a kernel start before the one ahead of it has ended, where the chip can.
 void overlapLaunches(KernelOp kernel, const Machine &machine);

@@ -172,6 +172,10 @@ void barrier(const uint32_t *, uint32_t *) {
   hazards::passBarrier();
   copies::passBarrier();
 }
+void countedBarrier(const uint32_t *in, uint32_t *) {
+  waitForThreads(in[1]);
+  hazards::passBarrier();
+}
 template <void (*Note)()>
 void noting(const uint32_t *, uint32_t *) {
   Note();
@@ -235,6 +239,9 @@ Model findModel(std::string_view name) {
       {"llvm.nvvm.read.ptx.sreg.ctaid.x", blockX},
       {"llvm.nvvm.read.ptx.sreg.ctaid.y", blockY},
       {"llvm.nvvm.barrier.cta.sync.aligned.all", barrier},
+      {"llvm.nvvm.barrier.cta.sync.aligned.count", countedBarrier},
+      {"llvm.nvvm.setmaxnreg.inc.sync.aligned.u32", nothing},
+      {"llvm.nvvm.setmaxnreg.dec.sync.aligned.u32", nothing},
       {"llvm.nvvm.shfl.sync.bfly.i32", nvidiaButterfly},
       {"llvm.nvvm.shfl.sync.idx.i32", nvidiaShuffle},
       {"llvm.nvvm.fence.proxy.async.shared_cta", noting<hazards::fenceProxy>},

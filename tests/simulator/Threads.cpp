@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kStackBytes = size_t(256) << 10;
 
-enum class State : uint8_t { Ready, WaitsForWave, WaitsForBlock, Polls, Done };
+enum class State : uint8_t { Ready, WaitsForWave, WaitsForBlock, WaitsForSome, Polls, Done };
 
 struct Fiber {
   ucontext_t context = {};
@@ -25,7 +25,7 @@ struct Block {
   std::vector<Fiber> fibers;
   ucontext_t scheduler = {};
   Position position = {};
-  uint32_t waveSize = 0;
+  uint32_t waveSize = 0, awaitedThreads = 0;
   std::string fault;
 };
 
@@ -54,6 +54,7 @@ std::string runBlock(const std::function<void()> &kernel, uint32_t threads, uint
                      uint32_t blockX, uint32_t blockY) {
   block.kernel = &kernel;
   block.waveSize = waveSize;
+  block.awaitedThreads = 0;
   block.fault.clear();
   block.fibers.resize(threads);
   for (Fiber &fiber : block.fibers) {
@@ -79,6 +80,8 @@ std::string runBlock(const std::function<void()> &kernel, uint32_t threads, uint
     if (!block.fault.empty())
       return block.fault;
     woken = release(block.fibers, State::WaitsForBlock);
+    if (block.awaitedThreads != 0)
+      woken |= release(std::span(block.fibers).first(block.awaitedThreads), State::WaitsForSome);
     for (Fiber &fiber : block.fibers)
       if (fiber.state == State::Polls && fiber.awaited())
         woken |= release({&fiber, 1}, State::Polls);
@@ -99,6 +102,13 @@ void fault(std::string message) {
 }
 
 void waitForBlock() { suspend(State::WaitsForBlock); }
+
+void waitForThreads(uint32_t count) {
+  if (block.position.thread >= count || count > block.fibers.size() || count % block.waveSize != 0)
+    fault("only a barrier of a block's first waves is modelled");
+  block.awaitedThreads = count;
+  suspend(State::WaitsForSome);
+}
 
 void waitUntil(std::function<bool()> holds) {
   if (holds())

@@ -29,6 +29,8 @@ uint32_t waveSize();
 [[noreturn]] void fault(std::string message);
 
 void waitForBlock();
+/// For the first `count` threads, of which this must be one.
+void waitForThreads(uint32_t count);
 void waitUntil(std::function<bool()> holds);
 
 /// Waits until every lane of the wave has shared: the basis of shuffles and matrix instructions.

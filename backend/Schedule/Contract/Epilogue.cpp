@@ -88,11 +88,12 @@ Epilogue::Sums Epilogue::confirm(const Place &place, const Sums &sums) {
   });
 }
 
+bool Epilogue::hasLoops() const {
+  return plan.tiling.ragged || doubt || !product.op.getEpilogue().getOps<ReduceOp>().empty();
+}
+
 unsigned Epilogue::lanesUpTo(unsigned most) const {
-  bool addsTerms = plan.tiling.ragged || doubt;
-  if (!split && (addsTerms || !product.op.getEpilogue().getOps<ReduceOp>().empty()))
-    return 1;
-  return std::gcd<int64_t>(product.rows.knownDivisor(), most);
+  return !split && hasLoops() ? 1 : std::gcd<int64_t>(product.rows.knownDivisor(), most);
 }
 
 int64_t Epilogue::reads() const {
@@ -123,17 +124,26 @@ DecodeEmitter &Epilogue::readAhead(const Place &place, unsigned lanes) {
   return output;
 }
 
-void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, DecodeEmitter *ahead,
-                    unsigned lanes) {
+void Epilogue::ifExists(const Place &place, unsigned lanes,
+                        function_ref<void(const Place &)> body) {
   IndexExpr groups = product.rows.floorDiv(lanes);
   Value group = kernel.emit(place.row.floorDiv(lanes)), column = kernel.emit(place.column);
-  Value exists = b.bitAnd(kernel.isBelow(group, groups), kernel.isBelow(column, product.columns));
-  if (product.groups)
-    exists = b.bitAnd(exists, kernel.isBelow(kernel.emit(product.groups->batchIn(place.column)),
-                                             product.batches));
-  kernel.ifThen(exists, [&] {
-    Place inside = {place.batch, kernel.bindCounter(group, groups) * lanes,
-                    kernel.bindCounter(column, product.columns)};
+  kernel.ifThen(b.bitAnd(product.hasColumn(place.column), kernel.isBelow(group, groups)), [&] {
+    body({place.batch, kernel.bindCounter(group, groups) * lanes,
+          kernel.bindCounter(column, product.columns)});
+  });
+}
+
+void Epilogue::store(DecodeEmitter &output, ArrayRef<Value> sums) {
+  for (auto [accumulator, sum] : llvm::zip_equal(product.op.getAccumulators(), sums))
+    output.define(accumulator, sum);
+  for (StoreOp each : product.op.getEpilogue().getOps<StoreOp>())
+    output.emitStore(each);
+}
+
+void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, DecodeEmitter *ahead,
+                    unsigned lanes) {
+  ifExists(place, lanes, [&](const Place &inside) {
     Sums sums =
         llvm::to_vector_of<Value>(llvm::map_range(llvm::seq(product.accumulators()), sumOf));
     if (split) {
@@ -146,11 +156,41 @@ void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, Deco
       sums = confirm(inside, sums);
 
     DecodeEmitter &output = ahead ? *ahead : outputAt(inside, lanes);
-    for (auto [accumulator, sum] : llvm::zip_equal(product.op.getAccumulators(), sums))
-      output.define(accumulator, sum);
     product.statistics.defineArguments(product, output, inside);
-    for (StoreOp store : product.op.getEpilogue().getOps<StoreOp>())
-      output.emitStore(store);
+    store(output, sums);
+  });
+}
+
+bool Epilogue::isShort() const {
+  constexpr size_t kMostOps = 128;
+  return split ||
+         (!hasLoops() && !llvm::hasNItemsOrMore(product.op.getEpilogue().front(), kMostOps));
+}
+
+void Epilogue::emitColumns(const Place &first, ArrayRef<Column> columns) {
+  unsigned lanes = laneCount(columns.front().sums.front().getType());
+  ifExists(first, lanes, [&](const Place &leader) {
+    // No read moves past a store, so all reads come first.
+    std::vector<std::pair<DecodeEmitter *, Sums>> ready;
+    for (auto [column, sums] : columns) {
+      Place place = {leader.batch, leader.row, column};
+      // A column that does not exist repeats the first.
+      if (Value exists = product.hasColumn(column); !matchPattern(exists, m_One())) {
+        Value own = kernel.emit(column);
+        place.column =
+            kernel.bindCounter(b.select(exists, own, kernel.emit(leader.column)), product.columns);
+        for (auto [sum, other] : llvm::zip_equal(sums, columns.front().sums))
+          sum = b.select(exists, sum, other);
+      }
+      if (split) {
+        storeSplit(product, *split, place, sums);
+        continue;
+      }
+      ready.emplace_back(&readAhead(place, lanes), sums);
+      product.statistics.defineArguments(product, *ready.back().first, place);
+    }
+    for (auto &[output, sums] : ready)
+      store(*output, sums);
   });
 }
 

@@ -33,6 +33,16 @@ public:
   void emit(const Place &place, function_ref<Value(int64_t accumulator)> sumOf,
             DecodeEmitter *ahead = nullptr, unsigned lanes = 1);
 
+  /// Each accumulator's sums for some neighbouring rows of a column.
+  struct Column {
+    IndexExpr index;
+    SmallVector<Value> sums;
+  };
+  /// Whether `emitColumns` is worth a copy of the op's epilogue for each.
+  bool isShort() const;
+  /// Likewise for later and later columns, from the place's on, with no branch between them.
+  void emitColumns(const Place &first, ArrayRef<Column> columns);
+
   /// Set where a block has only a split of the terms.
   std::optional<IndexExpr> split;
 
@@ -43,9 +53,12 @@ private:
     double smallest;
   };
 
+  bool hasLoops() const;
   Sums addTerms(const Place &place, const TileSpace &terms, const Sums &sums);
   DecodeEmitter &outputAt(const Place &place, unsigned lanes);
   Sums confirm(const Place &place, const Sums &sums);
+  void ifExists(const Place &place, unsigned lanes, function_ref<void(const Place &inside)> body);
+  void store(DecodeEmitter &output, ArrayRef<Value> sums);
 
   Product &product;
   ScheduledKernel &kernel;

@@ -61,9 +61,17 @@ Place GpuDivision::cornerOf(const Turn &turn) const {
 }
 
 std::pair<IndexExpr, IndexExpr> GpuDivision::placeOfSum(int64_t position) const {
-  IndexExpr other =
-      inLine * unit.laneStep + position % (unit.sumsPerLane / unit.rowsPerLine) * unit.sumStep;
+  IndexExpr other = inLine * unit.laneStep + position % sumsInRow() * unit.sumStep;
   return unit.lanesShareRows ? std::pair(line, other) : std::pair(other, line);
+}
+
+Value GpuDivision::pickSums(ArrayRef<Value> sums, int64_t accumulator, int64_t row, int64_t count,
+                            int64_t columnTile, int64_t position) const {
+  int64_t first = accumulator * rowsInLane() + row;
+  return kernel.b.fromLanes(llvm::map_to_vector(llvm::seq(first, first + count), [&](int64_t own) {
+    return kernel.b.lane(sums[own / unit.rowsPerLine * columnTiles() + columnTile],
+                         own % unit.rowsPerLine * sumsInRow() + position);
+  }));
 }
 
 Indices GpuDivision::rowsOf(const Turn &turn, const IndexExpr &ofLine) const {

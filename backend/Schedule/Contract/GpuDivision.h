@@ -39,17 +39,21 @@ struct GpuDivision {
     return llvm::divideCeilSigned(plan.tiles(), tilesInTurn() * product.splits());
   }
   int64_t columnTiles() const { return llvm::divideCeilSigned(blocking.columns, unit.columns); }
-  int64_t rowsInLane() const { return blocking.rowTiles * unit.rowsPerLine; }
+  int64_t rowsInLane() const { return blocking.rowsInLane; }
+  /// Through all accumulators.
+  int64_t rowTiles() const { return blocking.rowTiles(product.accumulators()); }
+  /// Of each row, in one tile of columns.
+  int64_t sumsInRow() const { return unit.sumsPerLane / unit.rowsPerLine; }
   /// A lane's bytes of staged activations in one turn, for each column.
   int64_t tileBytes() const { return product.stagedTileBytes(plan.tileSize()); }
   /// Which of a turn's tiles this lane takes.
   IndexExpr tileInTurn() const { return termWave * unit.slots + slot; }
 
-  /// A lane's sums are listed by accumulator, then by tile of rows, then by tile of columns.
-  int64_t sumTiles() const { return product.accumulators() * blocking.rowTiles * columnTiles(); }
-  int64_t sumTile(int64_t accumulator, int64_t rowTile, int64_t columnTile) const {
-    return (accumulator * blocking.rowTiles + rowTile) * columnTiles() + columnTile;
-  }
+  /// A lane's sums are listed by tile of rows, and then by tile of columns.
+  int64_t sumTiles() const { return rowTiles() * columnTiles(); }
+  /// The `position`-th sum in a tile of columns, of `count` of a lane's rows from `row` on.
+  Value pickSums(ArrayRef<Value> sums, int64_t accumulator, int64_t row, int64_t count,
+                 int64_t columnTile, int64_t position) const;
 
   Value hasWork(Value block) const;
   /// Emits where this thread stands, for a block that has work.

@@ -33,6 +33,8 @@ public:
   virtual void begin() {}
   virtual void acquire(const Turn &turn) const = 0;
   virtual void release(const Turn & /*turn*/) const {}
+  /// All that the producer does, if the blocking has one.
+  virtual void produce() const {}
 
   /// Some pieces of this lane's tile.
   Value read(const Turn &turn, int64_t columnTile, int64_t firstPiece, int64_t pieces) const;

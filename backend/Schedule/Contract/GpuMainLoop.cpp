@@ -32,15 +32,15 @@ Value GpuMainLoop::weightsOfStep(const Decoded &decoded, int64_t rowTile, int64_
       }));
 }
 
-/// A group of waves takes all columns at once, so it has one vector of sums for each tile of rows.
-void GpuMainLoop::startSteps(const Turn &turn, const Decoded &decoded, Sums &sums) {
-  Value offset = kernel.emit(activations.startOfGroup(turn));
-  for (int64_t term = 0; term < decoded.count; term += work.unit.depth)
-    for (auto [rowTile, sum] : llvm::enumerate(sums))
-      sum = MatrixStartOp::create(
-          b, weightsOfStep(decoded, rowTile, term), kernel.shared, offset,
-          activations.displacementOf(work.product.stagedBytes(decoded.first + term) / 4), sum,
-          work.blocking.instruction->name);
+/// A group of waves takes as many columns at once as it has sums for.
+Value GpuMainLoop::startStep(const Turn &turn, const Decoded &decoded, int64_t term,
+                             int64_t rowTile, int64_t firstColumn, Value sums) {
+  int64_t word = work.product.stagedBytes(decoded.first + term) / 4;
+  return MatrixStartOp::create(b, weightsOfStep(decoded, rowTile, term), kernel.shared,
+                               kernel.emit(activations.startOfGroup(turn)),
+                               activations.displacementOf(word) + firstColumn * work.unit.slots * 4,
+                               sums, work.blocking.instruction->name,
+                               b.getI32IntegerAttr(static_cast<int32_t>(work.blocking.columns)));
 }
 
 void GpuMainLoop::runSteps(const Turn &turn, const Decoded &decoded, Sums &sums) {
@@ -70,11 +70,58 @@ void GpuMainLoop::runSteps(const Turn &turn, const Decoded &decoded, Sums &sums)
   }
 }
 
+/// A few, so that decoding and multiplying overlap.
+int64_t GpuMainLoop::termsAtOnce() const {
+  return std::max<int64_t>(
+      {work.plan.lanes(), work.unit.depth, work.product.narrowing ? kTermPiece : 1});
+}
+
+IndexExpr GpuMainLoop::tileOf(const Turn &turn) const {
+  return kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + work.tileInTurn(),
+                           work.plan.tiles());
+}
+
+/// For a group of waves that promotes its sums. Each total is one pass, so that the instruction's
+/// own sums take few registers, and a block can have more outputs for the same reads.
+GpuMainLoop::Sums GpuMainLoop::emitTurnInPasses(const Turn &turn, Sums totals) {
+  activations.acquire(turn);
+  IndexExpr tile = tileOf(turn);
+  Indices rows = work.rowsOf(turn);
+  int64_t count = termsAtOnce(), columns = work.blocking.columnsInPass(),
+          passes = work.blocking.columns / columns;
+  SmallVector<Decoded, 2> decoded;
+  for (int64_t first = 0; first < work.plan.tileSize(); first += count)
+    decoded.push_back({first, count, weights.decode(turn, rows, tile, first, count), {}});
+  for (int64_t rowTile = 0; rowTile < work.rowTiles(); ++rowTile) {
+    Value scales = scalesOfSums(turn, rowTile);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      Value &total = totals[rowTile * passes + pass];
+      auto addPass = [&] {
+        IndexEmitter::Scope scope(kernel.indices);
+        Value sums = b.zeros(Builder::shapedLike(work.product.narrowing->sumType(), total));
+        for (const Decoded &some : decoded)
+          for (int64_t term = 0; term < count; term += work.unit.depth)
+            sums = startStep(turn, some, term, rowTile, pass * columns, sums);
+        sums = MatrixWaitOp::create(b, sums);
+        if (&total == &totals.back())
+          activations.release(turn);
+        return SmallVector<Value>{promote(sums, scales, total)};
+      };
+      // In one stretch of code, the assembler would start a pass before it ends the last.
+      Value limit = kernel.emit(work.turnsOfBlock + rowTile * passes + pass + 1);
+      total = (totals.size() == 1
+                   ? addPass()
+                   : b.valuesIf(isBelowUnseen(b, kernel.emit(turn.ofBlock), limit), total, addPass))
+                  .front();
+    }
+  }
+  return totals;
+}
+
 GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
   bool grouped = work.blocking.grouped();
   activations.acquire(turn);
-  IndexExpr tile =
-      kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + work.tileInTurn(), work.plan.tiles());
+  IndexExpr tile = tileOf(turn);
   Indices rows = work.rowsOf(turn);
   // A wave that keeps the matrix unit until its steps end leaves the lanes to its partner's decode.
   bool alternates = !kernel.machine.multipliesOnLanes && !grouped && work.product.isStaged();
@@ -84,15 +131,15 @@ GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
                                   ? weights.readScales(turn, rows, tile)
                                   : SmallVector<Value>();
 
-  // A few weights at a time, so that decoding and multiplying overlap.
-  int64_t count =
-      std::max<int64_t>({work.plan.lanes(), work.unit.depth, narrowing ? kTermPiece : 1});
+  int64_t count = termsAtOnce();
   for (int64_t first = 0; first < work.plan.tileSize(); first += count) {
     Decoded decoded = {first, count, weights.decode(turn, rows, tile, first, count), scales};
     if (alternates)
       PriorityOp::create(b, /*raised=*/true);
     if (grouped)
-      startSteps(turn, decoded, sums);
+      for (int64_t term = 0; term < count; term += work.unit.depth)
+        for (auto [rowTile, sum] : llvm::enumerate(sums))
+          sum = startStep(turn, decoded, term, static_cast<int64_t>(rowTile), 0, sum);
     else
       runSteps(turn, decoded, sums);
     if (alternates)
@@ -125,22 +172,21 @@ GpuMainLoop::Sums GpuMainLoop::addCompensated(const Sums &terms, ValueRange carr
 }
 
 /// Of one tile of a lane's sums in a turn. Null if they are all 1.
-Value GpuMainLoop::scalesOfSums(const Turn &turn, int64_t accumulator, int64_t rowTile) {
+Value GpuMainLoop::scalesOfSums(const Turn &turn, int64_t rowTile) {
   const MatrixUnit &unit = work.unit;
   Product &product = work.product;
-  Value scale = product.narrowing->weights[accumulator].factor.scale, scales;
-  if (scale) {
-    IndexExpr inTurn = work.blocking.instruction ? work.termWave * unit.slots : work.tileInTurn();
-    LaneIndex term = work.plan.termsAt(
-        kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + inTurn, work.plan.tiles()), 0, 1);
-    scales =
-        b.fromLanes(llvm::map_to_vector(llvm::seq<int64_t>(unit.sumsPerLane), [&](int64_t sum) {
-          Indices rows = work.rowsOf(turn, work.placeOfSum(sum).first);
-          IndexExpr row =
-              rows[rowTile * unit.rowsPerLine + sum * unit.rowsPerLine / unit.sumsPerLane];
-          return product.weightsAt({turn.batch, row}, term, 1).emit(scale);
-        }));
-  }
+  IndexExpr inTurn = work.blocking.instruction ? work.termWave * unit.slots : work.tileInTurn();
+  LaneIndex term = work.plan.termsAt(
+      kernel.clampBelow(turn.ofOutputs * work.tilesInTurn() + inTurn, work.plan.tiles()), 0, 1);
+  Value one = b.real(b.getF32Type(), 1);
+  auto bySum = llvm::map_to_vector(llvm::seq<int64_t>(unit.sumsPerLane), [&](int64_t sum) {
+    auto [accumulator, row] =
+        std::div(rowTile * unit.rowsPerLine + sum / work.sumsInRow(), work.rowsInLane());
+    Value scale = product.narrowing->weights[accumulator].factor.scale;
+    Place place = {turn.batch, work.rowsOf(turn, work.placeOfSum(sum).first)[row]};
+    return scale ? product.weightsAt(place, term, 1).emit(scale) : one;
+  });
+  Value scales = llvm::count(bySum, one) == unit.sumsPerLane ? Value() : b.fromLanes(bySum);
   // Of the activations' scale, only a constant is left to the sums.
   if (Value constant = product.narrowing->activation.factor.scale) {
     Value number = b.constant(b.getF32Type(), *constantBits(constant));
@@ -149,27 +195,24 @@ Value GpuMainLoop::scalesOfSums(const Turn &turn, int64_t accumulator, int64_t r
   return scales;
 }
 
-/// A narrow instruction's sums as scaled `f32`, and added to any totals.
-GpuMainLoop::Sums GpuMainLoop::promote(const Turn &turn, Sums sums, ValueRange totals) {
-  int64_t inRowTile = std::ssize(sums) / (work.product.accumulators() * work.blocking.rowTiles);
-  Value scales;
-  for (auto [position, sum] : llvm::enumerate(sums)) {
-    auto [rowTile, column] = std::div(static_cast<int64_t>(position), inRowTile);
-    unsigned lanes = laneCount(sum.getType());
-    if (column == 0)
-      scales =
-          scalesOfSums(turn, rowTile / work.blocking.rowTiles, rowTile % work.blocking.rowTiles);
-    if (getElementTypeOrSelf(sum).isInteger())
-      sum = arith::SIToFPOp::create(b, Builder::shapedLike(b.getF32Type(), sum), sum);
-    Value spread =
-        scales ? b.concatenate(SmallVector<Value>(lanes / laneCount(scales.getType()), scales))
-               : Value();
-    if (spread && !totals.empty())
-      sum = math::FmaOp::create(b, sum, spread, totals[position]);
-    else if (spread)
-      sum = b.binary<arith::MulFOp>(sum, spread);
-    else if (!totals.empty())
-      sum = b.plus(totals[position], sum);
+/// A narrow instruction's sums as scaled `f32`, and added to a total if there is one.
+Value GpuMainLoop::promote(Value sums, Value scales, Value total) {
+  if (getElementTypeOrSelf(sums).isInteger())
+    sums = arith::SIToFPOp::create(b, Builder::shapedLike(b.getF32Type(), sums), sums);
+  if (!scales)
+    return total ? b.plus(total, sums) : sums;
+  Value spread = b.concatenate(
+      SmallVector<Value>(laneCount(sums.getType()) / laneCount(scales.getType()), scales));
+  return total ? math::FmaOp::create(b, sums, spread, total)
+               : b.binary<arith::MulFOp>(sums, spread);
+}
+
+GpuMainLoop::Sums GpuMainLoop::promoteAll(const Turn &turn, Sums sums, ValueRange totals) {
+  int64_t inRowTile = std::ssize(sums) / work.rowTiles();
+  for (int64_t rowTile = 0; rowTile < work.rowTiles(); ++rowTile) {
+    Value scales = scalesOfSums(turn, rowTile);
+    for (int64_t at = rowTile * inRowTile; at < (rowTile + 1) * inRowTile; ++at)
+      sums[at] = promote(sums[at], scales, totals.empty() ? Value() : totals[at]);
   }
   return sums;
 }
@@ -177,17 +220,20 @@ GpuMainLoop::Sums GpuMainLoop::promote(const Turn &turn, Sums sums, ValueRange t
 SmallVector<Value> GpuMainLoop::emit(const Turn &first, const IndexExpr &count) {
   const Product &product = work.product;
   const std::optional<Narrowing> &narrowing = product.narrowing;
-  int64_t together = work.blocking.grouped() ? work.columnTiles() : 1,
-          lanes = work.unit.sumsPerLane;
-  auto zerosOf = [&](Type type) { return b.zeros(Builder::withLanes(type, lanes * together)); };
-  Sums zeros(work.sumTiles() / together,
-             zerosOf(narrowing ? narrowing->sumType() : product.sumType()));
-
   // A long sum starts afresh in each turn, and a very long one also makes up for its roundings.
   int64_t turns = work.turns(), longest = longestChain(product.operandType());
   bool sumsByTurn = narrowing ? narrowing->promotesByTurn
                               : turns * work.plan.tileSize() / work.unit.depth > longest;
   bool compensates = sumsByTurn && turns > longest;
+  bool inPasses = narrowing && sumsByTurn && !compensates && work.blocking.grouped();
+
+  int64_t together = inPasses                  ? work.blocking.columnsInPass() / work.unit.columns
+                     : work.blocking.grouped() ? work.columnTiles()
+                                               : 1,
+          lanes = work.unit.sumsPerLane;
+  auto zerosOf = [&](Type type) { return b.zeros(Builder::withLanes(type, lanes * together)); };
+  Sums zeros(work.sumTiles() / together,
+             zerosOf(narrowing ? narrowing->sumType() : product.sumType()));
   Sums initial(zeros.size() * (compensates ? 2 : 1),
                sumsByTurn ? zerosOf(product.sumType()) : zeros.front());
 
@@ -196,14 +242,16 @@ SmallVector<Value> GpuMainLoop::emit(const Turn &first, const IndexExpr &count) 
     Turn turn = work.after(first, kernel.bindCounter(counter, turns));
     if (!sumsByTurn)
       return emitTurn(turn, carried);
+    if (inPasses)
+      return emitTurnInPasses(turn, carried);
     Sums own = emitTurn(turn, zeros);
     if (narrowing && !compensates)
-      return promote(turn, own, carried);
-    return addCompensated(narrowing ? promote(turn, own) : own, carried);
+      return promoteAll(turn, own, carried);
+    return addCompensated(narrowing ? promoteAll(turn, own) : own, carried);
   });
   sums.front().getDefiningOp()->setAttr(kPrefetchAttribute, b.getUnitAttr());
   if (narrowing && !sumsByTurn && !product.isExact())
-    sums = promote(first, sums);
+    sums = promoteAll(first, sums);
   return llvm::map_to_vector(llvm::seq(work.sumTiles()), [&](int64_t tile) {
     return b.slice(sums[tile / together], tile % together * lanes, lanes);
   });

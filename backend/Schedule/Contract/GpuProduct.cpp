@@ -22,12 +22,35 @@ std::unique_ptr<ActivationSource> activationsFor(const GpuDivision &work) {
   return std::make_unique<WrittenRing>(work);
 }
 
+/// The waves that multiply run `consume`, and their barriers leave the producer out.
+void splitRoles(const GpuDivision &work, const ActivationSource &activations,
+                function_ref<void()> consume) {
+  Builder &b = work.kernel.b;
+  int64_t consumers = work.threads(), residents = work.blocking.residents;
+  Value group =
+      UniformOp::create(b, b.binary<arith::DivUIOp>(ThreadIdOp::create(b), Machine::kProducers));
+  work.kernel.ifThen(
+      b.compare(Builder::Predicate::uge, group, consumers / Machine::kProducers),
+      [&] {
+        RoleOp::create(b, /*produces=*/true, consumers, residents);
+        activations.produce();
+      },
+      [&] {
+        RoleOp::create(b, /*produces=*/false, consumers, residents);
+        consume();
+        b.getInsertionBlock()->walk([&](Operation *op) {
+          llvm::TypeSwitch<Operation *>(op).Case<BarrierOp, PublishOp, AwaitPublishedOp>(
+              [&](auto wait) { wait.setThreads(consumers); });
+        });
+      });
+}
+
 void emitProduct(GpuDivision &&work) {
   Product &product = work.product;
   const Blocking &blocking = work.blocking;
   bool streams = product.streams() != 0;
   ScheduledKernel &kernel = work.kernel;
-  kernel.threads = work.threads();
+  kernel.threads = work.threads() + (blocking.hasProducer ? Machine::kProducers : 0);
   std::unique_ptr<ActivationSource> activations = activationsFor(work);
   WeightLoader weights(work);
   // The sums take the activations' place, unless the next tile's are on their way.
@@ -35,9 +58,7 @@ void emitProduct(GpuDivision &&work) {
   SumExchange exchange(work, streams ? ring : 0, streams ? blocking.spareBytes : ring);
   kernel.reserveShared(std::max(ring, exchange.sharedEnd()));
 
-  Value block = kernel.toIndex(BlockIdOp::create(kernel.b));
-  kernel.ifThen(work.hasWork(block), [&] {
-    work.locate(block);
+  auto consume = [&] {
     Epilogue epilogue(product, work.plan);
     if (product.splits() > 1)
       epilogue.split = work.split;
@@ -47,18 +68,29 @@ void emitProduct(GpuDivision &&work) {
         product.statistics.emit(product, corner, blocking.columns);
       exchange.readAhead(corner, epilogue);
     }
-    activations->begin();
     GpuMainLoop loop(work, *activations, weights);
     work.emitTiles(
-        [&](const Turn &first, const IndexExpr &count) { return loop.emit(first, count); },
+        [&](const Turn &first, const IndexExpr &count) {
+          SmallVector<Value> sums = loop.emit(first, count);
+          // So far only the producer has waited for the staging.
+          if (blocking.hasProducer && (streams || product.statistics.bytesForColumn() > 0))
+            AwaitEarlierOp::create(kernel.b);
+          return sums;
+        },
         [&](const Place &corner, ArrayRef<Value> sums) {
           if (weights.mayOverflow())
             epilogue.doubtSums({singleElements(IndexExpr(product.depth))}, 0);
-          // So far only the thread that fills the ring has waited for the staging.
-          if (product.isStaged() && blocking.grouped() && product.statistics.bytesForColumn() > 0)
-            AwaitEarlierOp::create(kernel.b);
           exchange.emit(corner, sums, epilogue);
         });
+  };
+  Value block = kernel.toIndex(BlockIdOp::create(kernel.b));
+  kernel.ifThen(work.hasWork(block), [&] {
+    work.locate(block);
+    activations->begin();
+    if (blocking.hasProducer)
+      splitRoles(work, *activations, consume);
+    else
+      consume();
   });
   kernel.kernel.setTurnSize(product.accumulators() * blocking.rows() * work.tilesInTurn() *
                             work.plan.tileSize());

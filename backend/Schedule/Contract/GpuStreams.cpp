@@ -72,7 +72,8 @@ void GpuStreams::handOver(ArrayRef<Value> sums) const {
     for (unsigned first = 0; first < unit.sumsPerLane; first += kSumsInPiece)
       WriteOp::create(b, b.asBits(b.slice(tile, first, kSumsInPiece)), product.splitSums(), offset,
                       displacementOf(piece++), kSumsInPiece * kSumBytes);
-  PublishOp::create(b, product.stagedActivations(), flagOf(product, plan, unit, stream));
+  PublishOp::create(b, product.stagedActivations(), flagOf(product, plan, unit, stream),
+                    IntegerAttr());
 }
 
 SmallVector<Value> GpuStreams::takeOver(Value missing, ArrayRef<Value> sums) const {
@@ -82,7 +83,8 @@ SmallVector<Value> GpuStreams::takeOver(Value missing, ArrayRef<Value> sums) con
   Value next = kernel.emit(stream + 1), end = b.add(next, others);
   return kernel.loop(next, end, 1, sums, [&](Value counter, ValueRange soFar) {
     IndexExpr other = kernel.bindCounter(counter, product.streams());
-    AwaitPublishedOp::create(b, product.stagedActivations(), flagOf(product, plan, unit, other));
+    AwaitPublishedOp::create(b, product.stagedActivations(), flagOf(product, plan, unit, other),
+                             IntegerAttr());
     Value offset = placeOfSums(other);
     size_t piece = 0;
     return llvm::map_to_vector(soFar, [&](Value tile) {

@@ -8,7 +8,8 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kMostGroups = 1024, kSortingThreads = 1024, kBatchesAtOnce = 4;
+constexpr int64_t kMostGroups = 1024, kSortingThreads = 1024, kBatchesAtOnce = 4,
+                  kMostSortingBlocks = 32;
 constexpr int64_t kCountBytes = 4, kCountsInRead = 4;
 
 /// Whether the block's results depend on `source` other than through `gate`.
@@ -85,8 +86,8 @@ Groups::Groups(ScheduledKernel &kernel, ContractOp op)
 }
 
 Value Groups::read(const IndexExpr &slot) const {
-  return kernel.toIndex(
-      ReadOp::create(kernel.b, kernel.b.getI32Type(), table, kernel.emit(slot), 0, kCountBytes));
+  return kernel.toIndex(ReadFieldsOp::create(kernel.b, kernel.b.getI32Type(), table,
+                                             kernel.emit(slot), 0, 8 * kCountBytes, kCountBytes));
 }
 
 void Groups::write(Value word, Value slot) const {
@@ -115,9 +116,9 @@ void Groups::forEachBelow(const IndexExpr &count,
     BarrierOp::create(kernel.b);
 }
 
-/// Counts each batch at its group's word, of those from the byte `counters` on. A thread reads the
-/// indices of several before it counts any.
-void Groups::countEach(int64_t counters,
+/// Counts each wanted batch at its group's word, of those from the byte `counters` on. A thread
+/// reads the indices of several before it counts any.
+void Groups::countEach(int64_t counters, function_ref<Value(Value group)> isWanted,
                        function_ref<void(const IndexExpr &batch, Value earlier)> use) {
   Builder &b = kernel.b;
   int64_t together =
@@ -132,10 +133,13 @@ void Groups::countEach(int64_t counters,
           DecodeEmitter(kernel, 1, op.getRhs(), inEveryLane({own.back(), 0, 0})).emit(key.index));
     }
     for (int64_t next = 0; next < together; ++next)
-      kernel.ifThen(kernel.isBelow(kernel.emit(first + stride * next), batches), [&] {
-        use(own[next], CountOp::create(b, b.getI32Type(), kernel.shared,
-                                       b.add(b.mul(groups[next], kCountBytes), counters)));
-      });
+      kernel.ifThen(b.bitAnd(isWanted(groups[next]),
+                             kernel.isBelow(kernel.emit(first + stride * next), batches)),
+                    [&] {
+                      use(own[next],
+                          CountOp::create(b, b.getI32Type(), kernel.shared,
+                                          b.add(b.mul(groups[next], kCountBytes), counters)));
+                    });
   });
 }
 
@@ -172,7 +176,19 @@ void Groups::placeGroup(const IndexExpr &group, int64_t cursors) const {
                 [&] { write(used, kernel.emit(panels * panel)); });
 }
 
-/// One block, or one thread of a CPU, does it all.
+/// Once the group's cursor is past its last batch.
+void Groups::emptyRestOfPanel(const IndexExpr &group, const IndexExpr &inPanel,
+                              int64_t cursors) const {
+  Builder &b = kernel.b;
+  Value end = kernel.toIndex(ReadOp::create(
+      b, b.getI32Type(), kernel.shared, kernel.emit(group * kCountBytes), cursors, kCountBytes));
+  Value taken = b.binary<arith::RemUIOp>(b.add(end, panel - 1), panel), own = kernel.emit(inPanel);
+  kernel.ifThen(b.compare(Builder::Predicate::ugt, own, taken),
+                [&] { write(kernel.emit(batches), b.add(b.sub(own, taken), b.sub(end, 1))); });
+}
+
+/// Every block counts all batches, and then places those of its own groups. A CPU has one thread do
+/// it all.
 void Groups::scheduleSort() {
   Builder &b = kernel.b;
   bool isGpu = kernel.machine.isGpu();
@@ -181,23 +197,31 @@ void Groups::scheduleSort() {
   kernel.reserveShared(2 * cursors);
   if (isGpu)
     kernel.threads = kernel.siblings.threads.value_or(kSortingThreads);
+  int64_t blocks = isGpu ? std::gcd(key.groups, kMostSortingBlocks) : 1;
   thread = isGpu ? kernel.toIndex(ThreadIdOp::create(b)) : kernel.emit(0);
-  Value item = isGpu ? BlockIdOp::create(b).getResult() : WorkRangeOp::create(b).getBegin();
-  kernel.ifThen(b.compare(Builder::Predicate::eq, item, 0), [&] {
+  Value item =
+      kernel.toIndex(isGpu ? BlockIdOp::create(b).getResult() : WorkRangeOp::create(b).getBegin());
+  kernel.ifThen(kernel.isBelow(item, blocks), [&] {
+    auto isAny = [&](Value) { return b.integer(b.getI1Type(), 1); };
+    auto isOwn = [&](Value group) {
+      return b.compare(Builder::Predicate::eq, b.binary<arith::RemUIOp>(group, blocks), item);
+    };
     forEachBelow(counters, [&](const IndexExpr &group) {
       WriteOp::create(b, b.integer(b.getI32Type(), 0), kernel.shared,
                       kernel.emit(group * kCountBytes), 0, kCountBytes);
     });
-    forEachBelow(panels * panel,
-                 [&](const IndexExpr &slot) { write(kernel.emit(batches), kernel.emit(slot)); });
-    countEach(0, [](const IndexExpr &, Value) {});
+    countEach(0, isAny, [](const IndexExpr &, Value) {});
     forEachBelow(key.groups, [&](const IndexExpr &group) { placeGroup(group, cursors); });
     if (kernel.machine.overlapsLaunches)
       AdmitNextOp::create(b);
-    countEach(cursors,
+    countEach(cursors, isOwn,
               [&](const IndexExpr &batch, Value slot) { write(kernel.emit(batch), slot); });
+    IndexExpr block = kernel.bindCounter(item, blocks);
+    forEachBelow(key.groups / blocks * panel, [&](const IndexExpr &job) {
+      emptyRestOfPanel(job.floorDiv(panel) * blocks + block, job.mod(panel), cursors);
+    });
   });
-  kernel.finish(1, 1);
+  kernel.finish(blocks, 1);
 }
 
 } // namespace fly

@@ -7,6 +7,7 @@
 //
 //   1 4 | 0 2 | 3 4 | ... | 3
 //
+// Panels that are not in use hold anything.
 // The order within a group is open. No result depends on it, as every column is summed alike.
 #pragma once
 
@@ -52,7 +53,9 @@ private:
   Value read(const IndexExpr &slot) const;
   void write(Value word, Value slot) const;
   void forEachBelow(const IndexExpr &count, function_ref<void(const IndexExpr &)> body) const;
-  void countEach(int64_t counters, function_ref<void(const IndexExpr &batch, Value earlier)> use);
+  void countEach(int64_t counters, function_ref<Value(Value group)> isWanted,
+                 function_ref<void(const IndexExpr &batch, Value earlier)> use);
+  void emptyRestOfPanel(const IndexExpr &group, const IndexExpr &inPanel, int64_t cursors) const;
   void placeGroup(const IndexExpr &group, int64_t cursors) const;
 
   ContractOp op;

@@ -150,6 +150,13 @@ Place Product::inOp(const Place &place) {
                 : place;
 }
 
+Value Product::hasColumn(const IndexExpr &column) {
+  if (groups)
+    return kernel.isBelow(kernel.emit(groups->batchIn(column)), batches);
+  return column.isBelow(columns) ? kernel.b.integer(kernel.b.getI1Type(), 1)
+                                 : kernel.isBelow(kernel.emit(column), columns);
+}
+
 int64_t Product::streams() {
   int64_t own = rows.getConstant() * accumulators();
   return shareOfStreams(op.getStreams().value_or(0), own, own + kernel.siblings.rows);

@@ -81,6 +81,8 @@ public:
 
   /// As the op's regions have it. A slot with no batch repeats another.
   Place inOp(const Place &place);
+  /// Whether it is neither past the last one, nor a slot with no batch.
+  Value hasColumn(const IndexExpr &column);
   /// The prologues, with some terms side by side.
   Value emitActivations(Value factor, const Place &place, const LaneIndex &terms, unsigned lanes);
   Value withActivations(const Place &place, const LaneIndex &terms, unsigned lanes,

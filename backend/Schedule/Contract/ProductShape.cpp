@@ -106,7 +106,8 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);
     shape.codeBits = std::max<int64_t>(shape.codeBits, emitter.storedBits());
-    shape.decodesPairs &= emitter.decodesPairs();
+    // Weights that need no decode cost no more than the cheapest.
+    shape.decodesPairs &= emitter.decodesPairs() || emitter.storedBits() >= 16;
   }
   return shape;
 }

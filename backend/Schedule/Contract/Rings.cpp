@@ -26,18 +26,13 @@ IndexExpr ActivationRing::sourceOf(const Turn &turn, int64_t termWave) const {
   return (turn.panel * rounds + round) * (roundBytes / work.product.stagedUnit());
 }
 
-void ActivationRing::ifTurn(Value number, function_ref<void(const Turn &)> body) const {
-  kernel.ifThen(kernel.isBelow(number, work.turnsOfBlock),
-                [&] { body(work.turnAt(kernel.bindCounter(number, work.turnsOfBlock))); });
-}
-
 Value SignalledRing::signalAt(Signal signal, const IndexExpr &turn) const {
   IndexExpr position = turn.mod(work.blocking.ringTurns) * 2 + int64_t(signal == Signal::Free);
   return kernel.emit(position * kSignalBytes + signals);
 }
 
-Value SignalledRing::isZero(const IndexExpr &index) const {
-  return kernel.isBelow(kernel.emit(index), 1);
+void SignalledRing::ifThread(int64_t thread, function_ref<void()> body) const {
+  kernel.ifThen(b.compare(Builder::Predicate::eq, ThreadIdOp::create(b), thread), body);
 }
 
 void SignalledRing::await(Signal signal, const IndexExpr &turn) const {
@@ -58,38 +53,43 @@ void SignalledRing::fill(const Turn &turn) const {
 void SignalledRing::begin() {
   int64_t places = work.blocking.ringTurns, waves = work.threads() / kernel.machine.waveSize;
   signals = kernel.reserveShared(2 * places * kSignalBytes);
-  kernel.ifThen(isZero(work.thread), [&] {
+  ifThread(0, [&] {
     for (int64_t turn = 0; turn < places; ++turn) {
       SignalInitOp::create(b, kernel.shared, signalAt(Signal::Full, turn), work.blocking.termWaves);
       SignalInitOp::create(b, kernel.shared, signalAt(Signal::Free, turn), waves);
     }
     MatrixFenceOp::create(b);
-    // The staging let this launch start only once all before it had ended. So the copies alone
-    // wait.
-    if (kernel.machine.overlapsLaunches)
-      AwaitEarlierOp::create(b);
-    for (int64_t number = 0; number < places; ++number)
-      ifTurn(kernel.emit(number), [&](const Turn &turn) { fill(turn); });
   });
   BarrierOp::create(b);
 }
 
+void SignalledRing::produce() const {
+  int64_t places = work.blocking.ringTurns;
+  auto fillWhenFree = [&](Value number, ValueRange) {
+    Turn turn = work.turnAt(kernel.bindCounter(number, work.turnsOfBlock));
+    kernel.ifThen(b.compare(Builder::Predicate::uge, number, places), [&] {
+      await(Signal::Free, kernel.bindCounter(b.sub(number, places), work.turnsOfBlock));
+    });
+    fill(turn);
+    return SmallVector<Value>();
+  };
+  ifThread(work.threads(), [&] {
+    // The staging let this launch start only once all before it had ended. So the copies alone
+    // wait.
+    if (kernel.machine.overlapsLaunches)
+      AwaitEarlierOp::create(b);
+    Value begin = kernel.emit(0);
+    kernel.loop(begin, kernel.emit(work.turnsOfBlock), 1, {}, fillWhenFree);
+  });
+}
+
 void SignalledRing::acquire(const Turn &turn) const { await(Signal::Full, turn.ofBlock); }
 
-/// The place that is filled again is the last turn's, which the other waves have most likely left.
 void SignalledRing::release(const Turn &turn) const {
-  int64_t places = work.blocking.ringTurns;
-  if (work.turnsOfBlock.range().high <= places)
+  if (work.turnsOfBlock.range().high <= work.blocking.ringTurns)
     return;
-  kernel.ifThen(isZero(work.thread.mod(kernel.machine.waveSize)), [&] {
+  kernel.ifThen(kernel.isBelow(kernel.emit(work.thread.mod(kernel.machine.waveSize)), 1), [&] {
     SignalArriveOp::create(b, kernel.shared, signalAt(Signal::Free, turn.ofBlock));
-  });
-  Value number = kernel.emit(turn.ofBlock);
-  kernel.ifThen(b.bitAnd(isZero(work.thread), b.compare(Builder::Predicate::ne, number, 0)), [&] {
-    ifTurn(b.add(number, places - 1), [&](const Turn &coming) {
-      await(Signal::Free, kernel.bindCounter(b.sub(number, 1), work.turnsOfBlock));
-      fill(coming);
-    });
   });
 }
 
@@ -119,7 +119,9 @@ void CopiedRing::begin() {
 void CopiedRing::acquire(const Turn &turn) const {
   CopyWaitOp::create(b);
   BarrierOp::create(b);
-  ifTurn(kernel.emit(turn.ofBlock + 1), [&](const Turn &next) { fill(next); });
+  Value next = kernel.emit(turn.ofBlock + 1);
+  kernel.ifThen(kernel.isBelow(next, work.turnsOfBlock),
+                [&] { fill(work.turnAt(kernel.bindCounter(next, work.turnsOfBlock))); });
 }
 
 void WrittenRing::acquire(const Turn &turn) const {

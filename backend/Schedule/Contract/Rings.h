@@ -16,15 +16,13 @@ protected:
   /// The offset, in the staged activations, of the round that one of the waves along the terms
   /// takes.
   IndexExpr sourceOf(const Turn &turn, int64_t termWave) const;
-  /// Builds `body` for the turn of this number, if the block has one.
-  void ifTurn(Value number, function_ref<void(const Turn &)> body) const;
 
   ScheduledKernel &kernel;
   Builder &b;
   const int64_t roundBytes;
 };
 
-/// One thread starts bulk copies. Each place has two signals: that it is full, and that every wave
+/// A producer starts bulk copies. Each place has two signals: that it is full, and that every wave
 /// is done with it. So no turn needs a barrier, and one group of waves multiplies while another
 /// decodes.
 class SignalledRing : public ActivationRing {
@@ -34,6 +32,7 @@ public:
   void begin() override;
   void acquire(const Turn &turn) const override;
   void release(const Turn &turn) const override;
+  void produce() const override;
 
 private:
   enum class Signal : uint8_t { Full, Free };
@@ -41,7 +40,7 @@ private:
   Value signalAt(Signal signal, const IndexExpr &turn) const;
   void await(Signal signal, const IndexExpr &turn) const;
   void fill(const Turn &turn) const;
-  Value isZero(const IndexExpr &index) const;
+  void ifThread(int64_t thread, function_ref<void()> body) const;
 
   int64_t signals = 0;
 };

@@ -28,26 +28,27 @@ IndexExpr SumExchange::sumAt(int64_t accumulator, const IndexExpr &share, const 
   return ((matrix * tilesInRound * work.unit.columns + column) * rowStride() + row) * 4;
 }
 
-void SumExchange::write(Value sums, int64_t accumulator, int64_t rowTile,
-                        int64_t columnTile) const {
-  const MatrixUnit &unit = work.unit;
+IndexExpr SumExchange::firstRowOf(const IndexExpr &line) const {
+  return (work.rowWave * work.unit.lines + line) * work.rowsInLane();
+}
+
+void SumExchange::write(ArrayRef<Value> sums, int64_t accumulator, int64_t firstTile,
+                        int64_t inRound) const {
   Builder &b = work.kernel.b;
-  int64_t sumsInRow = unit.sumsPerLane / unit.rowsPerLine;
   IndexExpr share = work.blocking.instruction ? work.termWave : work.tileInTurn();
   // A lane's rows are neighbours, so its sums for one column are too.
-  int64_t together = hasManyOutputs ? unit.rowsPerLine : 1;
-  for (int64_t position = 0; position < unit.sumsPerLane / together; ++position) {
-    auto [rowLine, column] = work.placeOfSum(position);
-    IndexExpr row = (work.rowWave * unit.lines + rowLine) * work.rowsInLane() +
-                    rowTile * unit.rowsPerLine + position / sumsInRow;
-    IndexExpr offset = sumAt(accumulator, share, column + columnTile * unit.columns, row);
-    auto own = llvm::map_to_vector(llvm::seq(together), [&](int64_t next) {
-      return b.lane(sums, position + next * sumsInRow);
-    });
-    WriteOp::create(b, b.asBits(b.fromLanes(own)), work.kernel.shared,
-                    work.kernel.emit(offset.withoutConstant()), start + offset.getConstant(),
-                    together * 4);
-  }
+  int64_t together =
+      hasManyOutputs ? std::gcd<int64_t>(work.unit.rowsPerLine, work.rowsInLane()) : 1;
+  for (int64_t row = 0; row < work.rowsInLane(); row += together)
+    for (int64_t position = 0; position < work.sumsInRow(); ++position) {
+      auto [line, column] = work.placeOfSum(position);
+      IndexExpr offset =
+          sumAt(accumulator, share, column + inRound * work.unit.columns, firstRowOf(line) + row);
+      Value own = work.pickSums(sums, accumulator, row, together, firstTile + inRound, position);
+      WriteOp::create(b, b.asBits(own), work.kernel.shared,
+                      work.kernel.emit(offset.withoutConstant()), start + offset.getConstant(),
+                      together * 4);
+    }
 }
 
 Value SumExchange::addShares(int64_t accumulator, const Indices &at, unsigned lanes) const {
@@ -125,16 +126,35 @@ void SumExchange::finishRound(Epilogue &epilogue, int64_t first) const {
   });
 }
 
+void SumExchange::finishInLanes(ArrayRef<Value> sums, Epilogue &epilogue) const {
+  constexpr int64_t kTilesAtOnce = 4;
+  for (int64_t first = 0; first < work.columnTiles(); first += kTilesAtOnce) {
+    std::vector<Epilogue::Column> columns;
+    for (int64_t tile = first; tile < std::min(first + kTilesAtOnce, work.columnTiles()); ++tile)
+      for (int64_t position = 0; position < work.sumsInRow(); ++position)
+        columns.push_back(
+            {corner.column + tile * work.unit.columns + work.placeOfSum(position).second,
+             llvm::map_to_vector(llvm::seq(work.product.accumulators()), [&](int64_t accumulator) {
+               return work.pickSums(sums, accumulator, 0, work.rowsInLane(), tile, position);
+             })});
+    epilogue.emitColumns({corner.batch, corner.row + firstRowOf(work.line), columns.front().index},
+                         columns);
+  }
+}
+
 void SumExchange::emit(const Place &firstOutput, ArrayRef<Value> sums, Epilogue &epilogue) {
   corner = firstOutput;
+  if (hasManyOutputs && work.rowsInLane() > 1 && work.blocking.sumsInLanes() &&
+      epilogue.isShort() && epilogue.lanesUpTo(work.rowsInLane()) == work.rowsInLane()) {
+    finishInLanes(sums, epilogue);
+    return;
+  }
   for (int64_t first = 0; first < work.columnTiles(); first += tilesInRound) {
     int64_t tiles = std::min(tilesInRound, work.columnTiles() - first);
     BarrierOp::create(work.kernel.b);
     for (int64_t accumulator = 0; accumulator < work.product.accumulators(); ++accumulator)
       for (int64_t columnTile = 0; columnTile < tiles; ++columnTile)
-        for (int64_t rowTile = 0; rowTile < work.blocking.rowTiles; ++rowTile)
-          write(sums[work.sumTile(accumulator, rowTile, first + columnTile)], accumulator, rowTile,
-                columnTile);
+        write(sums, accumulator, first, columnTile);
     BarrierOp::create(work.kernel.b);
     finishRound(epilogue, first);
   }

@@ -169,7 +169,11 @@ public:
 protected:
   Value threadId(Builder &b) const override { return rocdl::threadId(b); }
   Value blockId(Builder &b, char axis) const override { return rocdl::blockId(b, axis); }
-  void barrier(Builder &b) const override { rocdl::barrier(b); }
+  void barrier(Builder &b, std::optional<uint32_t> threads) const override {
+    if (threads)
+      fail("{0} has no barrier for a part of a block", identity);
+    rocdl::barrier(b);
+  }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
     if (mask < 32)
       return rocdl::shuffleXor(b, value, mask);

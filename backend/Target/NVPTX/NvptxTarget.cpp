@@ -23,6 +23,8 @@ constexpr StringLiteral kTuring[] = {"turing"}, kAmpere[] = {"mma"}, kAda[] = {"
 /// It brought `mma` for 8-bit floats, and `wgmma` for bytes of mixed signs.
 constexpr unsigned kNarrowPtxVersion = 84;
 
+constexpr StringLiteral kResidentsAttribute = "nvvm.minctasm";
+
 struct Chip {
   StringLiteral name;
   unsigned capability;
@@ -148,6 +150,10 @@ public:
       (isa<AdmitNextOp>(op) ? nvvm::launchDependents : nvvm::waitForEarlierGrids)(b);
       return SmallVector<Value>();
     }
+    if (auto role = dyn_cast<RoleOp>(op); role && chip.hasWgmma()) {
+      takeRole(b, role);
+      return SmallVector<Value>();
+    }
     if (auto uniform = dyn_cast<UniformOp>(op))
       return SmallVector<Value>{nvvm::readFirstLane(b, uniform.getValue())};
     return GpuTarget::lower(b, op);
@@ -165,7 +171,8 @@ public:
     entry.setCallingConv(llvm::CallingConv::PTX_Kernel);
     entry.addFnAttr("nvvm.maxntid", std::to_string(blockThreads));
     // Without this the assembler may answer a shortage of registers by using only 32.
-    entry.addFnAttr("nvvm.minctasm", "1");
+    if (!entry.hasFnAttribute(kResidentsAttribute))
+      entry.addFnAttr(kResidentsAttribute, "1");
     makeLargeSharedMemoryDynamic(*entry.getParent());
     replaceTrapsWithAssertions(entry);
     return ("function(nvvm-intr-range)," + kFunctionPasses).str();
@@ -223,7 +230,9 @@ public:
 protected:
   Value threadId(Builder &b) const override { return nvvm::threadId(b); }
   Value blockId(Builder &b, char axis) const override { return nvvm::blockId(b, axis); }
-  void barrier(Builder &b) const override { nvvm::barrier(b); }
+  void barrier(Builder &b, std::optional<uint32_t> threads) const override {
+    nvvm::barrier(b, threads);
+  }
   Value shuffleXor(Builder &b, Value value, int64_t mask) const override {
     return nvvm::shuffleXor(b, value, mask);
   }
@@ -264,6 +273,17 @@ private:
     machine.matrixTermsInCycle = chip.matrixTermsInCycle;
     machine.bytesInCycle = chip.bytesInCycle;
     return machine;
+  }
+
+  void takeRole(Builder &b, RoleOp role) const {
+    int64_t consumers = role.getConsumers(), residents = role.getResidents();
+    int64_t most = machine.consumerRegisters(consumers, residents);
+    // The assembler works out from this what each thread starts with.
+    role->getParentOfType<LLVM::LLVMFuncOp>()->setAttr(kResidentsAttribute,
+                                                       role.getResidentsAttr());
+    if (most > machine.registersAtStart(consumers + Machine::kProducers, residents))
+      nvvm::setRegisters(b, role.getProduces() ? Machine::kProducerRegisters : most,
+                         role.getProduces());
   }
 
   /// NVVM has no op for this, and LLVM's own fma would be taken apart with the other vectors.

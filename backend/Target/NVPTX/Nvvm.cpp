@@ -25,7 +25,21 @@ Value blockId(ImplicitLocOpBuilder &b, char axis) {
   return NVVM::BlockIdYOp::create(b, b.getI32Type());
 }
 
-void barrier(ImplicitLocOpBuilder &b) { NVVM::Barrier0Op::create(b); }
+void barrier(ImplicitLocOpBuilder &b, std::optional<uint32_t> threads) {
+  if (!threads) {
+    NVVM::Barrier0Op::create(b);
+    return;
+  }
+  Value name = arith::ConstantIntOp::create(b, 1, 32);
+  NVVM::BarrierOp::create(b, TypeRange(), name, arith::ConstantIntOp::create(b, *threads, 32),
+                          NVVM::BarrierReductionAttr(), Value());
+}
+
+void setRegisters(ImplicitLocOpBuilder &b, int64_t count, bool isFewer) {
+  NVVM::SetMaxRegisterOp::create(b, count,
+                                 isFewer ? NVVM::SetMaxRegisterAction::decrease
+                                         : NVVM::SetMaxRegisterAction::increase);
+}
 
 void waitForEarlierGrids(ImplicitLocOpBuilder &b) {
   NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::wait);

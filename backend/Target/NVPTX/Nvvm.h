@@ -10,7 +10,8 @@ void registerDialect(DialectRegistry &registry);
 Value threadId(ImplicitLocOpBuilder &builder);
 /// `axis` is 'x' or 'y'.
 Value blockId(ImplicitLocOpBuilder &builder, char axis);
-void barrier(ImplicitLocOpBuilder &builder);
+void barrier(ImplicitLocOpBuilder &builder, std::optional<uint32_t> threads);
+void setRegisters(ImplicitLocOpBuilder &builder, int64_t count, bool isFewer);
 
 void waitForEarlierGrids(ImplicitLocOpBuilder &builder);
 void launchDependents(ImplicitLocOpBuilder &builder);

@@ -56,7 +56,8 @@ Value startWgmma(Builder &b, MatrixStartOp start, Value activations) {
   int64_t columns = start.getColumns();
   Value address = LLVM::PtrToIntOp::create(b, b.getI32Type(), activations);
   Value low = b.add(b.bitAnd(b.shiftRight(address, 4), kAddressMask),
-                    start.getDisplacementAttr().getInt() / 16 + (columns << 16));
+                    start.getDisplacementAttr().getInt() / 16 +
+                        (int64_t(start.getPanel().value_or(columns)) << 16));
   SmallVector<Value> others = weightWords(b, row.unit, start.getWeights());
   others.push_back(b.bitOr(b.resize(low, 64), kEightColumns << 32));
   // Sums that start afresh in each turn would otherwise be cleared one by one.

@@ -57,11 +57,19 @@ def test_a_users_own_quantiser_is_at_most_one_more_kernel(function, rows, target
     actual, listings = run_seeing_code(function, *args, target=target)
     assert len(listings) <= 2
     if function is fp8:
-        assert_within_bound(actual, function(*args).double())
+        x, weight, scales = args
+        assert_within_bound(actual, exact_linear(x, weight.float() * scales[:, None], "fp8"))
         assert uses_fp8(listings, target)
     else:
         assert_same_bits(actual, function(*args))
         assert re.search(INTEGER_DOTS, "".join(listings))
+
+
+@pytest.mark.parametrize("target", ["sm_90:splits=1:panel=256", GPU])
+@pytest.mark.parametrize("mode", ["int8", "fp8"])
+def test_the_widest_panel_is_promoted_in_halves(mode, target):
+    listings = check_linear("int4", mode, 200, target, n=136, k=512)
+    assert target == "cuda" or set(re.findall(r"m64n(\d+)", "".join(listings))) == {"128"}
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942", GPU])

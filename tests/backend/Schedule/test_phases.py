@@ -75,6 +75,28 @@ def test_sections_and_epilogues_are_exact_where_the_sums_are(target, depth):
     assert_same_bits(run_in(ALL_THREE, function, *args, target=target), function(*args))
 
 
+@pytest.mark.parametrize("division", ["splits=1", "splits=2", "streams=3"])
+@pytest.mark.parametrize(("m", "panel"), [(70, 64), (150, 256)])
+def test_lanes_finish_their_own_sums_up_to_the_last_column(m, panel, division):
+    def function(x, parts, bias):
+        return linear(x, parts).relu() + bias
+
+    x = F.one_hot(torch.randint(512, (m,)), 512).bfloat16()
+    args = x, make(136, 512, "cpu"), torch.randn(136).bfloat16()
+    target = f"sm_90:processors=3:panel={panel}:rows=128:{division}"
+    actual = run_in((ALL_THREE, ALL_THREE[:2]), function, *args, target=target)
+    assert_same_bits(actual, function(*args))
+
+
+def test_two_accumulators_share_a_tile_and_so_the_widest_panel():
+    def function(x, gate, up):
+        return linear(x, gate).relu() * linear(x, up)
+
+    x, chip = F.one_hot(torch.randint(256, (200,)), 256).bfloat16(), "sm_90:splits=1:panel=256"
+    args = x, make(72, 256, "cpu"), make(72, 256, "cpu")
+    assert_same_bits(run_in(ALL_THREE[:2], function, *args, target=chip), function(*args))
+
+
 @pytest.mark.parametrize(("target", "depth"), TARGETS)
 def test_a_norm_comes_first(target, depth):
     def function(x, parts):
@@ -151,10 +173,10 @@ def assert_faults(edit, fault, chip="sm_90:processors=1:splits=1:panel=32"):
 @pytest.mark.parametrize(
     ("removed", "fault"),
     [
-        (0, "no wait for its mbarrier"),
-        (1, "overwrites what a wave may still read|shared memory that a wgmma reads"),
+        (0, "overwrites what a wave may still read|threads wait for others that never arrive"),
+        (1, "no wait for its mbarrier"),
     ],
-    ids=["full", "free"],
+    ids=["free", "full"],
 )
 def test_the_simulator_misses_neither_wait(removed, fault):
     def edit(ir):
@@ -163,6 +185,17 @@ def test_the_simulator_misses_neither_wait(removed, fault):
         return ir.replace(waits[removed], "") if waits else ir
 
     assert_faults(edit, fault)
+
+
+def test_the_producer_gives_up_its_registers_and_meets_no_later_barrier():
+    def edit(ir):
+        if "cp.async.bulk" in ir:
+            counts = re.findall(r"call void @llvm.nvvm.setmaxnreg.(\w+)\S*\(i32 (\d+)", ir)
+            assert counts == [("dec", "24"), ("inc", "240")]
+        return re.sub(r"(aligned.count\(i32 1, i32) 256", r"\1 384", ir)
+
+    chip = "sm_90:streams=3:panel=32:rows=128"
+    assert_faults(edit, "threads wait for others that never arrive", chip)
 
 
 def test_the_weights_are_read_while_the_staging_runs_and_only_the_copies_wait():
