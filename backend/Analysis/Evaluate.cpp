@@ -74,6 +74,10 @@ APInt evaluateFloat(Operation *op, ArrayRef<APInt> in) {
         a = APFloat(std::sqrt(a.convertToDouble()));
         a.convert(semantics, kNearest, &flag);
       })
+      .Case([&](math::Exp2Op) {
+        a = APFloat(std::exp2(a.convertToDouble()));
+        a.convert(semantics, kNearest, &flag);
+      })
       .Case([&](math::FloorOp) { a.roundToIntegral(APFloat::rmTowardNegative); })
       .Case([&](math::CeilOp) { a.roundToIntegral(APFloat::rmTowardPositive); })
       .Case([&](math::TruncOp) { a.roundToIntegral(APFloat::rmTowardZero); })
@@ -91,7 +95,7 @@ bool isArithmetic(Operation *op) {
              OrIOp, XOrIOp, ShLIOp, ShRUIOp, ShRSIOp, MinUIOp, MinSIOp, MaxUIOp, MaxSIOp, CmpIOp,
              SelectOp, ExtSIOp, ExtUIOp, TruncIOp, IndexCastOp, BitcastOp, SIToFPOp, UIToFPOp,
              FPToSIOp, FPToUIOp, CmpFOp, AddFOp, SubFOp, MulFOp, DivFOp, NegFOp, ExtFOp, TruncFOp,
-             math::AbsFOp, math::SqrtOp, math::FloorOp, math::CeilOp, math::TruncOp,
+             math::AbsFOp, math::SqrtOp, math::Exp2Op, math::FloorOp, math::CeilOp, math::TruncOp,
              math::RoundEvenOp>(op) &&
          op->getResult(0).getType().isIntOrIndexOrFloat();
 }

@@ -74,7 +74,7 @@ void importAttention(Builder &b, ElementImporter &elements, const Bindings &bind
       Value sink = convert(b, elements.element(sinks, inGroup(at[0], {at[1]})), float32()).value;
       Value above = b.binary<arith::SubFOp>(sink, top);
       divisor = b.binary<arith::AddFOp>(
-          total, importTranscendental(b, graph::Function::exp_, /*toHalf=*/false, above));
+          total, importTranscendental(b, graph::Function::exp_, Accuracy::Single, above));
     }
     Value mean = b.binary<arith::DivFOp>(sum, divisor);
     store(inGroup(at[0], {at[1], at[2]}), convert(b, {mean, &float32()}, dtype).value);

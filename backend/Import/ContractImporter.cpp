@@ -167,6 +167,7 @@ private:
         return accumulatorFor({product, aligned ? step : at[n]}, reads, op);
       };
       storeStep(counters[0], counters[1], step, fold);
+      elements.accumulatorAt = nullptr;
       return SmallVector<Value>();
     });
 

@@ -158,6 +158,7 @@ TypedValue ElementImporter::pointwise(const Request &request) {
                         isa<BlockArgument>(each) && !bindings.strides.contains(each),
                         product(operandShape(request, position)) == 1});
   }
+  setting.followsProduct = accumulatorAt != nullptr;
   return importPointwise(b, setting, request.op, operands);
 }
 

@@ -47,7 +47,7 @@ public:
   /// Where an element of the piece goes.
   Indices targetOf(graph::PutOp op, ArrayRef<IndexExpr> at);
 
-  /// Gives the accumulator that is an element of a product, before its bias and its rounding.
+  /// In an epilogue: the accumulator that is an element of a product, before bias and rounding.
   std::function<Value(graph::ProductOp, ArrayRef<IndexExpr>)> accumulatorAt;
 
 private:

@@ -127,7 +127,11 @@ TypedValue importPointwise(Builder &b, const EagerSetting &setting, Operation *g
   else if (!elementwise.isTranscendental())
     value = importFloatOp(b, op, setting.onGpu, values);
   else if (dtype.bytes <= 4)
-    value = importTranscendental(b, elementwise.getFunction(), dtype.isHalf(), values);
+    value = importTranscendental(b, elementwise.getFunction(),
+                                 !dtype.isHalf()                           ? Accuracy::Single
+                                 : setting.onGpu && setting.followsProduct ? Accuracy::QuickHalf
+                                                                           : Accuracy::Half,
+                                 values);
   if (!value)
     unsupported("{0} of {1} is not supported", op, dtype.name);
   return inspects ? TypedValue{value, &result} : convert(b, {value, &wide}, result);

@@ -10,6 +10,8 @@ struct EagerSetting {
   /// On a GPU it rounds some scalars differently.
   bool onGpu = false;
   const DType *defaultFloat = nullptr;
+  /// Then a result need only keep the product's bound.
+  bool followsProduct = false;
 };
 
 struct PointwiseOperand {

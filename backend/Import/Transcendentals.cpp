@@ -232,11 +232,22 @@ Real gelu(Real x) {
   return x * (-tail + 1).unless(x < 0, tail);
 }
 
-Real geluByTanh(Real x) {
+Real sigmoid(Real x) { return reciprocal(exp(-x) + 1); }
+
+/// Scaled, so that neither approximation meets a subnormal that matters.
+Real quickSigmoid(Real x) {
+  constexpr double kShift = 32, kScale = 0x1p-32;
+  Real divisor = (x * -numbers::log2e - kShift).apply<math::Exp2Op>() + kScale;
+  Value inverse =
+      arith::DivFOp::create(*x.b, x.like(1).value, divisor.value, arith::FastMathFlags::afn);
+  return Real{x.b, inverse} * kScale;
+}
+
+Real geluByTanh(Real x, Real (*sigmoidOf)(Real)) {
   // (1 + tanh(u)) / 2 is the sigmoid of 2 u. Eager's is zero from before -2 u is 24.
   constexpr double kSlope = 2 * numbers::sqrt2 * numbers::inv_sqrtpi;
   Real exponent = x * (x * x * (-kSlope * 0.044715) - kSlope);
-  return x * reciprocal(exp(exponent) + 1).unless(exponent > 24, 0);
+  return x * sigmoidOf(-exponent).unless(exponent > 24, 0);
 }
 
 /// In `f64` too, minus infinity gives NaN, as in eager.
@@ -261,7 +272,8 @@ bool needsDoubles(Function function, bool toHalf) {
   }
 }
 
-Real expand(Function function, Real x, Real y) {
+Real expand(Function function, bool isQuick, Real x, Real y) {
+  auto *sigmoidOf = isQuick ? quickSigmoid : sigmoid;
   // clang-format off
   switch (function) {
   case Function::exp_:       return exp(x);
@@ -270,12 +282,12 @@ Real expand(Function function, Real x, Real y) {
   case Function::log_:       return logarithm(x);
   case Function::log2_:      return logarithm(x, numbers::log2e);
   case Function::log1p_:     return log1p(x);
-  case Function::sigmoid_:   return reciprocal(exp(-x) + 1);
-  case Function::silu_:      return silu(x);
+  case Function::sigmoid_:   return sigmoidOf(x);
+  case Function::silu_:      return isQuick ? x * quickSigmoid(x) : silu(x);
   case Function::tanh_:      return tanh(x);
   case Function::erf_:       return erf(x);
   case Function::gelu_:      return gelu(x);
-  case Function::gelu_tanh_: return geluByTanh(x);
+  case Function::gelu_tanh_: return geluByTanh(x, sigmoidOf);
   case Function::sin_:       return sine(x, 0).unless(x.equals(0), x);
   case Function::cos_:       return sine(x, 0.5);
   case Function::sqrt_:      return sqrt(x);
@@ -288,12 +300,14 @@ Real expand(Function function, Real x, Real y) {
 
 } // namespace
 
-Value importTranscendental(Builder &b, Function function, bool toHalf, ArrayRef<Value> operands) {
-  bool widens = needsDoubles(function, toHalf);
+Value importTranscendental(Builder &b, Function function, Accuracy accuracy,
+                           ArrayRef<Value> operands) {
+  bool widens = needsDoubles(function, accuracy != Accuracy::Single);
   auto reals = llvm::map_to_vector(operands, [&](Value operand) {
     return Real{&b, widens ? arith::ExtFOp::create(b, b.getF64Type(), operand) : operand};
   });
-  Value result = expand(function, reals.front(), reals.back()).value;
+  Value result =
+      expand(function, accuracy == Accuracy::QuickHalf, reals.front(), reals.back()).value;
   return widens ? arith::TruncFOp::create(b, b.getF32Type(), result) : result;
 }
 

@@ -12,8 +12,12 @@
 
 namespace fly {
 
-/// Takes and gives `f32`. With `toHalf`, the result need only be good for rounding to 16 bits.
-Value importTranscendental(Builder &builder, graph::Function function, bool toHalf,
+/// What a result must be good for. `QuickHalf` may use a GPU's own approximations, whose last bits
+/// differ between chips, as those of a product's sums do.
+enum class Accuracy : uint8_t { Single, Half, QuickHalf };
+
+/// Takes and gives `f32`.
+Value importTranscendental(Builder &builder, graph::Function function, Accuracy accuracy,
                            ArrayRef<Value> operands);
 
 } // namespace fly

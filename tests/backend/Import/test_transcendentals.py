@@ -1,11 +1,15 @@
 """Transcendental functions against float64, beside eager."""
 
+import dataclasses
 import math
 
 import fly_torch
 import pytest
 import torch
-from support.targets import ALL_TARGETS, MAIN_TARGETS, place, random_bits, run
+from fly_torch import _C
+from fly_torch._frontend.trace import import_kernel, trace
+from support.simulator import simulate
+from support.targets import ALL_TARGETS, GPU, MAIN_TARGETS, place, random_bits, run
 from support.transcendentals import FUNCTIONS, assert_as_close_as_eager
 
 EDGES = [0.0, 1e-45, 1e-38, 0.25, 0.5, 1.0, 2.0, 3.0, 88.72283, 88.72284, 103.97, 128.0, 149.5]
@@ -79,3 +83,29 @@ def test_a_function_of_a_byte_is_worked_out_while_compiling():
 def test_float64_is_left_to_inductor():
     report = fly_torch.explain(lambda a: (a >> 1).double().exp(), random_bits(64))
     assert [each.reason for each in report.fallbacks] == ["exp of float64 is not supported"]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", GPU])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["sigmoid", "silu", "gelu_tanh"])
+def test_a_gpus_own_approximations_keep_the_bound_in_an_epilogue(name, dtype, target):
+    def function(x, codes, bias):
+        return FUNCTIONS[name](x @ codes.to(dtype).t() + bias)[0]
+
+    def simulate_as_on_a_gpu(call):
+        outputs, moved = call.allocate_outputs(), _C.on_device(call.description, "cuda:0", [])
+        mlir, numbers = import_kernel(dataclasses.replace(call, description=moved), target)
+        assert "math.exp2" in mlir
+        simulate(mlir, target, call.tensors, outputs, numbers)
+        return outputs
+
+    values = inputs(dtype) + 0
+    args = torch.zeros(1, 64, dtype=dtype), torch.ones(len(values), 64, dtype=torch.int8), values
+    if target == "cuda":
+        result = run(function, *args, target=target)
+    else:
+        result, fallbacks = trace(function, args, simulate_as_on_a_gpu)
+        assert not fallbacks
+    eager, exact = FUNCTIONS[name](place(values, target)), FUNCTIONS[name](values.double())
+    assert_as_close_as_eager(result, eager, exact, name)
