@@ -88,14 +88,18 @@ private:
             alone.at(loop)->nodes.contains(dataflow.producerOf(tensor)));
   }
 
+  bool feedsKernel(const Node *node) const {
+    return llvm::any_of(node->users, [&](Node *user) {
+      return claimed.contains(user) || (user->isView() && feedsKernel(user));
+    });
+  }
+
   /// Whether the framework's compiler has a kernel after the node anyway, which work before it
-  /// joins for nothing.
+  /// joins for nothing. That kernel would come too late for one of ours that reads the node.
   bool feedsFusibleOp(const Node *node) const {
-    return !node->has<PutOp>() && llvm::any_of(node->users, [&](Node *user) {
+    return !node->has<PutOp>() && !feedsKernel(node) && llvm::any_of(node->users, [&](Node *user) {
       if (auto opaque = dyn_cast<OpaqueOp>(user->op))
         return opaque.getFusible() && !isSplitUp(user);
-      if (claimed.contains(user))
-        return false;
       return user->isView() ? feedsFusibleOp(user) : user->spelled && !user->product;
     });
   }

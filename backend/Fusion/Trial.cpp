@@ -27,6 +27,14 @@ bool quantisesByRows(ContractOp op) {
   });
 }
 
+bool differsForEachOutput(fly::ReduceOp reduce) {
+  auto map = cast<MapOp>(reduce->getParentOp());
+  return llvm::all_of(map.getBody()->getArguments(), [&](BlockArgument index) {
+    return matchPattern(map.getExtents()[index.getArgNumber()], m_One()) ||
+           dependentsOf(*map.getBody(), index).contains(reduce);
+  });
+}
+
 bool reducesWholeRows(Operation *section) {
   if (auto contract = dyn_cast<ContractOp>(section); contract && contract.getNarrow())
     return quantisesByRows(contract);
@@ -36,7 +44,7 @@ bool reducesWholeRows(Operation *section) {
   if (!llvm::all_of(reductions, isFlat))
     return false;
   if (map)
-    return reductions.empty() || rowDimensionOf(map);
+    return rowDimensionOf(map) || llvm::all_of(reductions, differsForEachOutput);
   DenseSet<Value> changing = dependentsOf(block, block.getArguments().back());
   return llvm::none_of(reductions, [&](fly::ReduceOp each) { return changing.contains(each); });
 }

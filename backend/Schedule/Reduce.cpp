@@ -11,7 +11,7 @@ namespace {
 
 /// The elements that a GPU thread should reduce by itself, before a second thread pays.
 constexpr int64_t kElementsForThread = 16, kLeastElementsForThread = 4;
-constexpr int64_t kLanesInRow = 8;
+constexpr int64_t kLanesInRow = 8, kThreadsToFill = 512;
 
 class ReduceSchedule {
 public:
@@ -43,6 +43,10 @@ public:
     // Each output of such a row takes several terms, as a packed word does.
     if (int64_t words = rowLength.asConstant().value_or(terms); words < terms)
       wanted = std::max(wanted, std::min(words, terms / kLeastElementsForThread));
+    // Few outputs leave the chip idle, and then wait for each thread's chain of terms.
+    int64_t lanes = int64_t(kernel.machine.processors) * kThreadsToFill;
+    int64_t spare = lanes / std::max<int64_t>(outputs.tileCount().range().high, 1);
+    wanted = std::max(wanted, std::min<int64_t>({spare, terms, kernel.machine.waveSize}));
     groupSize = std::clamp<int64_t>(llvm::bit_floor<uint64_t>(wanted), 1, kernel.threads);
     int64_t groups = kernel.threads / groupSize;
     ThreadGroup group(kernel, groupSize);

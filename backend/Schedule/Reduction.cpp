@@ -63,6 +63,11 @@ Partial Reduction::combine(const Partial &first, const Partial &second) {
   if (op.getKind() == ReduceKind::Sum)
     return {isa<FloatType>(op.getType()) ? b.binary<arith::AddFOp>(first[0], second[0])
                                          : b.add(first[0], second[0])};
+  // One instruction on most GPUs, where eager too takes -0 to be the smaller zero.
+  if (kernel.machine.isGpu() && !op.getPosition() && op.getType().isF32())
+    return {op.getKind() == ReduceKind::MaxFloat
+                ? b.binary<arith::MaximumFOp>(first[0], second[0])
+                : b.binary<arith::MinimumFOp>(first[0], second[0])};
   Value takeSecond = beats(second[0], first[0]);
   if (!op.getPosition())
     return {b.select(takeSecond, second[0], first[0])};

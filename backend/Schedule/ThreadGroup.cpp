@@ -50,7 +50,10 @@ Value ThreadGroup::emitReduction(DecodeEmitter &outer, ReduceOp op) {
       initial = addTile(tile, initial);
     return initial;
   };
-  Tiling tiling = planTiles(kernel, op, &outer.analysis);
+  Indices extents = kernel.extentsOf(op);
+  Tiling tiling = size > 1 && product(extents).range().high <= 2 * size
+                      ? Tiling{singleElements(extents)}
+                      : planTiles(kernel, op, &outer.analysis);
   Partial partial =
       reduction.acrossLanes(over(tiling.whole, reduction.identity(tiling.whole.lanes)));
   if (tiling.ragged)

@@ -27,10 +27,13 @@ class Expr:
     data: bytes = b""
 
     def parts(self) -> Iterator["Expr"]:
-        yield self
-        for arg in self.args:
-            if isinstance(arg, Expr):
-                yield from arg.parts()
+        """Each once, however often it is used."""
+        seen, waiting = set(), [self]
+        while waiting:
+            if (part := waiting.pop()) not in seen:
+                seen.add(part)
+                yield part
+                waiting += [arg for arg in reversed(part.args) if isinstance(arg, Expr)]
 
     def nodes(self) -> list[Node]:
         """The graph's nodes that this reads."""

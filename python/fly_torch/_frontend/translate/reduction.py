@@ -22,6 +22,9 @@ from fly_torch._frontend.translate.expr import (
 )
 
 _MAX_BOUNDARIES = 256
+_MAX_TOP, _MAX_CANDIDATES = 16, 1024
+# Of equal values a GPU keeps the first, as we do. A CPU keeps any.
+_TOPK_DEVICES = ("cuda",)
 
 
 def _reduce(op: str, out: Any, source: Tensor, dim: Any = None, *_: object, **__: object) -> Expr:
@@ -43,6 +46,50 @@ def _extreme_and_position(op: str, outs: list[torch.Tensor], *args: Any) -> list
 
 
 RULES.update({f"{op}.dim": functools.partial(_extreme_and_position, op) for op in ("min", "max")})
+
+
+def _ranking_keys(source: Tensor) -> tuple[Expr, int]:
+    """Integers in the order of some floats and then of their places, and the mask of a place."""
+    shape, bits = shape_of(source), 8 * dtype_of(source).itemsize
+    signed, wide = (getattr(torch, f"int{each}") for each in (bits, 2 * bits))
+    stored = convert(Expr("bitcast", signed, shape, [source]), wide)
+    flipped = apply("xor", stored, stored, 2 ** (bits - 1) - 1)
+    ordered = apply("where", stored, Expr("lt", torch.bool, shape, [stored, 0]), flipped, stored)
+    is_nan = Expr("isnan", torch.bool, shape, [source])
+    ordered = apply("where", stored, is_nan, 2 ** (bits - 1) - 1, ordered)
+    places = reshape(Expr("iota", wide, shape[-1:]), [*(1 for _ in shape[1:]), shape[-1]])
+    last = 2**bits - 1
+    earliness = apply("sub", places, last, places)
+    return apply("add", stored, apply("mul", stored, ordered, 2**bits), earliness), last
+
+
+@rule("topk.default")
+def _topk(
+    outs: list[torch.Tensor], source: Tensor, k: Any, dim: int = -1, largest: bool = True, *_: bool
+) -> list[Expr]:
+    """Each is the largest key below the one before."""
+    shape = shape_of(source)
+    require(outs[0].device.type in _TOPK_DEVICES, "eager breaks its ties in another way")
+    require(
+        largest and outs[0].is_floating_point() and outs[0].itemsize in (2, 4),
+        "it is not of the largest floats",
+    )
+    require(shape and normal_dim(source, dim) == len(shape) - 1, "it is not of the last dimension")
+    limits = (k, _MAX_TOP), (shape[-1], _MAX_CANDIDATES)
+    require(
+        all(isinstance(size, int) and 2 <= size <= most for size, most in limits),
+        f"it is not of 2 to {_MAX_TOP} among at most {_MAX_CANDIDATES}",
+    )
+    keys, place_mask = _ranking_keys(source)
+    column = Expr("", keys.dtype, [*shape[:-1], 1])
+    tops = [_reduce("amax", column, keys, -1)]
+    for _rank in range(k - 1):
+        is_left = Expr("lt", torch.bool, shape, [keys, tops[-1]])
+        left = apply("where", keys, is_left, keys, torch.iinfo(keys.dtype).min)
+        tops.append(_reduce("amax", column, left, -1))
+    found = Expr("cat", keys.dtype, outs[1].shape, tops, [len(shape) - 1])
+    places = convert(apply("and", found, apply("not", found, found), place_mask), torch.int64)
+    return [apply("gather", outs[0], source, places, options=[len(shape) - 1]), places]
 
 
 def _counted(source: Tensor, dim: Any) -> tuple[list[int], int]:
