@@ -134,11 +134,18 @@ def where_time_goes(model: Any, batch: int = 1, cache: Any = None) -> Row:
     return {kind: spent[kind] / (last - first) for kind in ("ours", "attention", "other ops")}
 
 
-def _seconds_to_start(model: Any) -> float:
+def _seconds_to_start(model: Any) -> tuple[float, float]:
+    """To the first token, and to the one by which all is ready."""
+    times = []
+
+    def note(_position: int) -> None:
+        getattr(torch, model.device.type).synchronize()
+        times.append(time.perf_counter())
+
     with alone():
         start = time.perf_counter()
-        generate(fly_torch.compile_(model), 1, READY, int)
-        return time.perf_counter() - start
+        generate(fly_torch.compile_(model), 1, READY, note)
+    return times[0] - start, times[-1] - start
 
 
 def _use_caches(folder: str) -> None:
@@ -160,7 +167,8 @@ def run_cold(device: str, variant: str, options: Any, folder: str) -> Row:
 
     _use_caches(folder)
     model = model_for(device, variant, options.layers)
-    note("cold s", _seconds_to_start(model))
+    for column, seconds in zip(("first s", "cold s"), _seconds_to_start(model), strict=True):
+        note(column, seconds)
     for batch, suffix in BATCHES[device].items():
         note(f"compile_{suffix}", median(tokens_a_second, model, batch))
         note(f"bare{suffix}", median(bare_tokens_a_second, model, batch))
@@ -176,7 +184,7 @@ def run_warm(device: str, variant: str, options: Any, folder: str) -> Row:
     """The profiler comes last, as it may slow all later launches."""
     _use_caches(folder)
     model = model_for(device, variant, options.layers)
-    seconds = _seconds_to_start(model)
+    _, seconds = _seconds_to_start(model)
     print(variant, f"starts warm in {seconds:.1f} s", flush=True)
     return {"warm s": seconds} | where_time_goes(model)
 
