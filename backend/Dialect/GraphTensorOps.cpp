@@ -275,8 +275,9 @@ LogicalResult AttentionOp::verify() {
     return emitOpError(
         "needs [b, h, m, k], [b, h, n, k] and [b, h, n, d], with constant m, k and d");
   const DType &dtype = dtypeOf(getQueries());
-  if (!dtype.isHalf() || dtypeOf(getKeys()) != dtype || dtypeOf(getValues()) != dtype)
-    return emitOpError("needs operands of one 16-bit float");
+  if (!dtype.isFloat() || dtype.bytes > 4 || dtypeOf(getKeys()) != dtype ||
+      dtypeOf(getValues()) != dtype)
+    return emitOpError("needs operands of one float of 16 or 32 bits");
   Shape sizes(queries);
   sizes.back() = values[2];
   if (getMask() && differ(shapeOf(getMask()), sizes))

@@ -217,7 +217,7 @@ LogicalResult ContractOp::verifyRegions() {
 
 LogicalResult AttendOp::verifyRegions() {
   Type operands = getOperandType(), real = Float32Type::get(getContext());
-  if (!isa<Float16Type, BFloat16Type>(operands))
+  if (!isa<Float16Type, BFloat16Type, Float32Type>(operands))
     return emitOpError() << "cannot attend in " << operands;
   if (failed(verifyPrologue(*this, "query", getQuery(), operands)) ||
       failed(verifyPrologue(*this, "key", getKey(), operands)) ||

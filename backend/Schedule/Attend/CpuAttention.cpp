@@ -55,7 +55,9 @@ public:
 private:
   static Value widened(Region &region) {
     Builder inside(region.front().getTerminator());
-    return arith::ExtFOp::create(inside, inside.getF32Type(), yieldedBy(region));
+    Value yielded = yieldedBy(region);
+    return yielded.getType().isF32() ? yielded
+                                     : arith::ExtFOp::create(inside, inside.getF32Type(), yielded);
   }
 
   Operand operandOf(Region &region) {

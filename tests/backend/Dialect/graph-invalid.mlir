@@ -368,7 +368,7 @@ graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
 !r = !graph.tensor<float16[1, 2, 4, 32]>
 graph.kernel @k on "cuda:0" attributes {orders = [array<i64: 0, 1, 2, 3>]} {
 ^bb0(%q: !q, %k: !k, %v: !v):
-  // expected-error @+1 {{needs operands of one 16-bit float}}
+  // expected-error @+1 {{needs operands of one float of 16 or 32 bits}}
   %0 = attention %q, %k, %v scale 1.0 : (!q, !k, !v) -> !r
   yield %0 : !r
 }

@@ -237,8 +237,8 @@ fly.kernel @k(%n: index) {
 
 fly.kernel @k(%out: !fly.memref<bf16, (1):(1), align 2>, %n: index) {
   %one = arith.constant 1.0 : f32
-  // expected-error @below {{cannot attend in 'f32'}}
-  fly.attend [%n, %n, %n, %n, %n] in %n for 1 of f32 query {
+  // expected-error @below {{cannot attend in 'f64'}}
+  fly.attend [%n, %n, %n, %n, %n] in %n for 1 of f64 query {
   ^bb0(%g: index, %i: index, %t: index):
     fly.yield %one : f32
   } key {

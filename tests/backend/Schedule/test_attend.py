@@ -46,6 +46,13 @@ def test_heads_of_any_shape(sizes, dtype, target):
     assert_right(run(attend, *args, target=target), *args)
 
 
+@pytest.mark.parametrize("keys", [70, 2100])
+def test_a_cpu_attends_in_float32_too(keys):
+    args = operands(2, 6, 2, keys, 64, 96, dtype=torch.float32)
+    assert_right(run(attend, *args, kernels=None), *args)
+    assert not _C.attends("sm_90", "float32", 3, 64, 96)
+
+
 @pytest.mark.parametrize("target", ["sm_75", "gfx908"])
 def test_the_older_matrix_instructions(target):
     args = operands(1, 4, 2, 90, 64, dtype=torch.float16 if target == "sm_75" else torch.bfloat16)

@@ -93,7 +93,7 @@ class _Attention:
             any(type(each) is not FakeTensor or each.device != result.device for each in tensors)
             or result.requires_grad
             or {each.dtype for each in operands} != {result.dtype}
-            or result.dtype not in (torch.bfloat16, torch.float16)
+            or result.dtype not in (torch.bfloat16, torch.float16, torch.float32)
             or result.device.type not in ("cpu", "cuda")
         ):
             return False
