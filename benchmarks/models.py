@@ -1,5 +1,5 @@
 """Whole models, packed and not: tokens a second, peak memory and compile time. `generate` is timed
-as a user calls it; the other phases time one call of the model under Inductor."""
+as a user calls it; the other phases time one compiled call of the model."""
 
 import argparse
 import contextlib
@@ -51,7 +51,9 @@ def run_case(device: str, variant: str, phase: str, options: Any, folder: str) -
 
     decodes = phase != "prefill"
     mode = "reduce-overhead" if device == "cuda" and decodes else None
-    compiled = torch.compile(next_token, mode=mode, fullgraph=True, disable=options.eager)
+    compiled = torch.compile(
+        next_token, backend=options.backend, mode=mode, fullgraph=True, disable=options.eager
+    )
     length = PROMPT_TOKENS if decodes else PREFILL_TOKENS[device]
     ids, cache = torch.randint(1000, (PHASES[phase], length), device=device), None
     if decodes:
@@ -101,7 +103,7 @@ def measure(device: str, options: Any) -> Tables:
         if phase == "generate":
             tables |= generating.measure(device, options)
             continue
-        title = f"{device}: {phase}, {model}, {'eager' if options.eager else 'Inductor'}"
+        title = f"{device}: {phase}, {model}, {'eager' if options.eager else options.backend}"
         rows = tables[title] = {}
         timed = VARIANTS[device] + NARROW_VARIANTS * (device == "cuda" and phase == "prefill")
         for variants in [timed] if take_turns else zip(timed):
@@ -119,6 +121,7 @@ if __name__ == "__main__":
     phases = ["generate", *PHASES]
     parser.add_argument("--phases", nargs="+", choices=phases, default=phases)
     parser.add_argument("--layers", type=int, default=32, help="of the GPU's model")
+    parser.add_argument("--backend", choices=["fly", "inductor"], default="fly")
     parser.add_argument("--eager", action="store_true", help="without torch.compile")
     parser.add_argument(
         "--together", action="store_true", help="compile a phase's variants at once, in 40 GB"

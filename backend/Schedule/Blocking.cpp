@@ -76,6 +76,8 @@ constexpr int64_t kGroupColumns = 32;
 /// One place is in use, one is about to be free, and the others fill.
 constexpr int64_t kLeastRingTurns = 3, kMostRingTurns = 4;
 constexpr int64_t kSignalsBytes = 128;
+/// What a group's instruction needs beside its sums.
+constexpr int64_t kInstructionRegisters = 32;
 
 double ceilDiv(int64_t dividend, int64_t divisor) {
   return static_cast<double>(llvm::divideCeil(dividend, divisor));
@@ -197,8 +199,12 @@ private:
 
   int64_t residentsByRegisters() const {
     int64_t count = machine.registerFile / (threads * wholeRegisters());
+    // NVIDIA's assembler refuses a block that starts with too few for any one instruction.
+    int64_t together = shape.promotes ? blocking.columnsInPass() : columns;
+    int64_t least = unit.sumsPerLane * together / unit.columns + kInstructionRegisters;
     while (blocking.hasProducer && count > 0 &&
-           machine.consumerRegisters(threads, count) < wholeRegisters())
+           (machine.consumerRegisters(threads, count) < wholeRegisters() ||
+            machine.registersAtStart(allThreads(), count) < least))
       --count;
     return count;
   }

@@ -32,17 +32,19 @@ void awaitBeforeFirstAccess(Block &block) {
   }
 }
 
-/// Blocks that start early go wherever there is room. So two might share a processor while another
-/// is about to fall idle, and the launch would take as long as both. Half of the shared memory and
-/// the driver's own share keep them apart.
+/// Blocks that start early go wherever there is room. So a processor might get more than its share
+/// while another is about to fall idle, and the launch would take as long as they all do. Shared
+/// memory, with the driver's own part for each block, leaves no room for one more.
 void keepBlocksApart(KernelOp kernel, const Machine &machine) {
-  constexpr uint64_t kGranule = 1024;
+  // With more blocks, the cache that is lost costs more than an uneven share.
+  constexpr uint64_t kGranule = 1024, kMostShare = 2;
   std::optional<uint64_t> blocks = kernel.getProductBlocks();
-  if (!blocks || *blocks > machine.processors)
+  uint64_t share = llvm::divideCeil(blocks.value_or(0), machine.processors);
+  if (share == 0 || share > kMostShare)
     return;
   for (SharedOp shared : kernel.getOps<SharedOp>())
-    shared.setBytes(
-        std::max<uint64_t>(shared.getBytes(), llvm::alignTo(machine.sharedBytes / 2, kGranule)));
+    shared.setBytes(std::max<uint64_t>(shared.getBytes(),
+                                       llvm::alignTo(machine.sharedBytes / (share + 1), kGranule)));
 }
 
 } // namespace

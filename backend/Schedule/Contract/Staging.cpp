@@ -14,10 +14,10 @@ IndexExpr stagedColumns(Product &product) {
   return product.columns.ceilDiv(panel) * panel;
 }
 
-/// `bySlot` has the same words of each slot's tile, and `first` is where they start for the panel's
-/// first column, in bytes. A group of waves wants each word of all slots side by side.
+/// `bySlot` has the same words of the tiles of some slots, and `first` is where they start for the
+/// panel's first column, in bytes. A group of waves wants each word of all slots side by side.
 void writeWords(Product &product, const MatrixInstruction &instruction, ArrayRef<Value> bySlot,
-                const IndexExpr &first, const IndexExpr &column) {
+                const IndexExpr &firstSlot, const IndexExpr &first, const IndexExpr &column) {
   Builder &b = product.kernel.b;
   const MatrixUnit &unit = instruction.unit;
   int64_t panel = *product.op.getPanel(), wordStride = panel * unit.slots * kWordBytes;
@@ -31,11 +31,12 @@ void writeWords(Product &product, const MatrixInstruction &instruction, ArrayRef
     if (instruction.waves > 1)
       write(
           b.fromLanes(llvm::map_to_vector(bySlot, [&](Value each) { return b.lane(each, word); })),
-          word, column * unit.slots * kWordBytes);
+          word, (column * unit.slots + firstSlot) * kWordBytes);
     else if (word % kPieceWords == 0)
       for (auto [slot, words] : llvm::enumerate(bySlot))
         write(b.slice(words, word, kPieceWords), word,
-              placeInPiece(unit, panel, column, static_cast<int64_t>(slot)) * kPieceBytes);
+              placeInPiece(unit, panel, column, firstSlot + static_cast<int64_t>(slot)) *
+                  kPieceBytes);
   }
 }
 
@@ -69,7 +70,8 @@ public:
     Indices shape = {product.columns.ceilDiv(panel), rounds, panel / kNeighbours, runs,
                      kNeighbours};
     kernel.forEachThread(shape, [&](const Indices &job) {
-      ifInUse(job[0], [&] { stage(job[0], job[2] * kNeighbours + job[4], job[1], job[3]); });
+      ifInUse(job[0],
+              [&] { stage(job[0], job[2] * kNeighbours + job[4], job[1], job[3], 0, unit.slots); });
       if (product.streams() != 0)
         clearFlags(product, plan, unit, linearize(job, shape));
     });
@@ -82,6 +84,8 @@ public:
     kernel.threads = kernel.siblings.threads.value_or(kThreads);
     int64_t columns = std::clamp<int64_t>(
         llvm::bit_floor<uint64_t>(product.op.getTypicalM() / kEnoughBlocks), 1, kNeighbours);
+    // With few columns the chip would wait for a few long jobs.
+    int64_t slots = std::cmp_less(product.op.getTypicalM(), kEnoughBlocks) ? 1 : unit.slots;
     Indices grid = {product.columns.ceilDiv(panel), panel / columns};
     IndexExpr blocks = fly::product(grid);
     Value number = kernel.toIndex(BlockIdOp::create(b));
@@ -93,13 +97,14 @@ public:
         product.statistics.emit(product, {0, 0, block * columns}, columns);
         kernel.ifThen(kernel.isBelow(kernel.emit(thread), columns),
                       [&] { product.statistics.stage(product, block * columns + thread); });
-        int64_t jobs = rounds * runs * columns;
-        kernel.loop(
-            kernel.emit(thread), kernel.emit(jobs), kernel.threads, {}, [&](Value job, ValueRange) {
-              Indices own = delinearize(kernel.bindCounter(job, jobs), {rounds, runs, columns});
-              stage(at[0], at[1] * columns + own[2], own[0], own[1]);
-              return SmallVector<Value>();
-            });
+        Indices shape = {rounds, runs, columns, unit.slots / slots};
+        int64_t jobs = fly::product(shape).getConstant();
+        kernel.loop(kernel.emit(thread), kernel.emit(jobs), kernel.threads, {},
+                    [&](Value job, ValueRange) {
+                      Indices own = delinearize(kernel.bindCounter(job, jobs), shape);
+                      stage(at[0], at[1] * columns + own[2], own[0], own[1], own[3] * slots, slots);
+                      return SmallVector<Value>();
+                    });
       });
       if (product.streams() != 0)
         clearFlags(product, plan, unit, block * kernel.threads + thread);
@@ -125,15 +130,15 @@ private:
   }
 
   void stage(const IndexExpr &ofPanel, const IndexExpr &inPanel, const IndexExpr &round,
-             const IndexExpr &run) {
+             const IndexExpr &run, const IndexExpr &firstSlot, int64_t slots) {
     Place place = {0, 0, kernel.clampBelow(ofPanel * panel + inPanel, product.columns)};
     SmallVector<Value> bySlot;
-    for (int64_t slot = 0; slot < unit.slots; ++slot)
-      bySlot.push_back(
-          activationWords(product, plan, place, round * unit.slots + slot, run * lanes, lanes));
+    for (int64_t slot = 0; slot < slots; ++slot)
+      bySlot.push_back(activationWords(product, plan, place, round * unit.slots + firstSlot + slot,
+                                       run * lanes, lanes));
     int64_t runBytes = product.stagedTileBytes(plan.tileSize()) / runs * unit.slots * panel;
-    writeWords(product, instruction, bySlot, ((ofPanel * rounds + round) * runs + run) * runBytes,
-               inPanel);
+    writeWords(product, instruction, bySlot, firstSlot,
+               ((ofPanel * rounds + round) * runs + run) * runBytes, inPanel);
   }
 
   Product &product;

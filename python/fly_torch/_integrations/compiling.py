@@ -24,9 +24,12 @@ def _listed(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """Empty unless they are most of the model, whose other parts would stay uncompiled."""
     blocks = list(_listed(model))
     counts = Counter(map(type, blocks))
-    return [each for each in blocks if counts[type(each)] > 1]
+    repeated = [each for each in blocks if counts[type(each)] > 1]
+    inside = {part for each in repeated for part in each.modules()}
+    return repeated if 2 * len(inside) >= len([*model.modules()]) else []
 
 
 def _generator_in(model: nn.Module) -> nn.Module | None:

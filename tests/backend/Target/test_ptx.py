@@ -45,9 +45,8 @@ def test_no_kernel_starts_early_before_sm_90():
 
 
 @pytest.mark.parametrize(
-    ("chip", "is_apart"), [("sm_90", True), ("sm_90:processors=2", False), ("sm_89", False)]
+    ("chip", "kibibytes"), [("sm_90", 114), ("sm_90:processors=1", 76), ("sm_89", 0)]
 )
-def test_blocks_that_start_early_and_could_each_have_a_processor_never_share_one(chip, is_apart):
+def test_blocks_that_start_early_leave_no_room_for_more_than_a_processors_share(chip, kibibytes):
     built = _C.compile(product_for("sm_90")[0].mlir, chip)
-    assert (built.shared >= 114 << 10) == is_apart
-    assert is_apart or built.shared < 48 << 10
+    assert built.shared == kibibytes << 10 if kibibytes else built.shared < 48 << 10

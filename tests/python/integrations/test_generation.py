@@ -68,9 +68,9 @@ def test_one_graph_serves_every_layer_and_length_and_way_of_generating(device, m
     check(prompt(9, 2, device), num_beams=2)
     assert graphs() == before + 2
     if device == "cpu":
-        # Four kernels for a layer's seven products, besides the embedding and the head.
+        # Five kernels for a layer's seven products and attention, and the embedding and the head.
         assert launches_in_a_step(plain, inputs) >= 7 * LAYERS
-        assert launches_in_a_step(fast, inputs) == 4 * LAYERS + 2
+        assert launches_in_a_step(fast, inputs) == 5 * LAYERS + 2
 
         # Python runs for the prompt and one token, and for one more when the buffers grow.
         calls, forward = [], type(fast.model).forward
@@ -252,6 +252,23 @@ def test_any_module_compiles_its_like_blocks_once():
         launches = _C.launch_count()
         torch.testing.assert_close(model(x), expected, atol=1e-4, rtol=1e-4)
     assert (graphs() - before, _C.launch_count() - launches) == (1, LAYERS)
+
+
+def test_a_module_whose_like_blocks_are_a_small_part_is_compiled_whole():
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up, self.down = (torch.nn.Linear(128, 128) for _ in range(3))
+            self.ends = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.ReLU()) for _ in range(2))
+
+        def forward(self, x):
+            return self.ends[1](self.down(self.ends[0](self.gate(x)) * self.up(x)))
+
+    model, x = fly_torch.quantize_(Gated(), "int4"), torch.randn(2, 128)
+    with torch.no_grad():
+        expected, launches = model(x), _C.launch_count()
+        torch.testing.assert_close(fly_torch.compile_(model)(x), expected, atol=1e-4, rtol=1e-4)
+    assert _C.launch_count() - launches == 2
 
 
 def test_what_is_no_module_is_refused():

@@ -110,7 +110,9 @@ class _Attention:
             return False
         # A kernel has these built in, so other values are other graphs.
         rows = int(heads) // int(groups) * tokens
-        return 0 < rows <= _MOST_QUERIES and _C.attends(
+        # With more in float32, torch's own products are faster.
+        most = _MOST_QUERIES // 2 if result.dtype == torch.float32 else _MOST_QUERIES
+        return 0 < rows <= most and _C.attends(
             chip or target_of(result.device),
             dtype_name(result.dtype),
             rows,
