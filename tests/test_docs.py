@@ -26,8 +26,8 @@ EXAMPLES = [
 
 def test_the_table_lists_exactly_the_supported_ops():
     listed = [name for _, names, _ in OP_ROWS for name in re.findall(r"`(.*?)`", names)]
-    # These two are private ops, which the sections on attention and on activations describe.
-    assert sorted([*listed, "_attend", "_narrow_product"]) == sorted(RULES)
+    # These are never a kernel by themselves, and later sections describe them.
+    assert sorted([*listed, "_attend", "_narrow_product", "topk.default"]) == sorted(RULES)
 
 
 @pytest.mark.parametrize("example", [pytest.param(row[2], id=row[0]) for row in OP_ROWS])
