@@ -197,19 +197,6 @@ private:
                     b.real(b.getF32Type(), -INFINITY));
   }
 
-  /// After the first turns a top seldom grows, and then all factors are 1.
-  Values rescaled(const Values &sums, Values factors) {
-    // A part has too few turns for that.
-    Value one = b.real(b.getF32Type(), 1), changes = b.integer(b.getI1Type(), shape.parts > 1);
-    for (Value factor : factors)
-      changes = b.bitOr(b.compare(arith::CmpFPredicate::UNE, factor, one), changes);
-    factors.resize(unit.sumsPerLane, one);
-    return b.valuesIf(changes, sums, [&] {
-      return llvm::to_vector_of<Value>(llvm::map_range(
-          sums, [&](Value each) { return b.binary<arith::MulFOp>(each, b.fromLanes(factors)); }));
-    });
-  }
-
   Running emitTurn(const IndexExpr &firstKey, ArrayRef<Value> queries, Running state) {
     int64_t each = blocking.sumsInStep();
     Indices ownKeys;
@@ -243,11 +230,12 @@ private:
       weights.push_back(b.regroup(b.asBits(rounded), 32));
     }
 
-    state.sums = rescaled(state.sums, factors);
+    factors.resize(unit.sumsPerLane, b.real(b.getF32Type(), 1));
     for (auto [column, sums] : llvm::enumerate(state.sums)) {
       auto halves =
           llvm::map_to_vector(columns, [&](Value ofKey) { return b.lane(ofKey, column); });
-      sums = multiply(weights, b.regroup(b.fromLanes(halves), 32), sums);
+      sums = multiply(weights, b.regroup(b.fromLanes(halves), 32),
+                      b.binary<arith::MulFOp>(sums, b.fromLanes(factors)));
     }
     return state;
   }

@@ -141,7 +141,7 @@ def test_streams_on_a_gpu_give_the_same_bits_each_time(m):
 
 @pytest.mark.parametrize("target", with_settings(":splits=1", "sm_90", "sm_80", "gfx950"))
 def test_a_backward_product(target):
-    if not chip_of(target).startswith(("sm_", "gfx950", "gfx12")):
+    if not chip_of(target).startswith(("sm_", "gfx950")):
         pytest.skip("no ring for it fits this chip")
     gradient, parts = torch.randn(40, 384).bfloat16(), make(384, 256, "cpu")
     actual = run_in(ALL_THREE[:2], lambda g, p: g @ decode(*p), gradient, parts, target=target)

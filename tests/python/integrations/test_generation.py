@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import io
 import warnings
 import weakref
@@ -138,7 +139,8 @@ def test_a_layer_is_at_most_eight_launches(kind, ours):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_end_is_looked_for_late_unless_the_cache_is_returned(device, monkeypatch):
     library = transformers.generation.utils
-    if not hasattr(library, "DeferredStopCheck"):
+    check = getattr(library, "DeferredStopCheck", None)
+    if not check or "is_compiled" not in inspect.signature(check.is_supported).parameters:
         pytest.skip("this transformers always waits for the device")
     (fast, plain), inputs, asked = pair("llama", device), prompt(3, 1, device), []
     tokens = generate(plain, inputs).sequences[:, :7]
@@ -146,11 +148,11 @@ def test_the_end_is_looked_for_late_unless_the_cache_is_returned(device, monkeyp
     expected = plain.generate(**inputs, **options)
     assert expected.shape[1] <= 7
 
-    def is_supported(*args, original=library.DeferredStopCheck.is_supported, **kwargs):
+    def is_supported(*args, original=check.is_supported, **kwargs):
         asked.append(kwargs["is_compiled"])
         return original(*args, **kwargs)
 
-    monkeypatch.setattr(library.DeferredStopCheck, "is_supported", is_supported)
+    monkeypatch.setattr(check, "is_supported", is_supported)
     assert torch.equal(fast.generate(**inputs, **options), expected)
     kept = generate(fast, inputs, **options)
     assert torch.equal(kept.sequences, expected)
