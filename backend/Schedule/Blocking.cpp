@@ -190,7 +190,7 @@ public:
   }
 
 private:
-  int64_t allThreads() const { return threads + (blocking.hasProducer ? Machine::kProducers : 0); }
+  int64_t allThreads() const { return threads + blocking.producerThreads(); }
 
   double blocksOnProcessor() const {
     double blocks = blocking.streams != 0 ? blocking.streams : shape.splits * tiles();

@@ -29,6 +29,7 @@ struct Blocking {
 
   /// Whether groups of waves run the matrix instruction together.
   bool grouped() const { return instruction && instruction->waves > 1; }
+  int64_t producerThreads() const { return hasProducer ? Machine::kProducers : 0; }
   int64_t rows() const { return rowWaves * rowsInLane * unit.lines; }
   int64_t rowTiles(int64_t accumulators) const {
     return accumulators * rowsInLane / unit.rowsPerLine;

@@ -50,7 +50,7 @@ void emitProduct(GpuDivision &&work) {
   const Blocking &blocking = work.blocking;
   bool streams = product.streams() != 0;
   ScheduledKernel &kernel = work.kernel;
-  kernel.threads = work.threads() + (blocking.hasProducer ? Machine::kProducers : 0);
+  kernel.threads = work.threads() + blocking.producerThreads();
   std::unique_ptr<ActivationSource> activations = activationsFor(work);
   WeightLoader weights(work);
   // The sums take the activations' place, unless the next tile's are on their way.
