@@ -9,10 +9,11 @@ from typing import Any
 def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     """`wrapper` gets the method as it was, and then each call's arguments."""
     before = inspect.getattr_static(owner, name)
-    function = before.__func__ if isinstance(before, classmethod) else before
+    is_marked = isinstance(before, classmethod | staticmethod)
+    function = before.__func__ if is_marked else before
 
     @functools.wraps(function)
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(function, *args, **kwargs)
 
-    setattr(owner, name, classmethod(method) if isinstance(before, classmethod) else method)
+    setattr(owner, name, type(before)(method) if is_marked else method)

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 import io
 import warnings
 import weakref
@@ -140,7 +139,7 @@ def test_a_layer_is_at_most_eight_launches(kind, ours):
 def test_the_end_is_looked_for_late_unless_the_cache_is_returned(device, monkeypatch):
     library = transformers.generation.utils
     check = getattr(library, "DeferredStopCheck", None)
-    if not check or "is_compiled" not in inspect.signature(check.is_supported).parameters:
+    if check is None:
         pytest.skip("this transformers always waits for the device")
     (fast, plain), inputs, asked = pair("llama", device), prompt(3, 1, device), []
     tokens = generate(plain, inputs).sequences[:, :7]
@@ -148,9 +147,9 @@ def test_the_end_is_looked_for_late_unless_the_cache_is_returned(device, monkeyp
     expected = plain.generate(**inputs, **options)
     assert expected.shape[1] <= 7
 
-    def is_supported(*args, original=check.is_supported, **kwargs):
-        asked.append(kwargs["is_compiled"])
-        return original(*args, **kwargs)
+    def is_supported(own, *args, original=check.is_supported, **kwargs):
+        asked.append(original(torch.device("cuda"), *args, **kwargs))
+        return original(own, *args, **kwargs)
 
     monkeypatch.setattr(check, "is_supported", is_supported)
     assert torch.equal(fast.generate(**inputs, **options), expected)

@@ -2,6 +2,7 @@
 calls of `forward` for one new token are ours."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Cache
+from transformers.generation import utils as loops
 
 from fly_torch._integrations.generation.caches import can_take_back, may_fill_up
 from fly_torch._integrations.generation.steps import Generation, Shared
+from fly_torch._integrations.wrapping import wrap_method
 
 _generation: ContextVar[Generation | None] = ContextVar("generation", default=None)
 
@@ -58,6 +61,20 @@ def _counts_as_compiled(
     tokens = config.max_length - 1 + (0 if embeddings is None else embeddings.shape[1])
     generation.runs_ahead = all(can_take_back(it) and not may_fill_up(it, tokens) for it in kept)
     return generation.runs_ahead
+
+
+def _looks_late(
+    original: Callable[..., bool], device: torch.device, *args: Any, **kwargs: Any
+) -> bool:
+    """Older releases of transformers look late only on Apple's GPUs, compiled or not."""
+    generation = _generation.get()
+    is_ours = generation is not None and generation.runs_ahead and device.type == "cuda"
+    return original(torch.device("mps") if is_ours else device, *args, **kwargs)
+
+
+_check: Any = getattr(loops, "DeferredStopCheck", None)
+if _check and "is_compiled" not in inspect.signature(_check.is_supported).parameters:
+    wrap_method(_check, "is_supported", _looks_late)
 
 
 def _compiled_call(shared: Shared, original: Callable[..., Any], *args: Any) -> Any:
