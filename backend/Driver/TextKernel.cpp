@@ -54,7 +54,7 @@ public:
     });
     const runtime::Launcher &launcher = device.launcher(binary);
     if (int64_t work = binary.work.evaluate(numbers); work > 0)
-      launcher(arguments, work, queue);
+      launcher(arguments, {}, work, queue);
   }
 
 private:

@@ -31,9 +31,9 @@ Device &Device::get(std::string_view runtime, int ordinal) {
 
 const Launcher &Device::launcher(const KernelBinary &binary) {
   return launchers.get(binary.key, [&]() -> Launcher {
-    return [launch = load(binary)](std::span<int64_t> arguments, int64_t work, Queue queue) {
+    return [launch = load(binary)](auto... details) {
       launches.fetch_add(1, std::memory_order_relaxed);
-      launch(arguments, work, queue);
+      launch(details...);
     };
   });
 }

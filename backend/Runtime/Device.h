@@ -20,9 +20,17 @@ struct Queue {
   ParallelFor parallelFor = nullptr;
 };
 
-/// Every argument is eight bytes: an address or an integer. Throws `std::out_of_range` if a host
-/// kernel meets a bad index.
-using Launcher = std::function<void(std::span<int64_t> arguments, int64_t work, Queue queue)>;
+/// The addresses that a kernel can reach through one argument.
+struct Extent {
+  int64_t begin = 0, end = 0;
+
+  bool meets(const Extent &other) const { return begin < other.end && other.begin < end; }
+};
+
+/// Every argument is eight bytes: an address or an integer. There is an extent for each, or none at
+/// all if they are not known. Throws `std::out_of_range` if a host kernel meets a bad index.
+using Launcher = std::function<void(std::span<int64_t> arguments, std::span<const Extent> extents,
+                                    int64_t work, Queue queue)>;
 
 class Device {
 public:

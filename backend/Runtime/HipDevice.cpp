@@ -66,7 +66,7 @@ private:
       hip.check(hip.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
     });
     return [this, function, image, threads = binary.blockThreads](std::span<int64_t> arguments,
-                                                                  int64_t work, Queue queue) {
+                                                                  std::span<const Extent>, int64_t work, Queue queue) {
       GridLaunch grid(arguments, work);
       onDevice([&] {
         hip.check(hip.launch(function, grid.columns, grid.rows, 1, threads, 1, 1, 0, queue.stream,

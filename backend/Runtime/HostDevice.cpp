@@ -118,7 +118,7 @@ private:
     int64_t grain =
         std::max<int64_t>(kElementsForThread / std::max<int64_t>(binary.itemSize, 1), 1);
     return [entry, grain, shared = static_cast<size_t>(binary.sharedBytes)](
-               std::span<int64_t> arguments, int64_t work, Queue queue) {
+               std::span<int64_t> arguments, std::span<const Extent>, int64_t work, Queue queue) {
       HostLaunch{entry, arguments.data(), shared}.run(work, grain, queue);
     };
   }

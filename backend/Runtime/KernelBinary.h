@@ -11,6 +11,10 @@ constexpr int64_t kGridWidth = int64_t(1) << 20;
 /// CUDA takes more shared memory than this only if each launch asks for it.
 constexpr int64_t kCudaStaticSharedBytes = 48 << 10;
 
+/// A kernel that starts early may take one more argument, if it has fewer than this. Its bit `i`
+/// says that the launch before does not touch the memory of argument `i`.
+constexpr size_t kSettledBits = 63;
+
 /// What a host kernel writes to its fault word, besides 0.
 enum class HostFault : uint8_t { IndexOutOfRange = 1, DivisionByZero = 2 };
 

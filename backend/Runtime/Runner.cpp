@@ -39,6 +39,14 @@ void checkInputs(const Executable &executable, std::span<const Tensor> inputs) {
   }
 }
 
+/// From the first element to the end of the last.
+int64_t bytesSpanned(const ScalarType &type, Integers sizes, Integers strides) {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < sizes.size(); ++axis)
+    last += std::max<int64_t>(sizes[axis] - 1, 0) * strides[axis];
+  return (last + 1) * type.bytes;
+}
+
 const Plan &choosePlan(const Executable &executable, std::span<const Tensor> inputs,
                        Integers symbols) {
   auto holds = [&](const Guard &guard) {
@@ -85,9 +93,13 @@ struct Runner::BoundPlan {
     std::vector<size_t> freedAfter;
   };
 
-  BoundPlan(const Executable &executable, const Plan &plan, Integers symbols, Device &device)
-      : inputs(executable.inputs), fault(executable.fault), outputs(plan.outputs),
-        bufferCount(inputs.size() + plan.buffers.size()) {
+  BoundPlan(const Executable &executable, const Plan &plan, std::span<const Tensor> tensors, Integers symbols, Device &device)
+      : inputs(executable.inputs), fault(executable.fault), outputs(plan.outputs) {
+    for (const Tensor &each : tensors)
+      bufferBytes.push_back(bytesSpanned(*each.type, each.sizes, each.strides));
+    for (const Buffer &each : plan.buffers)
+      bufferBytes.push_back(
+          bytesSpanned(*each.type, evaluate(each.sizes, symbols), evaluate(each.strides, symbols)));
     // The last action only allocates the outputs that no step writes.
     actions.resize(plan.steps.size() + 1);
     std::map<size_t, Action *> lastUses;
@@ -136,7 +148,7 @@ struct Runner::BoundPlan {
 
   void run(std::span<const Tensor> tensors, Integers integers, Framework &framework,
            std::pmr::memory_resource &memory) const {
-    std::pmr::vector<void *> addresses(bufferCount, &memory);
+    std::pmr::vector<void *> addresses(bufferBytes.size(), &memory);
     for (size_t position = 0; position < inputs.size(); ++position) {
       framework.checkPlace(position, inputs[position].isHostScalar);
       addresses[position] = tensors[position].data;
@@ -155,7 +167,14 @@ struct Runner::BoundPlan {
         return argument.value;
       }
     };
+    auto extentOf = [&](const BoundArgument &argument) -> Extent {
+      if (argument.kind != Argument::Kind::Address)
+        return {};
+      auto begin = reinterpret_cast<intptr_t>(addresses[argument.position]);
+      return {begin, begin + bufferBytes[argument.position]};
+    };
     std::pmr::vector<int64_t> arguments(&memory);
+    std::pmr::vector<Extent> extents(&memory);
     for (const Action &action : actions) {
       for (const auto &[buffer, type, sizes, strides, isFirstResult] : action.before) {
         addresses[buffer] = framework.allocate(buffer, *type, sizes, strides, isFirstResult);
@@ -165,7 +184,9 @@ struct Runner::BoundPlan {
       if (action.work > 0) {
         arguments.resize(action.arguments.size());
         std::ranges::transform(action.arguments, arguments.begin(), valueOf);
-        (*action.launcher)(arguments, action.work, framework.queue());
+        extents.resize(action.arguments.size());
+        std::ranges::transform(action.arguments, extents.begin(), extentOf);
+        (*action.launcher)(arguments, extents, action.work, framework.queue());
       } else if (!action.product.empty()) {
         framework.multiply(action.product);
       }
@@ -179,7 +200,7 @@ struct Runner::BoundPlan {
   std::vector<Input> inputs;
   std::string fault;
   std::vector<int64_t> outputs;
-  size_t bufferCount;
+  std::vector<int64_t> bufferBytes;
   std::vector<Action> actions;
 };
 
@@ -197,7 +218,7 @@ void Runner::run(std::span<const Tensor> inputs, Integers numbers, Framework &fr
   Integers sizes = numbers.first(sizeCount);
 
   // A warm call stays off the heap.
-  std::array<int64_t, 256> room;
+  std::array<int64_t, 384> room;
   std::pmr::monotonic_buffer_resource memory(room.data(), sizeof(room));
   std::pmr::vector<int64_t> facts(countSymbols(inputs, sizes) + 2 * inputs.size() + 1, &memory);
   int64_t *next = writeSymbols(facts.data(), inputs, sizes);
@@ -211,7 +232,7 @@ void Runner::run(std::span<const Tensor> inputs, Integers numbers, Framework &fr
     std::shared_ptr<const Executable> executable = source(inputs, sizes);
     checkInputs(*executable, inputs);
     std::vector<int64_t> symbols = symbolsOf(inputs, sizes);
-    return BoundPlan(*executable, choosePlan(*executable, inputs, symbols), symbols, device);
+    return BoundPlan(*executable, choosePlan(*executable, inputs, symbols), inputs, symbols, device);
   });
   try {
     plan->run(inputs, numbers.subspan(sizeCount), framework, memory);

@@ -68,8 +68,10 @@ private:
   void hoistInvariants() {
     for (Operation &op : llvm::make_early_inc_range(loop.getBody()->without_terminator()))
       if ((isPlain(&op) || readsDeviceMemory(&op) || isa<AssertOp>(op)) &&
-          llvm::all_of(op.getOperands(), [&](Value v) { return loop.isDefinedOutsideOfLoop(v); }))
+          llvm::all_of(op.getOperands(), [&](Value v) { return loop.isDefinedOutsideOfLoop(v); })) {
+        markFirstTurn(&op, &op);
         op.moveBefore(loop);
+      }
   }
 
   /// The reads whose addresses follow from the turn alone, and the arithmetic that may lead there.
@@ -91,13 +93,20 @@ private:
     }
   }
 
-  /// What comes before the barrier is shared with other blocks. Narrow reads, chunks and an odd
-  /// number of wide reads share their cache lines with later reads.
+  bool isStaged(Operation *read) const { return barrier && read->isBeforeInBlock(barrier); }
+
+  void markFirstTurn(Operation *copy, Operation *inLoop) {
+    if (readsDeviceMemory(inLoop) && !isStaged(inLoop))
+      copy->setAttr(kFirstTurnAttribute, b.getUnitAttr());
+  }
+
+  /// What is staged is shared with other blocks. Narrow reads, chunks and an odd number of wide
+  /// reads share their cache lines with later reads.
   bool isReadOnce(ReadOp read) {
     auto alike = llvm::filter_to_vector(reads, [&](Operation *other) {
       return cast<ReadOp>(other).getPointer() == read.getPointer();
     });
-    return (!barrier || barrier->isBeforeInBlock(read)) && !read->hasAttr(kChunksAttribute) &&
+    return !isStaged(read) && !read->hasAttr(kChunksAttribute) &&
            llvm::isPowerOf2_64(alike.size()) && llvm::all_of(alike, [](Operation *op) {
              return totalBits(op->getResult(0).getType()) == 128;
            });
@@ -111,6 +120,8 @@ private:
     return llvm::map_to_vector(reads, [&](Operation *read) -> Value {
       auto copy = cast<ReadOp>(b.clone(*read, mapping));
       copy.setEarly(true);
+      if (turn == loop.getLowerBound())
+        markFirstTurn(copy, read);
       copy.setOnce(isReadOnce(cast<ReadOp>(read)));
       return copy;
     });

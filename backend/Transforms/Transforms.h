@@ -40,6 +40,9 @@ void applyDecodeIdioms(KernelOp kernel, const Machine &machine);
 /// Marks a loop that runs at least once, and is to read ahead.
 constexpr StringLiteral kPrefetchAttribute = "fly.prefetch";
 
+/// Marks a read that is for such a loop's first turn, and is not staged for the whole block.
+constexpr StringLiteral kFirstTurnAttribute = "fly.first_turn";
+
 /// Makes such loops ask for the next turn's data from device memory at their barrier.
 void prefetchReads(KernelOp kernel, const Machine &machine);
 /// True for an index below the limit, though no compiler can tell. So a branch on it stays.

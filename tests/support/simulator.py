@@ -50,6 +50,8 @@ def simulate(mlir, chip, inputs, outputs, numbers, edit=lambda ir: ir, contested
     spans = [_span(each, False, contested) for each in inputs]
     spans += [_span(each, True, contested) for each in outputs]
     arguments, blocks = [span[0] for span in spans] + list(numbers), built.work(numbers)
+    # Only a kernel that reads early takes this.
+    arguments.append(sum(1 << at for at, span in enumerate(spans[:63]) if not span[-1]))
     if not built.threads:
         # A CPU's kernel takes its arguments from memory, and does all the work in one call.
         own = torch.tensor(arguments), torch.zeros(1).int(), torch.full([built.shared], 0xCD).byte()

@@ -87,8 +87,7 @@ struct GpuDivision {
 
 protected:
   virtual void locateBlock(const IndexExpr &block);
-  /// After the block's last turn. Any sooner, the next kernel's blocks would crowd onto the few
-  /// processors that have room.
+  /// After the block's last turn, unless `overlapLaunches` moves it up.
   void admitNext() const;
   IndexExpr rowBlocks() const { return product.rows.ceilDiv(blocking.rows()); }
   IndexExpr panels() const { return product.columns.ceilDiv(blocking.columns); }

@@ -1,9 +1,12 @@
 """What our runtime asks of the CUDA driver, against a stand-in with two GPUs of different chips."""
 
 import subprocess
+from pathlib import Path
 
+import fly_torch
 import pytest
 from support.kernels import run_python
+from support.paths import ROOT
 
 STAND_IN = """
     #include <cstdio>
@@ -13,6 +16,11 @@ STAND_IN = """
     extern "C" {
     int retained, loadStatus, version = 12030;
     char launched[256];
+    long capture, node, nodes = 1;
+    int cuStreamGetCaptureInfo_v2(long, int *status, long *id, void *, long **last, long *count) {
+      *status = capture != 0, *id = capture, *last = &node, *count = nodes;
+      return 0;
+    }
     int cuInit(unsigned) { return 0; }
     int cuGetErrorString(int, const char **text) { *text = "as CUDA puts it"; return 0; }
     int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < 2 ? 0 : 101; }
@@ -29,9 +37,13 @@ STAND_IN = """
     int cuCtxGetCurrent(long *context) { *context = contexts[depth]; return 0; }
     int cuCtxPushCurrent_v2(long context) { contexts[++depth] = context; return 0; }
     int cuCtxPopCurrent_v2(long *context) { *context = contexts[depth--]; return 0; }
-    int cuModuleLoadDataEx(long *module, const char *ptx, unsigned, int *, char **values) {
-      *module = contexts[depth] << 8 | atoi(strstr(ptx, ".target sm_") + 11);
+    int cuLibraryLoadData(long *library, const char *ptx, int *, char **values) {
+      *library = atoi(strstr(ptx, ".target sm_") + 11);
       strcpy(values[0], "the assembler's log");
+      return 0;
+    }
+    int cuLibraryGetModule(long *module, long library) {
+      *module = contexts[depth] << 8 | library;
       return loadStatus;
     }
     int cuModuleGetFunction(long *function, long module, const char *) {
@@ -47,9 +59,35 @@ STAND_IN = """
       sprintf(launched, "%ld %ld %ld %u %u %u %ld %ld %ld %ld %d", function >> 8, contexts[depth],
               function & 255, it->grid[0], it->grid[1], it->block[0], it->stream, *arguments[0],
               *arguments[1], *arguments[2], early);
+      ++node;
       return 0;
     }
     long pushed() { return depth; }
+    }
+"""
+# Launches a kernel of two tensors of 16 bytes, so that its third argument says which are settled.
+TWO_TENSORS = """
+    #include "Runtime/Runner.h"
+    using namespace fly::runtime;
+    struct Idle final : Framework {
+      void checkPlace(size_t, bool) override {}
+      void *allocate(size_t, const ScalarType &, Integers, Integers, bool) override { return {}; }
+      void release(size_t) override {}
+      void yield(size_t) override {}
+      void multiply(std::span<const Window>) override {}
+      Queue queue() override { return {}; }
+    };
+    extern "C" void launchOn(char *first, char *second) {
+      const ScalarType *type = &ScalarType::named("int32");
+      Executable executable = {.chip = {"sm_90"}, .inputs = {{type, 1}, {type, 1}}};
+      executable.kernels = {{.code = ".target sm_90 griddepcontrol.wait",
+                             .work = SizeFormula::constant(1)}};
+      executable.plans = {{.steps = {Launch{0, {{.position = 0}, {.position = 1}}}}}};
+      int64_t size = 4, stride = 1;
+      Tensor tensors[] = {{first, type, {&size, 1}, {&stride, 1}},
+                          {second, type, {&size, 1}, {&stride, 1}}};
+      Idle idle;
+      Runner(executable, Device::get("cuda", 0)).run(tensors, {}, idle);
     }
 """
 
@@ -57,8 +95,10 @@ STAND_IN = """
 @pytest.fixture(scope="module")
 def with_stand_in(tmp_path_factory):
     path = tmp_path_factory.mktemp("cuda") / "libcuda.so.test"
-    command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", path]
-    subprocess.run(command, input=STAND_IN, text=True, check=True)
+    runtime = Path(fly_torch.__file__).with_name("libfly_runtime.so")
+    command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{ROOT / 'backend'}", "-o", path]
+    command += ["-xc++", "-", "-xnone", runtime]
+    subprocess.run(command, input=STAND_IN + TWO_TENSORS, text=True, check=True)
     prelude = f"""
         import sys; sys.modules["torch"] = None  # It would load the real driver.
         import ctypes, fly_torch, pytest
@@ -90,6 +130,32 @@ def test_no_kernel_starts_early_under_a_driver_that_could_not_capture_it(with_st
         ctypes.c_int.in_dll(cuda, "version").value = 12020
         kernel(16, 64, 9, device="cuda")
         assert (ctypes.c_char * 256).in_dll(cuda, "launched").value.endswith(b" 16 64 9 0")
+    """)
+
+
+def test_memory_is_settled_only_right_after_a_captured_launch_of_ours_that_spares_it(with_stand_in):
+    with_stand_in("""
+        capture, node, nodes = (ctypes.c_long.in_dll(cuda, it) for it in ("capture", "node", "nodes"))
+
+        def settled(*addresses):
+            cuda.launchOn(*map(ctypes.c_long, addresses))
+            return int((ctypes.c_char * 256).in_dll(cuda, "launched").value.split()[-2])
+
+        assert settled(64, 128) == settled(256, 512) == 0
+        capture.value = 1
+        assert settled(64, 128) == 0
+        assert settled(48, 144) == 0b11
+        assert settled(60, 256) == 0b10
+        assert settled(1024, 244) == 0b01
+        node.value += 1  # Another library's kernel.
+        assert settled(64, 128) == 0
+        capture.value = 2
+        assert settled(256, 512) == 0
+        assert settled(64, 128) == 0b11
+        kernel(16, 32, 9, device="cuda")  # Nothing says how far it reaches.
+        assert settled(256, 512) == 0
+        nodes.value = 2
+        assert settled(64, 128) == 0
     """)
 
 

@@ -32,7 +32,7 @@ def test_a_kernel_that_starts_early_waits_before_it_reads():
     kernel, args = product_for("sm_90")
     steps = re.findall(r"griddepcontrol\.\w+|ld\.global|mma", kernel.asm)
     assert steps[0] == "griddepcontrol.wait"
-    assert "mma" not in steps[steps.index("griddepcontrol.launch_dependents") :]
+    assert steps[steps.index("griddepcontrol.launch_dependents") - 1] == "griddepcontrol.wait"
     # NVIDIA's assembler may move a read-only load above the wait.
     assert ".nc" not in kernel.asm
     out, edit = torch.zeros(1, 64).bfloat16(), without_calls("nvvm.griddepcontrol.wait")

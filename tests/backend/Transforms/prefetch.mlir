@@ -3,8 +3,8 @@
 // The first turn's read comes before the loop, and each later one before the barrier of the turn
 // before. A read whose address is itself read stays where it is, and an invariant one leaves.
 // CHECK-LABEL: @ahead
-// CHECK:       fly.read %{{.*}} + 64
-// CHECK:       %[[FIRST:.*]] = fly.read %{{.*}} + 0 align 4 {early}
+// CHECK:       fly.read %{{.*}} + 64 align 4 {fly.first_turn}
+// CHECK:       %[[FIRST:.*]] = fly.read %{{.*}} + 0 align 4 {early, fly.first_turn}
 // CHECK:       scf.for {{.*}} %[[FETCHED:[a-z0-9]*]] = %[[FIRST]])
 // CHECK:       fly.read %{{.*}} + 0 align 4 {early}
 // CHECK:       fly.barrier
