@@ -10,8 +10,7 @@ constexpr size_t kMostMaskOps = 32;
 
 } // namespace
 
-LaneMasks::LaneMasks(DecodeEmitter &emitter, Value value)
-    : emitter(emitter), analysis(emitter.analysis) {
+LaneMasks::LaneMasks(DecodeEmitter &emitter, Value value) : LaneMasks(emitter) {
   const Machine &machine = emitter.kernel.machine;
   if (machine.isGpu() || !machine.permutesOnlyBytes || analysis.lanes != machine.vectorFloats ||
       !value.getDefiningOp<arith::CmpIOp>() || analysis.of(value).uniform || !emitter.standsAlone())
@@ -21,6 +20,36 @@ LaneMasks::LaneMasks(DecodeEmitter &emitter, Value value)
     plan = Tabulator(analysis, machine).entriesOf(code);
   if (plan)
     tabulate(value);
+}
+
+std::optional<SharedBits> LaneMasks::bitsOf(DecodeEmitter &emitter, Value condition) {
+  LaneMasks masks(emitter);
+  SharedBits bits = {masks.findShared(condition), {}};
+  if (!bits.shared || !bits.shared.getType().isInteger() ||
+      emitter.analysis.context.facts.of(bits.shared).range.getActiveBits() > 8)
+    return std::nullopt;
+  masks.plan = emitter.tables().entriesOf(bits.shared);
+  if (masks.plan)
+    masks.tabulate(condition);
+  if (!masks)
+    return std::nullopt;
+  unsigned lanes = emitter.analysis.lanes;
+  auto follows = [&](unsigned lane, unsigned bit, bool isFlipped) {
+    return llvm::all_of(llvm::seq(masks.plan->length), [&](size_t entry) {
+      bool isSet = (masks.plan->entries[entry].getZExtValue() >> bit & 1) != 0;
+      return (isSet != isFlipped) == masks.rows[entry * lanes + lane].isAllOnes();
+    });
+  };
+  for (bool isFlipped : {false, true}) {
+    bits = {bits.shared, {}, uint8_t(isFlipped ? 0xFF : 0)};
+    for (unsigned lane = 0; lane < lanes; ++lane)
+      for (unsigned bit = 0; bit < 8 && bits.positions.size() == lane; ++bit)
+        if (follows(lane, bit, isFlipped))
+          bits.positions.push_back(bit);
+    if (bits.positions.size() == lanes)
+      return bits;
+  }
+  return std::nullopt;
 }
 
 Value LaneMasks::findShared(Value condition) {

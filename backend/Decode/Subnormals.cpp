@@ -21,27 +21,6 @@ int stepOf(double number) {
   return exponent - kMantissaBits + llvm::countr_zero(mantissa);
 }
 
-/// An n for which the float is always a multiple of 2^n.
-int knownStep(DecodeEmitter &terms, Value value, int depth = 0) {
-  constexpr int kDeepest = 8;
-  if (std::optional<SmallVector<double>> values = terms.tables().possibleValues(value))
-    return *llvm::min_element(llvm::map_to_vector(*values, stepOf));
-  Operation *op = value.getDefiningOp();
-  if (!op || depth == kDeepest)
-    return finestStep(value);
-  auto operand = [&](unsigned at) { return knownStep(terms, op->getOperand(at), depth + 1); };
-  int step =
-      llvm::TypeSwitch<Operation *, int>(op)
-          .Case<arith::SIToFPOp, arith::UIToFPOp>([](auto) { return 0; })
-          .Case<arith::ExtFOp, arith::TruncFOp, arith::NegFOp>([&](auto) { return operand(0); })
-          .Case([&](arith::MulFOp) { return operand(0) + operand(1); })
-          .Case<arith::AddFOp, arith::SubFOp>(
-              [&](auto) { return std::min(operand(0), operand(1)); })
-          .Case([&](arith::SelectOp) { return std::min(operand(1), operand(2)); })
-          .Default(finestStep(value));
-  return std::max(step, finestStep(value));
-}
-
 /// The least and the greatest size of a factor, but for zero.
 std::optional<std::pair<double, double>> sizesOf(DecodeEmitter &terms, Value factor) {
   if (auto convert = factor.getDefiningOp<arith::SIToFPOp>()) {
@@ -82,6 +61,34 @@ std::optional<double> safeScale(DecodeEmitter &terms, Value unscaled, Value scal
 
 } // namespace
 
+int knownStep(DecodeEmitter &terms, Value value, int depth) {
+  constexpr int kDeepest = 8;
+  if (std::optional<SmallVector<double>> values = terms.tables().possibleValues(value))
+    return *llvm::min_element(llvm::map_to_vector(*values, stepOf));
+  Operation *op = value.getDefiningOp();
+  if (!op || depth == kDeepest)
+    return finestStep(value);
+  auto operand = [&](unsigned at) { return knownStep(terms, op->getOperand(at), depth + 1); };
+  int step =
+      llvm::TypeSwitch<Operation *, int>(op)
+          .Case<arith::SIToFPOp, arith::UIToFPOp>([](auto) { return 0; })
+          .Case<arith::ExtFOp, arith::TruncFOp, arith::NegFOp>([&](auto) { return operand(0); })
+          .Case([&](arith::MulFOp) { return operand(0) + operand(1); })
+          .Case<arith::AddFOp, arith::SubFOp>(
+              [&](auto) { return std::min(operand(0), operand(1)); })
+          .Case([&](arith::SelectOp) { return std::min(operand(1), operand(2)); })
+          .Default(finestStep(value));
+  return std::max(step, finestStep(value));
+}
+
+Value nanIfBelow(Builder &b, Value real, double limit) {
+  // Less one, the bits of zero are the largest number.
+  auto ordered = [&](Value each) { return b.sub(b.shiftLeft(b.asBits(each), 1), 1); };
+  Value isSmall =
+      b.compare(Builder::Predicate::ult, ordered(real), ordered(b.real(real.getType(), limit)));
+  return b.select(isSmall, b.real(real.getType(), NAN), real);
+}
+
 bool roundsSubnormals(DecodeEmitter &terms, arith::TruncFOp rounding) {
   return knownStep(terms, rounding.getIn()) < finestStep(rounding);
 }
@@ -98,12 +105,8 @@ Value nanIfSubnormal(DecodeEmitter &terms, arith::TruncFOp rounding) {
   if (!limit)
     return {};
 
-  // Less one, the bits of zero are the largest number.
   Builder b(rounding);
-  auto ordered = [&](Value real) { return b.sub(b.shiftLeft(b.asBits(real), 1), 1); };
-  Value isSmall =
-      b.compare(Builder::Predicate::ult, ordered(scale), ordered(b.real(scale.getType(), *limit)));
-  Value guarded = b.select(isSmall, b.real(scale.getType(), NAN), scale);
+  Value guarded = nanIfBelow(b, scale, *limit);
   // As arithmetic, a CPU does it for all runs of a tile in one vector.
   if (!terms.kernel.machine.isGpu())
     guarded = b.binary<arith::AddFOp>(guarded, b.real(scale.getType(), 0));

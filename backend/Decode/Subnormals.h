@@ -6,6 +6,12 @@
 
 namespace fly {
 
+/// An n for which the float is always a multiple of 2^n.
+int knownStep(DecodeEmitter &terms, Value value, int depth = 0);
+
+/// The float, or NaN if it is not zero and its size is below the limit.
+Value nanIfBelow(Builder &b, Value real, double limit);
+
 /// Whether the rounding may change a value that is subnormal in its result's type. A whole number
 /// times a scale of that type, say, is a multiple of its smallest step already.
 bool roundsSubnormals(DecodeEmitter &terms, arith::TruncFOp rounding);

@@ -2,6 +2,8 @@
 
 #include "Analysis/Evaluate.h"
 #include "Decode/ByteLanes.h"
+#include "Decode/EntryPairs.h"
+#include "Decode/Subnormals.h"
 
 namespace fly {
 namespace {
@@ -27,20 +29,6 @@ bool everyEntry(const CodeTable &table, function_ref<bool(uint32_t, double)> hol
 bool holdsIntegers(FloatType type, double low, double high) {
   double limit = std::exp2(type.getFPMantissaWidth());
   return low >= -limit && high <= limit && low == std::floor(low);
-}
-
-/// An `f16`, perhaps times a whole number.
-bool isFarFromUnderflow(Value scale) {
-  auto isHalf = [](Value value) {
-    auto extend = value.getDefiningOp<arith::ExtFOp>();
-    return extend && extend.getIn().getType().isF16();
-  };
-  auto isWhole = [](Value value) {
-    return isa_and_present<arith::SIToFPOp, arith::UIToFPOp>(value.getDefiningOp());
-  };
-  auto product = scale.getDefiningOp<arith::MulFOp>();
-  return isHalf(scale) || (product && llvm::any_of(product->getOperands(), isHalf) &&
-                           llvm::any_of(product->getOperands(), isWhole));
 }
 
 } // namespace
@@ -130,6 +118,8 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
       return nullptr;
     return [this, value] { return Words(analysis.lanes / 2, splat(emitter.emit(value))); };
   }
+  if (EntryPairs entries(emitter, value, format); entries)
+    return [entries] { return entries.emit(); };
   if (std::optional<Ramp> ramp = findRamp(value, format))
     return [this, ramp] { return emitRamp(*ramp, format); };
   if (std::optional<CodeTable> table = emitter.tables().constantTable(value))
@@ -170,14 +160,21 @@ WeightEmitter::Recipe WeightEmitter::pairsOfLongScale(Operation *op) {
   if (!format.isBF16() || !isa_and_present<arith::MulFOp>(op))
     return nullptr;
   unsigned side = analysis.of(op->getOperand(0)).uniform ? 0 : 1;
-  Value scale = op->getOperand(side);
-  Recipe codes = analysis.of(scale).uniform && isFarFromUnderflow(scale)
-                     ? pairsOf(op->getOperand(1 - side))
-                     : nullptr;
+  Value scale = op->getOperand(side), unscaled = op->getOperand(1 - side);
+  Recipe codes = analysis.of(scale).uniform && scale.getType().isF32() ? pairsOf(unscaled) : nullptr;
   if (!codes)
     return nullptr;
-  return [this, scale, codes] {
-    Value whole = emitter.emit(scale), high = b.topHalves(whole);
+  // From this exponent on, the smaller product's underflow is far below the result's last place.
+  constexpr int kSafeProduct = -110, kRareScale = -60;
+  int safe = kSafeProduct - std::min(knownStep(emitter, unscaled), 0);
+  if (safe > kRareScale)
+    return nullptr;
+  guardsScale = knownStep(emitter, scale) < safe;
+  return [this, scale, codes, safe] {
+    Value whole = emitter.emit(scale);
+    if (guardsScale)
+      whole = nanIfBelow(b, whole, std::exp2(safe));
+    Value high = b.topHalves(whole);
     Value rest = b.binary<arith::SubFOp>(
         whole, b.bitcast(b.bitAnd(b.asBits(whole), 0xFFFF0000), whole.getType()));
     // An infinity leaves NaN.

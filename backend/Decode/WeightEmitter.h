@@ -24,7 +24,7 @@ public:
   /// The bits of all lanes, as a vector of `i32`.
   Value emitWords();
   /// Whether what was emitted may not be finite, though the weights are.
-  bool mayOverflow() const { return scaled.mayOverflow(); }
+  bool mayOverflow() const { return guardsScale || scaled.mayOverflow(); }
   /// Whether a subnormal weight would be cut short, and not rounded.
   bool cutsSubnormals() const {
     return scaled && !pairs && format.isBF16() && !emitter.kernel.machine.roundsToBFloat;
@@ -71,6 +71,8 @@ private:
   ScaledCodes scaled;
   /// The whole weight in pairs, if the chip and the decode allow it.
   Recipe pairs;
+  /// Whether the pairs are NaN where their scale is tiny.
+  bool guardsScale = false;
 };
 
 } // namespace fly

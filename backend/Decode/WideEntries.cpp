@@ -7,7 +7,7 @@ WideEntries::WideEntries(DecodeEmitter &emitter, Value value) : emitter(emitter)
   auto narrow = value.getDefiningOp<arith::TruncIOp>();
   auto shift = narrow ? narrow.getIn().getDefiningOp<arith::ShRUIOp>() : nullptr;
   auto entry = shift ? shift.getLhs().getDefiningOp<LookupOp>() : nullptr;
-  if (!entry || emitter.kernel.machine.isGpu() || !emitter.standsAlone())
+  if (!entry || !emitter.standsAlone())
     return;
   bits = elementBits(value.getType());
   pieces = elementBits(entry.getType()) / bits;
@@ -39,11 +39,19 @@ bool WideEntries::isSameForPieces(Value value, DenseSet<Value> &seen) {
          llvm::all_of(op->getOperands(), [&](Value each) { return isSameForPieces(each, seen); });
 }
 
-Value WideEntries::emit() {
+Value WideEntries::emitEntries(ArrayRef<APInt> table) const {
+  Builder &b = emitter.kernel.b;
+  Type entry = getLookup().getType();
+  Value constant = b.constant(VectorType::get({std::ssize(table)}, entry), table);
   SmallVector<Value> entries;
   for (unsigned lane = 0; lane < emitter.analysis.lanes; lane += pieces)
-    entries.push_back(emitter.forLane(lane).emit(lookup));
-  return emitter.kernel.b.regroup(emitter.kernel.b.fromLanes(entries), bits);
+    entries.push_back(
+        LookupOp::create(b, entry, constant, emitter.forLane(lane).emit(getLookup().getCodes())));
+  return b.fromLanes(entries);
+}
+
+Value WideEntries::emit() const {
+  return emitter.kernel.b.regroup(emitEntries(*constantBits(getLookup().getTable())), bits);
 }
 
 } // namespace fly

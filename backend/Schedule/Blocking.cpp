@@ -66,6 +66,8 @@ constexpr double kLaunchGap = 4000;
 
 /// LLVM keeps the addresses of a stream's epilogue through its main loop.
 constexpr double kStreamRegisters = 48;
+/// A block with a producer has no more registers than its estimate asks for, and would spill these.
+constexpr double kLongDecodeRegisters = 96;
 
 /// A second wave in a SIMD hides the first one's waits.
 constexpr int64_t kMaxRegisters = 255, kLeastWaves = 2;
@@ -159,7 +161,8 @@ public:
       return Number(!shape.decodesPairs ? kRingOtherRegisters
                     : shape.promotes    ? kPassRegisters
                                         : kRingPairRegisters) +
-             sums + weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded;
+             sums + weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded +
+             (shape.isLong ? kLongDecodeRegisters : 0);
     double staged =
         shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
@@ -483,11 +486,14 @@ EstimatedBlocking bestBlocking(const Machine &machine,
 
 double cyclesWithVendor(const Machine &machine, const ProductShape &shape) {
   // The shares of the matrix unit's rate and of the memory's that the two reach on an H100.
-  constexpr double kVendorShare = 0.8, kDecodeShare = 0.9;
+  constexpr double kVendorShare = 0.87, kDecodeShare = 0.9;
+  // Where it is close, a decode in pairs is fused all the same, which spares the scratch.
+  constexpr double kShareBesidePairs = 0.8;
+  double share = shape.decodesPairs ? kShareBesidePairs : kVendorShare;
   double weights = shape.accumulators * shape.rows * shape.depth;
   double decoding =
       weights * (shape.codeBits / 8.0 + shape.elementBytes) / (kDecodeShare * machine.bytesInCycle);
-  double multiplying = weights * shape.columns / (kVendorShare * machine.matrixTermsInCycle);
+  double multiplying = weights * shape.columns / (share * machine.matrixTermsInCycle);
   return (decoding + multiplying) / machine.processors + double(kRingStart);
 }
 

@@ -85,6 +85,8 @@ struct ProductShape {
   int64_t mostSums = std::numeric_limits<int64_t>::max();
   /// Whether decoding may take far longer than the estimates say.
   bool isCostly = false;
+  /// Whether each weight takes more than a dozen ops.
+  bool isLong = false;
 
   bool normalises() const { return bytesForThread > 0 && !isStaged; }
   int64_t tileBytes(int64_t terms) const { return terms * stagedBits / 8 + scaleBytes; }

@@ -131,7 +131,7 @@ private:
                             {*LaneIndex::of(group), *LaneIndex::of(row), runs.from(startOf(run))});
       WeightEmitter decode(emitter, yieldedBy(region));
       pieces.push_back(
-          decode.decodesPairs()
+          decode.decodesPairs() && !decode.mayOverflow()
               ? decode.emitWords()
               : b.regroup(b.broadcast(emitter.emit(yieldedBy(region)), runs.length), 32));
     }

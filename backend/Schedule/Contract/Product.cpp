@@ -43,8 +43,8 @@ size_t varyingLoads(DecodeEmitter &terms, Value weight) {
     if (info.uniform || !value.getDefiningOp() || LaneMasks(terms, value))
       continue;
     if (WideEntries(terms, value)) {
-      // With fewer lanes, wide vectors would lie idle.
-      if (!terms.kernel.machine.permutesOnlyBytes)
+      // With fewer lanes, a CPU's wide vectors would lie idle.
+      if (!terms.kernel.machine.permutesOnlyBytes && !terms.kernel.machine.isGpu())
         return 0;
       continue;
     }

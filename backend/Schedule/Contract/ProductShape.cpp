@@ -18,6 +18,26 @@ bool hasPlanesInBlocks(Product &product, const TermPlan &plan) {
   return plan.varyingLoads > 1 && std::cmp_less_equal(tensors.size(), product.accumulators());
 }
 
+bool takesManyOps(DecodeEmitter &terms, Value weight) {
+  constexpr int kManyOps = 12;
+  llvm::SetVector<Value> seen;
+  seen.insert(weight);
+  int ops = 0;
+  for (size_t next = 0; next < seen.size(); ++next) {
+    Value value = seen[next];
+    const LaneInfo &info = terms.analysis.of(value);
+    if (info.uniform || info.constant || info.bits || info.hasStructure() || !value.getDefiningOp())
+      continue;
+    if (Value code = info.alias ? info.alias : terms.tables().codeOf(value); code && code != value) {
+      seen.insert(code);
+    } else {
+      ++ops;
+      seen.insert_range(value.getDefiningOp()->getOperands());
+    }
+  }
+  return ops > kManyOps;
+}
+
 } // namespace
 
 TermPlans possiblePlans(Product &product) {
@@ -106,6 +126,7 @@ ProductShape shapeOf(Product &product, const TermPlans &plans) {
   for (Factor weight : product.weights) {
     WeightEmitter emitter(longest, weight.narrow);
     shape.codeBits = std::max<int64_t>(shape.codeBits, emitter.storedBits());
+    shape.isLong |= takesManyOps(longest, weight.narrow);
     // Weights that need no decode cost no more than the cheapest.
     shape.decodesPairs &= emitter.decodesPairs() || emitter.storedBits() >= 16;
   }

@@ -42,6 +42,8 @@ RANGES = {
     "subnormal float16 weights of six bits": ("mxfp6_e2m3", F16, 1e3, 2e-7),
     "subnormal float16 weights of eight bits": ("mxfp8_e4m3", F16, 1e3, 2e-7),
     "subnormal bfloat16 weights": ("nf4", BF16, 1e30, 1e-39),
+    "a subnormal scale for the whole weight": ("nvfp4", BF16, 1e30, 1e-37),
+    "a huge scale for the whole weight": ("nvfp4", BF16, 1e-30, 1e36),
 }
 
 

@@ -1,0 +1,115 @@
+#include "Decode/EntryPairs.h"
+
+namespace fly {
+namespace {
+
+constexpr int64_t kEachHalf = 0x10001, kLargestByte = 127;
+constexpr unsigned kBytesInWord = 4;
+
+Value unaliased(LaneAnalysis &analysis, Value value) {
+  while (Value alias = analysis.of(value).alias)
+    value = alias;
+  return value;
+}
+
+bool negates(Value negative, Value positive) {
+  auto difference = negative.getDefiningOp<arith::SubIOp>();
+  return difference && difference.getRhs() == positive &&
+         matchPattern(difference.getLhs(), m_Zero());
+}
+
+} // namespace
+
+EntryPairs::EntryPairs(DecodeEmitter &emitter, Value value, FloatType format)
+    : emitter(emitter), format(format) {
+  auto convert = value.getDefiningOp<arith::SIToFPOp>();
+  Value bytes = convert ? withoutSigns(unaliased(emitter.analysis, convert.getIn())) : Value();
+  if (!bytes || !bytes.getType().isInteger(8))
+    return;
+  entries.emplace(emitter, unaliased(emitter.analysis, bytes));
+  if (*entries && entries->count() % kBytesInWord == 0)
+    tabulate();
+}
+
+Value EntryPairs::withoutSigns(Value integer) {
+  auto select = integer.getDefiningOp<arith::SelectOp>();
+  if (!select)
+    return integer;
+  if (!findSigns(select.getCondition()))
+    return {};
+  if (negates(select.getTrueValue(), select.getFalseValue()))
+    return select.getFalseValue();
+  signs->flip = ~signs->flip;
+  return negates(select.getFalseValue(), select.getTrueValue()) ? select.getTrueValue() : Value();
+}
+
+bool EntryPairs::findSigns(Value condition) {
+  auto compare = condition.getDefiningOp<arith::CmpIOp>();
+  bool isZero = compare && compare.getPredicate() == Builder::Predicate::eq;
+  if (compare && (isZero || compare.getPredicate() == Builder::Predicate::ne) &&
+      matchPattern(compare.getRhs(), m_Zero()))
+    storedSigns = emitter.analysis.soleFieldOf(compare.getLhs());
+  if (!storedSigns || storedSigns->width != 1) {
+    signs = LaneMasks::bitsOf(emitter, condition);
+    return signs.has_value();
+  }
+  signs = {Value(), {}, uint8_t(isZero ? 0xFF : 0)};
+  const PerLane<int64_t> &positions = storedSigns->positions;
+  for (unsigned lane = 0; lane < emitter.analysis.lanes; ++lane) {
+    if (positions[lane] >> 3 != positions[lane - lane % 2] >> 3)
+      return false;
+    signs->positions.push_back(positions[lane] & 7);
+  }
+  return true;
+}
+
+void EntryPairs::tabulate() {
+  SmallVector<APInt> stored = *constantBits(entries->getLookup().getTable());
+  SmallVector<int64_t> numbers;
+  for (const APInt &entry : stored)
+    for (unsigned piece = 0; piece < entries->count(); ++piece)
+      numbers.push_back(entry.extractBits(8, 8 * piece).getSExtValue());
+  least = *llvm::min_element(numbers);
+  // The negative of -128 is -128.
+  if (*llvm::max_element(numbers) - least > kLargestByte || least < -kLargestByte)
+    return;
+  for (auto [position, number] : llvm::enumerate(numbers)) {
+    size_t piece = position % entries->count();
+    size_t place = piece - piece % kBytesInWord + piece % 2 * 2 + piece / 2 % 2;
+    stored[position / entries->count()].insertBits(number - least, 8 * place, 8);
+  }
+  table = std::move(stored);
+}
+
+/// One multiplication moves two bits of a byte to the tops of a word's halves.
+Value EntryPairs::emitSigns(unsigned lane) const {
+  Builder &b = emitter.kernel.b;
+  Value byte = signs->shared ? b.resize(emitter.emit(signs->shared), 32)
+                             : emitter.emitBits(storedSigns->origin,
+                                                storedSigns->positions[lane] - signs->positions[lane],
+                                                8, b.getI32Type());
+  int64_t moves = (int64_t(1) << (15 - signs->positions[lane])) +
+                  (int64_t(1) << (31 - signs->positions[lane + 1]));
+  return b.bitAnd(b.mul(b.bitXor(byte, signs->flip), moves), 0x8000 * kEachHalf);
+}
+
+SmallVector<Value> EntryPairs::emit() const {
+  Builder &b = emitter.kernel.b;
+  auto both = [&](double number) {
+    auto bits = static_cast<int64_t>(roundedTo(format, number).bitcastToAPInt().getZExtValue());
+    return b.integer(b.getI32Type(), bits * kEachHalf);
+  };
+  double magic = std::exp2(APFloat::semanticsPrecision(format.getFloatSemantics()) - 1);
+  Value bytes = b.regroup(entries->emitEntries(table), 32);
+  SmallVector<Value> words;
+  for (unsigned lane = 0; lane < emitter.analysis.lanes; lane += 2) {
+    Value word = b.shiftRight(b.lane(bytes, lane / kBytesInWord), lane % kBytesInWord * 4);
+    word = MaskAndFlipOp::create(b, word, b.integer(word.getType(), kLargestByte * kEachHalf),
+                                 both(magic));
+    word = FmaPairOp::create(b, word, both(1), both(static_cast<double>(least) - magic), format);
+    words.push_back(signs ? b.bitXor(word, emitSigns(lane)) : word);
+  }
+  return words;
+}
+
+} // namespace fly
