@@ -3,6 +3,7 @@ one of Flux's in Q4_K, and a LoRA step on one of Llama-3-8B's."""
 
 import argparse
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from torch import Tensor, nn
 # Of an image, of its prompt, and of a training step.
 TOKENS = {"cuda": (4096, 512, 2048), "cpu": (64, 16, 32)}
 FLUX_HEADS, FLUX_DEPTH = 24, 128
+# As in a model, a block is queued while the one before it runs.
+BLOCKS_IN_A_ROW = {"cuda": 8, "cpu": 1}
 OVER_DENSE = {"Flux": 1.1, "LoRA": 1.15}
 Works = dict[str, Callable[[], Tensor]]
 
@@ -75,9 +78,12 @@ def _lora(device: str, with_peer: bool) -> Works:
     return {name: work(model) for name, model in models.items()}
 
 
-def _milliseconds(works: Works) -> Row:
-    ended = {name: lambda work=work: work().flatten()[0].item() for name, work in works.items()}
-    return {name: time / 1e3 for name, time in host_times(ended, rounds=7, calls=1).items()}
+def _milliseconds(works: Works, count: int) -> Row:
+    def in_a_row(work: Callable[[], Tensor]) -> None:
+        [work() for _ in range(count)][-1].flatten()[0].item()
+
+    ended = {name: functools.partial(in_a_row, work) for name, work in works.items()}
+    return {name: time / count / 1e3 for name, time in host_times(ended, 7, calls=1).items()}
 
 
 def missed(block: str, row: Row) -> list[str]:
@@ -92,7 +98,7 @@ def missed(block: str, row: Row) -> list[str]:
 def measure(device: str, options: Any) -> Tables:
     with torch.device(device):
         blocks = {"Flux": _flux(device), "LoRA": _lora(device, not options.no_peer)}
-    rows = {name: _milliseconds(works) for name, works in blocks.items()}
+    rows = {name: _milliseconds(works, BLOCKS_IN_A_ROW[device]) for name, works in blocks.items()}
     title = f"{device}: blocks, milliseconds"
     print_table(title, rows, missed if device == "cuda" else lambda *_: [])
     return {title: rows}

@@ -1,6 +1,7 @@
 """A packed layer in each built-in format, beside a dense one."""
 
 import argparse
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from decodes import CPU_SHAPE, GPU_SHAPE, total_bytes
 from fly_torch._formats import FORMATS
 from fly_torch._tools.timing import gpu_time, host_times, rotation
+from processes import alone, side_by_side
 from report import Row, Tables, main, print_table
 from torch import Tensor
 
@@ -97,7 +99,9 @@ def make_layer(name: str, n: int, k: int) -> Any:
     return fly_torch.PackedLinear(case.make(n, k), case.format, None, (n, k)).to(case.dtype)
 
 
-def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor]]]:
+def calls_by_batch(
+    name: str, device: str, batches: list[int]
+) -> dict[int, list[Callable[[], Tensor]]]:
     """One call for each copy of the layer, after a check of its values."""
     n, k = GPU_SHAPE if device == "cuda" else CPU_SHAPE
     with torch.device(device):
@@ -107,7 +111,7 @@ def calls_by_batch(name: str, device: str) -> dict[int, list[Callable[[], Tensor
         copies = rotation(lambda: copy.deepcopy(layer), total_bytes(layer.state_dict().values()))
     if name != "dense" and CASES[name].repack:
         layer, *_ = [fly_torch.repack_(each) for each in copies]
-    inputs = [weight.new_empty(m, k).normal_() for m in BATCHES[device]]
+    inputs = [weight.new_empty(m, k).normal_() for m in batches]
     for x in inputs:
         exact = x[:16].double() @ weight.double().t()
         if not (layer(x)[:16] - exact).norm() < 2**-7 * exact.norm():
@@ -120,13 +124,25 @@ def time_calls(calls: list[Callable[[], Tensor]], device: str) -> float:
 
 
 @torch.inference_mode()
-def measure(device: str, options: Any) -> Tables:
-    calls = {name: calls_by_batch(name, device) for name in ["dense", *options.cases]}
+def rows_for(names: list[str], device: str, batches: list[int]) -> dict[str, Row]:
+    calls = {name: calls_by_batch(name, device, batches) for name in names}
     rows: dict[str, Row] = {name: {} for name in calls}
     # Small batches come first: a large one heats a card, and slows what follows it.
-    for m in BATCHES[device]:
-        for name, row in rows.items():
-            row[str(m)] = time_calls(calls[name][m], device)
+    for m in batches:
+        with alone() if device == "cuda" else contextlib.nullcontext():
+            for name, row in rows.items():
+                row[str(m)] = time_calls(calls[name][m], device)
+    return rows
+
+
+def measure(device: str, options: Any) -> Tables:
+    names, batches = ["dense", *options.cases], sorted({1, *(options.batches or BATCHES[device])})
+    if device == "cuda":
+        jobs = min(options.jobs, len(names))
+        shares = side_by_side(rows_for, [(names[at::jobs], device, batches) for at in range(jobs)])
+        rows = {name: shares[at % jobs][name] for at, name in enumerate(names)}
+    else:
+        rows = rows_for(names, device, batches)
     n, k = GPU_SHAPE if device == "cuda" else CPU_SHAPE
     title = f"{device}: {n} x {k}, microseconds by format and batch"
     print_table(title, rows, lambda _, row: ["dense"] * (row["1"] > rows["dense"]["1"]))
@@ -136,4 +152,6 @@ def measure(device: str, options: Any) -> Tables:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--batches", nargs="+", type=int)
+    parser.add_argument("--jobs", type=int, default=4, help="GPU processes that compile at once")
     main(parser, "formats", measure)
