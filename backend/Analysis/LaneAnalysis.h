@@ -117,6 +117,11 @@ public:
   void bindConstant(Value value, const PerLane<APInt> &constant);
 
   const LaneInfo &of(Value value);
+  Value unaliased(Value value) {
+    while (Value alias = of(value).alias)
+      value = alias;
+    return value;
+  }
   bool isInherited(Value value) const { return parent && inherits(value); }
   /// The value behind an opaque variable of this analysis, or null.
   Value opaqueValue(int64_t id) const { return opaqueValues.lookup(id); }

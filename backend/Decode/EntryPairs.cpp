@@ -6,12 +6,6 @@ namespace {
 constexpr int64_t kEachHalf = 0x10001, kLargestByte = 127;
 constexpr unsigned kBytesInWord = 4;
 
-Value unaliased(LaneAnalysis &analysis, Value value) {
-  while (Value alias = analysis.of(value).alias)
-    value = alias;
-  return value;
-}
-
 bool negates(Value negative, Value positive) {
   auto difference = negative.getDefiningOp<arith::SubIOp>();
   return difference && difference.getRhs() == positive &&
@@ -23,10 +17,10 @@ bool negates(Value negative, Value positive) {
 EntryPairs::EntryPairs(DecodeEmitter &emitter, Value value, FloatType format)
     : emitter(emitter), format(format) {
   auto convert = value.getDefiningOp<arith::SIToFPOp>();
-  Value bytes = convert ? withoutSigns(unaliased(emitter.analysis, convert.getIn())) : Value();
+  Value bytes = convert ? withoutSigns(emitter.analysis.unaliased(convert.getIn())) : Value();
   if (!bytes || !bytes.getType().isInteger(8))
     return;
-  entries.emplace(emitter, unaliased(emitter.analysis, bytes));
+  entries.emplace(emitter, emitter.analysis.unaliased(bytes));
   if (*entries && entries->count() % kBytesInWord == 0)
     tabulate();
 }
@@ -84,10 +78,11 @@ void EntryPairs::tabulate() {
 /// One multiplication moves two bits of a byte to the tops of a word's halves.
 Value EntryPairs::emitSigns(unsigned lane) const {
   Builder &b = emitter.kernel.b;
-  Value byte = signs->shared ? b.resize(emitter.emit(signs->shared), 32)
-                             : emitter.emitBits(storedSigns->origin,
-                                                storedSigns->positions[lane] - signs->positions[lane],
-                                                8, b.getI32Type());
+  Value byte = signs->shared
+                   ? b.resize(emitter.emit(signs->shared), 32)
+                   : emitter.emitBits(storedSigns->origin,
+                                      storedSigns->positions[lane] - signs->positions[lane], 8,
+                                      b.getI32Type());
   int64_t moves = (int64_t(1) << (15 - signs->positions[lane])) +
                   (int64_t(1) << (31 - signs->positions[lane + 1]));
   return b.bitAnd(b.mul(b.bitXor(byte, signs->flip), moves), 0x8000 * kEachHalf);

@@ -9,8 +9,7 @@ ScaledCodes::ScaledCodes(DecodeEmitter &emitter, Value weight)
   if (emitter.kernel.machine.conversions.empty())
     return;
   for (Value value = weight; steps.size() <= kMaxSteps && !value.getType().isF64();) {
-    while (Value alias = analysis.of(value).alias)
-      value = alias;
+    value = analysis.unaliased(value);
     source = findSource(value);
     Operation *op = value.getDefiningOp();
     if (source || !isa_and_present<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::ExtFOp,

@@ -306,8 +306,7 @@ std::optional<SmallVector<double>> Tabulator::possibleValues(Value value) {
 }
 
 bool Tabulator::isExact(Value value, FloatType type) {
-  while (Value alias = analysis.of(value).alias)
-    value = alias;
+  value = analysis.unaliased(value);
   if (auto extend = value.getDefiningOp<arith::ExtFOp>())
     value = extend.getIn();
   if (value.getType() == type)

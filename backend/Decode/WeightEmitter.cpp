@@ -87,8 +87,7 @@ void WeightEmitter::defineRampInFloats() {
   constexpr int kMaxOps = 3;
   Value value = weight;
   for (int ops = 0; ops <= kMaxOps; ++ops) {
-    while (Value alias = analysis.of(value).alias)
-      value = alias;
+    value = analysis.unaliased(value);
     FloatType f32 = b.getF32Type();
     if (std::optional<Ramp> ramp = value.getType() == f32 ? findRamp(value, f32) : std::nullopt) {
       emitter.define(value, b.fromLanes(emitRamp(*ramp, f32)));
@@ -126,9 +125,7 @@ WeightEmitter::Recipe WeightEmitter::pairsOf(Value value) {
     return movedBits(*table);
   auto round = value.getDefiningOp<arith::TruncFOp>();
   if (round && value.getType() == format) {
-    Value source = round.getIn();
-    while (Value alias = analysis.of(source).alias)
-      source = alias;
+    Value source = analysis.unaliased(round.getIn());
     Recipe recipe = pairsOfArithmetic(source.getDefiningOp());
     if (!recipe)
       recipe = pairsOf(source);
@@ -161,7 +158,8 @@ WeightEmitter::Recipe WeightEmitter::pairsOfLongScale(Operation *op) {
     return nullptr;
   unsigned side = analysis.of(op->getOperand(0)).uniform ? 0 : 1;
   Value scale = op->getOperand(side), unscaled = op->getOperand(1 - side);
-  Recipe codes = analysis.of(scale).uniform && scale.getType().isF32() ? pairsOf(unscaled) : nullptr;
+  Recipe codes =
+      analysis.of(scale).uniform && scale.getType().isF32() ? pairsOf(unscaled) : nullptr;
   if (!codes)
     return nullptr;
   // From this exponent on, the smaller product's underflow is far below the result's last place.
@@ -169,6 +167,7 @@ WeightEmitter::Recipe WeightEmitter::pairsOfLongScale(Operation *op) {
   int safe = kSafeProduct - std::min(knownStep(emitter, unscaled), 0);
   if (safe > kRareScale)
     return nullptr;
+  isLongScale = true;
   guardsScale = knownStep(emitter, scale) < safe;
   return [this, scale, codes, safe] {
     Value whole = emitter.emit(scale);
@@ -265,7 +264,7 @@ std::optional<WeightEmitter::Ramp> WeightEmitter::findRamp(Value value, FloatTyp
   return std::nullopt;
 }
 
-WeightEmitter::Words WeightEmitter::emitRamp(const Ramp &ramp, FloatType type) {
+WeightEmitter::Words WeightEmitter::emitRamp(const Ramp &ramp, FloatType type, Value centre) {
   unsigned perWord = 32 / type.getWidth(), width = codeBits(ramp.table);
   int64_t copies = perWord == 2 ? kBothHalves : 1;
   Type f32 = b.getF32Type();
@@ -280,6 +279,8 @@ WeightEmitter::Words WeightEmitter::emitRamp(const Ramp &ramp, FloatType type) {
       Value zero = b.resize(emitter.emit(ramp.zero), 32, /*isSigned=*/true);
       addend = b.binary<arith::SubFOp>(addend, arith::SIToFPOp::create(b, f32, zero));
     }
+    if (centre)
+      addend = b.binary<arith::SubFOp>(addend, centre);
     words.push_back(perWord == 2 ? fma(shifted, splat(ramp.step), splat(addend))
                                  : math::FmaOp::create(b, b.bitcast(shifted, f32),
                                                        b.real(f32, ramp.step), addend));

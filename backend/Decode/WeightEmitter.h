@@ -19,6 +19,8 @@ public:
   /// The order of the lanes that is cheapest to decode, as `TermPlan::order`.
   SmallVector<int64_t> cheapestOrder();
   bool decodesPairs() const { return bool(pairs); }
+  /// Whether that takes two multiply-adds for the scale.
+  bool hasLongScale() const { return isLongScale; }
   /// The bits of a code, or a guess.
   unsigned storedBits();
   /// The bits of all lanes, as a vector of `i32`.
@@ -29,6 +31,15 @@ public:
   bool cutsSubnormals() const {
     return scaled && !pairs && format.isBF16() && !emitter.kernel.machine.roundsToBFloat;
   }
+
+  /// Pairs of codes, and two `f32`s that the lanes share. The offset may be null.
+  struct Factored {
+    Value codes, scale, offset;
+  };
+  /// Has the pairs be the codes of `scale * code + offset`, if the weight is a rounding of that.
+  bool factor();
+  /// Any other weight is its own code. A sum of these that is not finite must be redone.
+  Factored emitFactored();
 
 private:
   using Words = SmallVector<Value>;
@@ -50,6 +61,16 @@ private:
     unsigned offset;
   };
 
+  /// Values of the prologue. With an offset, the codes are a ramp.
+  struct Factors {
+    Value scale, offset;
+    bool subtracts = false;
+    std::optional<Ramp> ramp;
+  };
+
+  bool canBeCentred(const Ramp &ramp);
+  Value guarded(Value emitted, bool isSafe);
+
   Recipe pairsOf(Value value);
   Recipe pairsOfArithmetic(Operation *op);
   Recipe pairsOfLongScale(Operation *op);
@@ -57,7 +78,8 @@ private:
   void defineRampInFloats();
 
   std::optional<Ramp> findRamp(Value value, FloatType type);
-  Words emitRamp(const Ramp &ramp, FloatType type);
+  /// Less `centre`, an `f32` that has been emitted.
+  Words emitRamp(const Ramp &ramp, FloatType type, Value centre = {});
   SmallVector<Codes> emitCodes(const CodeTable &table, unsigned perWord, unsigned maxOffset);
   Value splat(Value real);
   Value splat(double number) { return splat(b.real(weight.getType(), number)); }
@@ -73,6 +95,8 @@ private:
   Recipe pairs;
   /// Whether the pairs are NaN where their scale is tiny.
   bool guardsScale = false;
+  bool isLongScale = false;
+  std::optional<Factors> factors;
 };
 
 } // namespace fly

@@ -149,8 +149,9 @@ private:
     int shared = binary.sharedBytes > kCudaStaticSharedBytes ? binary.sharedBytes : 0;
     inContext([&] {
       // Threads that load modules wait for each other's assembly; those that load libraries do not.
-      int status = cuda.loadLibrary(&library, binary.code.c_str(), options->names.data(),
-                                    options->values.data(), options->names.size(), nullptr, nullptr, 0);
+      int status =
+          cuda.loadLibrary(&library, binary.code.c_str(), options->names.data(),
+                           options->values.data(), options->names.size(), nullptr, nullptr, 0);
       cuda.check(status != 0 ? status : cuda.getModule(&module, library), "loading a kernel",
                  options->log.data());
       cuda.check(cuda.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
@@ -164,7 +165,8 @@ private:
                                        .stream = nullptr,
                                        .attributes = &kStartEarly,
                                        .attributeCount = mayStartEarly(binary) ? 1U : 0U};
-    return [this, function, common](std::span<int64_t> arguments, std::span<const Extent> extents, int64_t work, Queue queue) {
+    return [this, function, common](std::span<int64_t> arguments, std::span<const Extent> extents,
+                                    int64_t work, Queue queue) {
       GridLaunch grid(arguments, work);
       CudaDriver::LaunchConfig config = common;
       config.grid[0] = grid.columns;
@@ -173,15 +175,17 @@ private:
       inContext([&] {
         bool mayTell = common.attributeCount != 0 && !extents.empty();
         std::optional<CapturedNode> before = mayTell ? lastNodeOf(queue) : std::nullopt;
-        int64_t settled =
-            before && before->node && before == lastCaptured.place ? lastCaptured.settledAmong(extents) : 0;
+        int64_t settled = before && before->node && before == lastCaptured.place
+                              ? lastCaptured.settledAmong(extents)
+                              : 0;
         // The driver reads only as many arguments as the kernel has.
         if (arguments.size() < kSettledBits)
           grid.addresses[arguments.size()] = &settled;
         cuda.check(cuda.launch(&config, function, grid.addresses.data(), nullptr),
                    "launching a kernel");
         if (before)
-          lastCaptured = {lastNodeOf(queue).value_or(CapturedNode()), {extents.begin(), extents.end()}};
+          lastCaptured = {lastNodeOf(queue).value_or(CapturedNode()),
+                          {extents.begin(), extents.end()}};
       });
     };
   }

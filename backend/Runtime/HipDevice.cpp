@@ -65,8 +65,8 @@ private:
       hip.check(hip.loadModule(&module, image->data()), "loading a kernel");
       hip.check(hip.getFunction(&function, module, binary.name.c_str()), "finding a kernel");
     });
-    return [this, function, image, threads = binary.blockThreads](std::span<int64_t> arguments,
-                                                                  std::span<const Extent>, int64_t work, Queue queue) {
+    return [this, function, image, threads = binary.blockThreads](
+               std::span<int64_t> arguments, std::span<const Extent>, int64_t work, Queue queue) {
       GridLaunch grid(arguments, work);
       onDevice([&] {
         hip.check(hip.launch(function, grid.columns, grid.rows, 1, threads, 1, 1, 0, queue.stream,

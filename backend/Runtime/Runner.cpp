@@ -93,7 +93,8 @@ struct Runner::BoundPlan {
     std::vector<size_t> freedAfter;
   };
 
-  BoundPlan(const Executable &executable, const Plan &plan, std::span<const Tensor> tensors, Integers symbols, Device &device)
+  BoundPlan(const Executable &executable, const Plan &plan, std::span<const Tensor> tensors,
+            Integers symbols, Device &device)
       : inputs(executable.inputs), fault(executable.fault), outputs(plan.outputs) {
     for (const Tensor &each : tensors)
       bufferBytes.push_back(bytesSpanned(*each.type, each.sizes, each.strides));
@@ -232,7 +233,8 @@ void Runner::run(std::span<const Tensor> inputs, Integers numbers, Framework &fr
     std::shared_ptr<const Executable> executable = source(inputs, sizes);
     checkInputs(*executable, inputs);
     std::vector<int64_t> symbols = symbolsOf(inputs, sizes);
-    return BoundPlan(*executable, choosePlan(*executable, inputs, symbols), inputs, symbols, device);
+    return BoundPlan(*executable, choosePlan(*executable, inputs, symbols), inputs, symbols,
+                     device);
   });
   try {
     plan->run(inputs, numbers.subspan(sizeCount), framework, memory);

@@ -26,6 +26,8 @@ struct Blocking {
   /// Whether one more group of waves fills the ring; and the blocks on a multiprocessor.
   bool hasProducer = false;
   int64_t residents = 1;
+  /// As `ScaledRuns` has it.
+  bool scalesRuns = false;
 
   /// Whether groups of waves run the matrix instruction together.
   bool grouped() const { return instruction && instruction->waves > 1; }

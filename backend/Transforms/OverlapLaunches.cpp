@@ -15,7 +15,8 @@ bool mustWait(Operation *root) {
     return pointer && !pointer.getShared();
   };
   auto visit = [&](Operation *op) {
-    return WalkResult(failure(isa<AdmitNextOp>(op) || llvm::any_of(op->getOperandTypes(), isDevice)));
+    return WalkResult(
+        failure(isa<AdmitNextOp>(op) || llvm::any_of(op->getOperandTypes(), isDevice)));
   };
   return root->walk(visit).wasInterrupted();
 }
@@ -71,7 +72,8 @@ private:
     int64_t needed = 0;
     for (ReadOp read : wait->getBlock()->getOps<ReadOp>()) {
       auto tensor = dyn_cast<BlockArgument>(read.getPointer());
-      if (tensor && read->hasAttr(kFirstTurnAttribute) && addPlainOps(read.getOffset(), wait, ops)) {
+      if (tensor && read->hasAttr(kFirstTurnAttribute) &&
+          addPlainOps(read.getOffset(), wait, ops)) {
         ops.insert(read);
         needed |= int64_t(1) << tensor.getArgNumber();
       }

@@ -1,5 +1,6 @@
 #include "Schedule/Contract/GpuMainLoop.h"
 
+#include "Schedule/Contract/ScaledRuns.h"
 #include "Transforms/Transforms.h"
 
 namespace fly {
@@ -122,6 +123,10 @@ GpuMainLoop::Sums GpuMainLoop::emitTurn(const Turn &turn, Sums sums) {
   bool grouped = work.blocking.grouped();
   activations.acquire(turn);
   IndexExpr tile = tileOf(turn);
+  if (work.blocking.scalesRuns) {
+    ScaledRuns(work, activations).addTile(turn, tile, sums);
+    return sums;
+  }
   Indices rows = work.rowsOf(turn);
   // A wave that keeps the matrix unit until its steps end leaves the lanes to its partner's decode.
   bool alternates = !kernel.machine.multipliesOnLanes && !grouped && work.product.isStaged();
@@ -253,7 +258,8 @@ SmallVector<Value> GpuMainLoop::emit(const Turn &first, const IndexExpr &count) 
   if (narrowing && !sumsByTurn && !product.isExact())
     sums = promoteAll(first, sums);
   return llvm::map_to_vector(llvm::seq(work.sumTiles()), [&](int64_t tile) {
-    return b.slice(sums[tile / together], tile % together * lanes, lanes);
+    Value own = b.slice(sums[tile / together], tile % together * lanes, lanes);
+    return work.blocking.scalesRuns ? ScaledRuns(work, activations).addSlots(own) : own;
   });
 }
 

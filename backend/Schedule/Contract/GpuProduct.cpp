@@ -4,6 +4,7 @@
 #include "Schedule/Contract/GpuStreams.h"
 #include "Schedule/Contract/ProductShape.h"
 #include "Schedule/Contract/Rings.h"
+#include "Schedule/Contract/ScaledRuns.h"
 #include "Schedule/Contract/Staging.h"
 #include "Schedule/Contract/SumExchange.h"
 #include "Schedule/Schedule.h"
@@ -78,7 +79,7 @@ void emitProduct(GpuDivision &&work) {
           return sums;
         },
         [&](const Place &corner, ArrayRef<Value> sums) {
-          if (weights.mayOverflow())
+          if (weights.mayOverflow() || blocking.scalesRuns)
             epilogue.doubtSums({singleElements(IndexExpr(product.depth))}, 0);
           exchange.emit(corner, sums, epilogue);
         });
@@ -133,7 +134,8 @@ bool scheduleGpuProduct(Product &product) {
     return false;
   Blocking blocking = ranked[product.op.getVariant().value_or(0) % ranked.size()];
   logBlocking(machine, shape, blocking);
-  TermPlan plan = inCheapestOrder(product, plans.at(blocking.terms));
+  blocking.scalesRuns = ScaledRuns::suits(product, plans.at(blocking.terms), blocking);
+  TermPlan plan = inCheapestOrder(product, plans.at(blocking.terms), blocking.scalesRuns);
   if (product.streams() != 0)
     emitProduct(GpuStreams(product, blocking, plan));
   else

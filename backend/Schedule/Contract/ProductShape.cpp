@@ -28,7 +28,8 @@ bool takesManyOps(DecodeEmitter &terms, Value weight) {
     const LaneInfo &info = terms.analysis.of(value);
     if (info.uniform || info.constant || info.bits || info.hasStructure() || !value.getDefiningOp())
       continue;
-    if (Value code = info.alias ? info.alias : terms.tables().codeOf(value); code && code != value) {
+    if (Value code = info.alias ? info.alias : terms.tables().codeOf(value);
+        code && code != value) {
       seen.insert(code);
     } else {
       ++ops;
@@ -55,15 +56,21 @@ TermPlans possiblePlans(Product &product) {
 }
 
 /// All weights meet the same activations, so the first that cares decides.
-TermPlan inCheapestOrder(Product &product, TermPlan plan) {
+TermPlan inCheapestOrder(Product &product, TermPlan plan, bool scalesRuns) {
   DecodeEmitter probe = product.probe(plan);
   const std::optional<Narrowing> &narrowing = product.narrowing;
   // A lane then takes halves of other lanes' runs.
   if (narrowing && narrowing->crossesSlots() && product.weightBits() == 8)
     return plan;
   for (auto [position, weight] : llvm::enumerate(product.weights)) {
-    plan.order = narrowing ? narrowing->weights[position].cheapestOrder(probe)
-                           : WeightEmitter(probe, weight.narrow).cheapestOrder();
+    if (narrowing) {
+      plan.order = narrowing->weights[position].cheapestOrder(probe);
+    } else {
+      WeightEmitter emitter(probe, weight.narrow);
+      if (scalesRuns)
+        emitter.factor();
+      plan.order = emitter.cheapestOrder();
+    }
     if (plan.order.size() > 1)
       break;
   }

@@ -12,7 +12,7 @@ using TermPlans = std::map<int64_t, TermPlan>;
 /// It also settles whether the product is narrowed.
 TermPlans possiblePlans(Product &product);
 /// Gives the lanes of a run the order that is cheapest to decode.
-TermPlan inCheapestOrder(Product &product, TermPlan plan);
+TermPlan inCheapestOrder(Product &product, TermPlan plan, bool scalesRuns = false);
 
 /// None if so few columns are better off with the lanes' own arithmetic.
 SmallVector<const MatrixInstruction *> instructionsFor(Product &product, int64_t columns);

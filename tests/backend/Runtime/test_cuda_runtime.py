@@ -135,7 +135,8 @@ def test_no_kernel_starts_early_under_a_driver_that_could_not_capture_it(with_st
 
 def test_memory_is_settled_only_right_after_a_captured_launch_of_ours_that_spares_it(with_stand_in):
     with_stand_in("""
-        capture, node, nodes = (ctypes.c_long.in_dll(cuda, it) for it in ("capture", "node", "nodes"))
+        names = "capture", "node", "nodes"
+        capture, node, nodes = (ctypes.c_long.in_dll(cuda, each) for each in names)
 
         def settled(*addresses):
             cuda.launchOn(*map(ctypes.c_long, addresses))
