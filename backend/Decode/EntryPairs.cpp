@@ -12,10 +12,31 @@ bool negates(Value negative, Value positive) {
          matchPattern(difference.getLhs(), m_Zero());
 }
 
+/// If in each lane one bit is stored, wherever it lies, and all others are zero.
+std::optional<Field> soleBitOf(LaneAnalysis &analysis, Value value) {
+  const std::optional<LaneBits> &bits = analysis.of(value).bits;
+  if (!bits)
+    return std::nullopt;
+  SmallVector<BitSource> sources;
+  for (unsigned lane = 0; lane < analysis.lanes; ++lane) {
+    llvm::copy_if((*bits)[lane], std::back_inserter(sources),
+                  [](BitSource bit) { return bit != BitSource{BitSource::kConstant, 0}; });
+    if (sources.size() != lane + 1 || sources.back().origin == BitSource::kConstant ||
+        sources.back().origin != sources.front().origin)
+      return std::nullopt;
+  }
+  return Field{static_cast<int>(sources.front().origin), 0, 1,
+               PerLane<int64_t>::build(
+                   sources.size(), [&](size_t lane) -> int64_t { return sources[lane].position; })};
+}
+
 } // namespace
 
 EntryPairs::EntryPairs(DecodeEmitter &emitter, Value value, FloatType format)
     : emitter(emitter), format(format) {
+  // A byte loses nothing by the rounding.
+  if (auto round = value.getDefiningOp<arith::TruncFOp>(); round && round.getType() == format)
+    value = emitter.analysis.unaliased(round.getIn());
   auto convert = value.getDefiningOp<arith::SIToFPOp>();
   Value bytes = convert ? withoutSigns(emitter.analysis.unaliased(convert.getIn())) : Value();
   if (!bytes || !bytes.getType().isInteger(8))
@@ -42,8 +63,8 @@ bool EntryPairs::findSigns(Value condition) {
   bool isZero = compare && compare.getPredicate() == Builder::Predicate::eq;
   if (compare && (isZero || compare.getPredicate() == Builder::Predicate::ne) &&
       matchPattern(compare.getRhs(), m_Zero()))
-    storedSigns = emitter.analysis.soleFieldOf(compare.getLhs());
-  if (!storedSigns || storedSigns->width != 1) {
+    storedSigns = soleBitOf(emitter.analysis, compare.getLhs());
+  if (!storedSigns) {
     signs = LaneMasks::bitsOf(emitter, condition);
     return signs.has_value();
   }

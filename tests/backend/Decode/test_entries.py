@@ -1,6 +1,7 @@
 """Code books whose entries hold several weights, with their signs elsewhere."""
 
 import random
+import re
 
 import fly_torch
 import pytest
@@ -67,4 +68,5 @@ def test_no_weight_is_converted_by_itself(condition, pieces):
         random_bits(64, 32, size),
         target="sm_90",
     ).kernels
-    assert "mma.sync" in kernel.asm and "cvt.rn.bf16x2.f32" not in kernel.asm
+    weights = 8 * kernel.asm.count("mma.sync")
+    assert len(re.findall(r"\t(selp|neg|prmt|cvt)\.", kernel.asm)) < weights

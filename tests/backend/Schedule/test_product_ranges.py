@@ -42,8 +42,6 @@ RANGES = {
     "subnormal float16 weights of six bits": ("mxfp6_e2m3", F16, 1e3, 2e-7),
     "subnormal float16 weights of eight bits": ("mxfp8_e4m3", F16, 1e3, 2e-7),
     "subnormal bfloat16 weights": ("nf4", BF16, 1e30, 1e-39),
-    "a subnormal scale for the whole weight": ("nvfp4", BF16, 1e30, 1e-37),
-    "a huge scale for the whole weight": ("nvfp4", BF16, 1e-30, 1e36),
 }
 
 
@@ -53,6 +51,14 @@ def test_huge_and_tiny_operands(case, target):
     format, dtype, activations, weights = RANGES[case]
     x = (torch.randn(1, 256).double() * activations).to(dtype)
     check_format(format, x, torch.randn(256, 256).double() * weights, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(("activations", "weights"), [(1e30, 1e-37), (1e30, 1e-39), (1e-30, 1e36)])
+def test_a_float32_scale_for_the_whole_weight(activations, weights, rows, target):
+    x = (torch.randn(rows, 256).double() * activations).to(BF16)
+    check_format("nvfp4", x, torch.randn(256, 256).double() * weights, target)
 
 
 @pytest.mark.parametrize("target", TARGETS)
