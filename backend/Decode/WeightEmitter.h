@@ -27,6 +27,8 @@ public:
   Value emitWords();
   /// Whether what was emitted may not be finite, though the weights are.
   bool mayOverflow() const { return guardsScale || scaled.mayOverflow(); }
+  /// Whether that may come to hold, or a subnormal weight be cut short.
+  bool mayTakeShortcuts() const { return pairs ? guardsScale : bool(scaled); }
   /// Whether a subnormal weight would be cut short, and not rounded.
   bool cutsSubnormals() const {
     return scaled && !pairs && format.isBF16() && !emitter.kernel.machine.roundsToBFloat;

@@ -162,7 +162,7 @@ public:
                     : shape.promotes    ? kPassRegisters
                                         : kRingPairRegisters) +
              sums + weights * shape.codeBits / 16 + Number(kRingInFlightRegisters) * decoded +
-             (shape.isLong ? kLongDecodeRegisters : 0);
+             (shape.isLong && columns < kMaxColumns / 2 ? kLongDecodeRegisters : 0);
     double staged =
         shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +

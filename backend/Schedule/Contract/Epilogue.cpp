@@ -1,6 +1,7 @@
 #include "Schedule/Contract/Epilogue.h"
 
 #include "Analysis/Dependence.h"
+#include "Decode/WeightEmitter.h"
 #include "Schedule/Accesses.h"
 
 namespace fly {
@@ -77,23 +78,43 @@ Epilogue::Sums Epilogue::confirm(const Place &place, const Sums &sums) {
     Value isSmall = b.compare(Predicate::OLT, size, b.real(f32, doubt->smallest));
     doubted = b.bitOr(b.bitAnd(isSmall, b.compare(Predicate::ONE, size, b.real(f32, 0))), doubted);
   }
-  return b.valuesIf(doubted, sums, [&] {
+  unsigned lanes = laneCount(doubted.getType());
+  if (lanes == 1)
+    return b.valuesIf(doubted, sums, [&] { return redo(place); });
+  Value isAny = vector::ReductionOp::create(b, vector::CombiningKind::OR, doubted);
+  return b.valuesIf(isAny, sums, [&] {
     IndexEmitter::Scope scope(kernel.indices);
-    Sums exact = addTerms(place, doubt->terms.whole, Sums(sums.size(), b.real(b.getF64Type(), 0)));
-    if (doubt->terms.ragged)
-      exact = addTerms(place, *doubt->terms.ragged, exact);
-    for (Value &sum : exact)
-      sum = arith::TruncFOp::create(b, f32, sum);
-    return exact;
+    return kernel.loop(
+        kernel.emit(0), kernel.emit(lanes), 1, sums, [&](Value lane, ValueRange old) {
+          Sums next =
+              redo({place.batch, place.row + kernel.bindCounter(lane, lanes), place.column});
+          Value all = b.integers(lane.getType(), llvm::to_vector(llvm::seq<int64_t>(lanes)));
+          Value isOwn = b.bitAnd(b.compare(Builder::Predicate::eq, all, lane), doubted);
+          for (auto [sum, before] : llvm::zip_equal(next, old))
+            sum = b.select(isOwn, sum, before);
+          return next;
+        });
   });
 }
 
+Epilogue::Sums Epilogue::redo(const Place &place) {
+  IndexEmitter::Scope scope(kernel.indices);
+  Sums exact =
+      addTerms(place, doubt->terms.whole, Sums(product.accumulators(), b.real(b.getF64Type(), 0)));
+  if (doubt->terms.ragged)
+    exact = addTerms(place, *doubt->terms.ragged, exact);
+  for (Value &sum : exact)
+    sum = arith::TruncFOp::create(b, b.getF32Type(), sum);
+  return exact;
+}
+
 bool Epilogue::hasLoops() const {
-  return plan.tiling.ragged || doubt || !product.op.getEpilogue().getOps<ReduceOp>().empty();
+  return plan.tiling.ragged || !product.op.getEpilogue().getOps<ReduceOp>().empty();
 }
 
 unsigned Epilogue::lanesUpTo(unsigned most) const {
-  return !split && hasLoops() ? 1 : std::gcd<int64_t>(product.rows.knownDivisor(), most);
+  bool takesOne = hasLoops() || (doubt && !kernel.machine.isGpu());
+  return !split && takesOne ? 1 : std::gcd<int64_t>(product.rows.knownDivisor(), most);
 }
 
 int64_t Epilogue::reads() const {
@@ -163,8 +184,8 @@ void Epilogue::emit(const Place &place, function_ref<Value(int64_t)> sumOf, Deco
 
 bool Epilogue::isShort() const {
   constexpr size_t kMostOps = 128;
-  return split ||
-         (!hasLoops() && !llvm::hasNItemsOrMore(product.op.getEpilogue().front(), kMostOps));
+  return split || (!hasLoops() && !doubt &&
+                   !llvm::hasNItemsOrMore(product.op.getEpilogue().front(), kMostOps));
 }
 
 void Epilogue::emitColumns(const Place &first, ArrayRef<Column> columns) {
@@ -197,6 +218,11 @@ void Epilogue::emitColumns(const Place &first, ArrayRef<Column> columns) {
 void scheduleFinish(Product &product, const TermPlan &plan) {
   Builder &b = product.kernel.b;
   Epilogue epilogue(product, plan);
+  DecodeEmitter probe = product.probe(plan);
+  if (!product.narrowing && llvm::any_of(product.weights, [&](Factor each) {
+        return WeightEmitter(probe, each.narrow).mayTakeShortcuts();
+      }))
+    epilogue.doubtSums({singleElements(IndexExpr(product.depth))}, 0);
   unsigned lanes = epilogue.lanesUpTo(kSumsInAccess);
   Indices shape = {product.columns, product.rows.floorDiv(lanes)};
   product.kernel.forEachThread(shape, [&](const Indices &at) {

@@ -57,6 +57,7 @@ private:
   Sums addTerms(const Place &place, const TileSpace &terms, const Sums &sums);
   DecodeEmitter &outputAt(const Place &place, unsigned lanes);
   Sums confirm(const Place &place, const Sums &sums);
+  Sums redo(const Place &place);
   void ifExists(const Place &place, unsigned lanes, function_ref<void(const Place &inside)> body);
   void store(DecodeEmitter &output, ArrayRef<Value> sums);
 

@@ -61,6 +61,14 @@ def test_a_float32_scale_for_the_whole_weight(activations, weights, rows, target
     check_format("nvfp4", x, torch.randn(256, 256).double() * weights, target)
 
 
+@pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942", "gfx1201"])
+@pytest.mark.parametrize("phases", ["splits=1", "splits=2", "streams=3"])
+@pytest.mark.parametrize("format", ["nf4", "nvfp4"])
+def test_sums_are_redone_in_phases_too(format, phases, chip):
+    x, weight = torch.randn(32, 512) * 1e30, torch.randn(256, 512).double() * 1e-39
+    check_format(format, x.to(BF16), weight, f"{chip}:{phases}")
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_rows_of_very_different_sizes_keep_the_bound_each(target):
     sizes = torch.tensor([1e-30, 1.0, 1e30])[:, None]
