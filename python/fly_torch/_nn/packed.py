@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from fly_torch._formats import find_format
 from fly_torch._formats.bits import INTEGER_OF_BYTES
 from fly_torch._formats.format import FLOATS, describe, expect
+from fly_torch._frontend.dispatch import is_transformed
 from fly_torch._nn.activations import Activations, scale_names
 from fly_torch._ops.activations import MODES
 from fly_torch._ops.checks import weight_shape
+from fly_torch._ops.gradients import linear_in_eager
 
 # Stored layers must open in every later release: raise this with any change, and migrate.
 # Version 2 adds `activations`. A layer without them is still stored as version 1.
@@ -23,7 +25,9 @@ _VERSIONS = (1, 2)
 RECORD = "packing"
 # With nothing to decode, its products are torch's own.
 DENSE = "fly.dense"
-_LINEAR, _FORWARD_LINEAR = torch.ops.fly.linear.default, torch.ops.fly._forward_linear.default._op
+_LINEAR: Callable[..., Tensor] = torch.ops.fly.linear.default
+_FORWARD_LINEAR: Callable[..., Tensor] = torch.ops.fly._forward_linear.default._op
+_PLAIN = (Tensor, nn.Parameter, type(None))
 _MOE_LINEAR = torch.ops.fly.moe_linear.default
 _OPTIONAL = ("_transposed", "_takes_dense", "_repacking", "_mode")
 # Parts, their format, and the order of the columns.
@@ -58,15 +62,20 @@ def layout_of(*tensors: Tensor | None) -> list[object]:
     return [each if each is None else (each.dtype, each.shape) for each in tensors]
 
 
-def _may_be_differentiated() -> bool:
-    """A traced graph outlives the mode that it was traced in."""
-    return (
+def _linear_for(x: Tensor, bias: Tensor | None, parts: Sequence[Tensor]) -> Callable[..., Tensor]:
+    """A traced graph outlives the mode that it was traced in, so it gets the op that serves all."""
+    if (
         torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
         or forward_ad._current_level >= 0
         or is_in_torch_dispatch_mode()
         or torch._C._is_tracing()
-    )
+    ):
+        return _LINEAR
+    if not torch.is_grad_enabled():
+        return _FORWARD_LINEAR
+    is_plain = all(type(each) in _PLAIN for each in (x, bias, *parts))
+    is_watched = is_transformed() or torch._C._len_torch_function_stack()
+    return linear_in_eager if is_plain and x.requires_grad and not is_watched else _LINEAR
 
 
 class Packed(nn.Module):
@@ -248,8 +257,7 @@ class Packed(nn.Module):
         elif format == DENSE and mode is None:
             result = nn.functional.linear(x, parts[0].to(x.dtype), bias)
         else:
-            op = _LINEAR if _may_be_differentiated() else _FORWARD_LINEAR
-            result = op(x, parts, format, bias, self._shape, mode)
+            result = _linear_for(x, bias, parts)(x, parts, format, bias, self._shape, mode)
         return result
 
     def _rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

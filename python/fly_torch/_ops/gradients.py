@@ -105,6 +105,14 @@ def _product(op: Any, describe: Callable[..., Product], keys: Any, *args: Any) -
     return PackedProduct.record(compute, call, call.x, call.bias, *call.parts)
 
 
+def linear_in_eager(x: Tensor, parts: list[Tensor], *others: Any) -> Any:
+    """`linear` of a plain tensor that needs a gradient, where nothing traces or transforms. It
+    spares two passes through the dispatcher."""
+    call = PRODUCTS["linear"](x, parts, *others)
+    compute = functools.partial(ops._forward_linear.default._op, x, parts, *others)
+    return PackedProduct.record(compute, call, x, call.bias, *parts)
+
+
 @never_traced
 def _dequantize(keys: Any, parts: list[Tensor], *others: Any) -> Any:
     compute = functools.partial(below_autograd, ops.dequantize.default, keys, parts, *others)
