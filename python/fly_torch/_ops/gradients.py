@@ -105,6 +105,7 @@ def _product(op: Any, describe: Callable[..., Product], keys: Any, *args: Any) -
     return PackedProduct.record(compute, call, call.x, call.bias, *call.parts)
 
 
+@never_traced
 def linear_in_eager(x: Tensor, parts: list[Tensor], *others: Any) -> Any:
     """`linear` of a plain tensor that needs a gradient, where nothing traces or transforms. It
     spares two passes through the dispatcher."""

@@ -13,7 +13,7 @@ import transformers
 from support.formats import oracle, random_parts
 from support.kernels import output_of, start_python
 from support.products import assert_within_bound
-from support.targets import DEVICES, assert_same_bits, run
+from support.targets import DEVICES, assert_same_bits, launches_during, run
 from torch import nn
 
 
@@ -42,6 +42,18 @@ def test_a_model_gives_its_decoded_twins_logits(device, count_compiled):
     torch.testing.assert_close(model(ids).logits, twin(ids).logits)
     # Its three blocks have the same four shapes of layer.
     assert count_compiled() - before == 4
+
+
+def test_a_layer_records_the_public_ops_gradient_by_itself():
+    layer = fly_torch.quantize_(two_layers(), "int4")[0]
+    x, above = torch.randn(3, 128, requires_grad=True), torch.randn(3, 64)
+    actual, launches = launches_during(lambda: layer(x), "_forward_linear")
+    wanted = torch.ops.fly.linear(x, layer.parts, "int4", layer.bias)
+    assert launches == 1
+    assert_same_bits(actual.detach(), wanted.detach())
+    gradients = (torch.autograd.grad(each, [x, layer.bias], above) for each in (actual, wanted))
+    for own, other in zip(*gradients, strict=True):
+        assert_same_bits(own, other)
 
 
 def test_without_gradients_a_layer_skips_autograd_but_exports_the_public_op():
