@@ -3,7 +3,7 @@
 namespace fly {
 namespace {
 
-constexpr int64_t kEachHalf = 0x10001, kLargestByte = 127;
+constexpr int64_t kLargestByte = 127;
 constexpr unsigned kBytesInWord = 4;
 
 bool negates(Value negative, Value positive) {
@@ -106,21 +106,20 @@ Value EntryPairs::emitSigns(unsigned lane) const {
                                       b.getI32Type());
   int64_t moves = (int64_t(1) << (15 - signs->positions[lane])) +
                   (int64_t(1) << (31 - signs->positions[lane + 1]));
-  return b.bitAnd(b.mul(b.bitXor(byte, signs->flip), moves), 0x8000 * kEachHalf);
+  return b.bitAnd(b.mul(b.bitXor(byte, signs->flip), moves), 0x8000 * kBothHalves);
 }
 
 SmallVector<Value> EntryPairs::emit() const {
   Builder &b = emitter.kernel.b;
   auto both = [&](double number) {
-    auto bits = static_cast<int64_t>(roundedTo(format, number).bitcastToAPInt().getZExtValue());
-    return b.integer(b.getI32Type(), bits * kEachHalf);
+    return b.integer(b.getI32Type(), bitsOf(number, format) * kBothHalves);
   };
   double magic = std::exp2(APFloat::semanticsPrecision(format.getFloatSemantics()) - 1);
   Value bytes = b.regroup(entries->emitEntries(table), 32);
   SmallVector<Value> words;
   for (unsigned lane = 0; lane < emitter.analysis.lanes; lane += 2) {
     Value word = b.shiftRight(b.lane(bytes, lane / kBytesInWord), lane % kBytesInWord * 4);
-    word = MaskAndFlipOp::create(b, word, b.integer(word.getType(), kLargestByte * kEachHalf),
+    word = MaskAndFlipOp::create(b, word, b.integer(word.getType(), kLargestByte * kBothHalves),
                                  both(magic));
     word = FmaPairOp::create(b, word, both(1), both(static_cast<double>(least) - magic), format);
     words.push_back(signs ? b.bitXor(word, emitSigns(lane)) : word);

@@ -51,7 +51,7 @@ std::optional<Entries> spell(const CodeTable &table, FloatType type, double unit
       entry = code;
     else if ((std::isfinite(wanted) || APFloat::semanticsHasNaN(semantics)) &&
              areSame(roundedTo(type, wanted).convertToDouble(), wanted))
-      entry = roundedTo(type, wanted).bitcastToAPInt().getZExtValue();
+      entry = bitsOf(wanted, type);
     else
       return std::nullopt;
   }

@@ -51,6 +51,10 @@ APFloat roundedTo(FloatType type, double number) {
   return value;
 }
 
+int64_t bitsOf(double number, FloatType type) {
+  return static_cast<int64_t>(roundedTo(type, number).bitcastToAPInt().getZExtValue());
+}
+
 bool isValueOf(FloatType type, double number) {
   return std::isnan(number) || roundedTo(type, number).convertToDouble() == number;
 }

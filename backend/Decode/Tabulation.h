@@ -36,6 +36,9 @@ struct CodeTable {
 std::optional<SmallVector<double>> valuesByByte(LaneAnalysis &analysis, Value value, Value byte);
 
 APFloat roundedTo(FloatType type, double number);
+int64_t bitsOf(double number, FloatType type);
+/// Times this, 16 bits fill both halves of a word.
+constexpr int64_t kBothHalves = 0x10001;
 /// NaN is a value of every type.
 bool isValueOf(FloatType type, double number);
 

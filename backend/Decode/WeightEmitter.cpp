@@ -9,11 +9,6 @@ namespace fly {
 namespace {
 
 constexpr unsigned kHalfBits = 16;
-constexpr int64_t kBothHalves = 0x10001;
-
-int64_t bitsOf(double number, FloatType type) {
-  return static_cast<int64_t>(roundedTo(type, number).bitcastToAPInt().getZExtValue());
-}
 
 unsigned mantissaBits(FloatType type) { return type.getFPMantissaWidth() - 1; }
 

@@ -107,7 +107,7 @@ thread_local LastCaptured lastCaptured;
 
 /// The driver may assemble a library again for a later context, so these last as long as it does.
 struct AssemblerOptions {
-  std::array<char, 1024> log = {};
+  std::array<char, 4096> log = {};
   std::array<int, 2> names = {CudaDriver::kErrorLog, CudaDriver::kErrorLogSize};
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the size in a pointer's place.
   std::array<void *, 2> values = {log.data(), reinterpret_cast<void *>(log.size() - 1)};
@@ -137,10 +137,10 @@ private:
   }
 
   Launcher load(const KernelBinary &binary) override {
-    // A context takes memory, which only asking for the chip's name must not.
     AssemblerOptions *options = nullptr;
     {
       std::scoped_lock lock(opening);
+      // A context takes memory, which only asking for the chip's name must not.
       if (!context)
         cuda.check(cuda.retainContext(&context, device), "opening the device's context");
       options = &assembled.emplace_back();

@@ -67,6 +67,7 @@ constexpr double kLaunchGap = 4000;
 /// LLVM keeps the addresses of a stream's epilogue through its main loop.
 constexpr double kStreamRegisters = 48;
 /// A block with a producer has no more registers than its estimate asks for, and would spill these.
+/// A wide panel has no more to ask for, and a narrower one in its place would decode twice.
 constexpr double kLongDecodeRegisters = 96;
 
 /// A second wave in a SIMD hides the first one's waits.

@@ -32,7 +32,7 @@ Value ScaledRuns::multiply(ArrayRef<Value> rows, Value own) {
 }
 
 void ScaledRuns::addTile(const Turn &turn, const IndexExpr &tile, MutableArrayRef<Value> sums) {
-  constexpr int64_t kPairOfOnes = 0x3F803F80, kTermsInPiece = ActivationSource::kPieceBytes / 2;
+  constexpr int64_t kTermsInPiece = ActivationSource::kPieceBytes / 2;
   const MatrixUnit &unit = work.unit;
   unsigned lanes = work.plan.lanes();
   Value isOwn =
@@ -50,7 +50,7 @@ void ScaledRuns::addTile(const Turn &turn, const IndexExpr &tile, MutableArrayRe
       }
     }
     // Without an offset, nothing reads these.
-    Value ones = b.integer(own.getType(), kPairOfOnes);
+    Value ones = b.integer(own.getType(), bitsOf(1, b.getBF16Type()) * kBothHalves);
     Value plain = multiply(SmallVector<Value>(unit.rowsPerLine, ones), own);
     for (auto [rowTile, totals] : llvm::enumerate(sums)) {
       auto ofLane = ArrayRef(rows).slice(rowTile * unit.rowsPerLine, unit.rowsPerLine);
