@@ -284,9 +284,8 @@ private:
     };
     forEachBelow(kernel, patchRows(),
                  [&](const IndexExpr &row) { decodeRow(weight, placeOf(row), row); });
-    RowPrefetch nextRows(
-        product, plan, placeOf(0),
-        {.rows = patchRows(), .steps = groups, .groupsAhead = 1, .takesLongRows = true});
+    RowPrefetch nextRows(product, plan, placeOf(0),
+                         {.rows = patchRows(), .steps = groups, .groupsAhead = 1});
     Sums zeros(down * across, b.zeros(Builder::withLanes(product.sumType(), unit.lanes())));
     forEachBelow(kernel, stripsInUse, [&](const IndexExpr &strip) {
       if (takesBlocks)

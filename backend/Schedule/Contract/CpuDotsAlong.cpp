@@ -167,7 +167,6 @@ private:
                          {.rows = 1,
                           .steps = plan.tiles(),
                           .groupsAhead = llvm::divideCeilSigned(kTermsAhead, product.depth),
-                          .takesLongRows = true,
                           .readsOnce = product.typicalColumns() == columns});
     Sums zeros(product.accumulators() * columns,
                b.zeros(Builder::withLanes(product.sumType(), width)));

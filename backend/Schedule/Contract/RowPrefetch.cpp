@@ -1,11 +1,6 @@
 #include "Schedule/Contract/RowPrefetch.h"
 
 namespace fly {
-namespace {
-
-constexpr int64_t kPageBytes = 4096;
-
-} // namespace
 
 RowPrefetch::RowPrefetch(Product &product, const TermPlan &plan, const Place &first,
                          const Pace &pace)
@@ -28,8 +23,7 @@ RowPrefetch::RowPrefetch(Product &product, const TermPlan &plan, const Place &fi
                          : (offsetIn(second) - offsetIn(top)).asConstant().value_or(0);
     int64_t group = stride * pace.rows, bytes = elementBytes(load.op.getBuffer());
     bool isMostlyGaps = stride > 2 * plan.tiles() * plan.tileSize();
-    if (group * bytes < kLineBytes || (stride * bytes >= kPageBytes && !pace.takesLongRows) ||
-        isMostlyGaps ||
+    if (group * bytes < kLineBytes || isMostlyGaps ||
         !seen.insert({load.op.getBuffer(), offsetIn(top).getConstant() / stride}).second)
       continue;
     streams.push_back({kernel.argument(load.op.getBuffer()), start.emit(offsetIn(start)),

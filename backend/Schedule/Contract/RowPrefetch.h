@@ -5,15 +5,13 @@
 namespace fly {
 
 /// Has a CPU fetch the weights of a later group of rows while it works on this one. Its own
-/// prefetcher follows one stream in a page, and so loses short rows that are read side by side.
+/// prefetcher falls behind rows that are read side by side, even where each has its own pages.
 class RowPrefetch {
 public:
   struct Pace {
     /// The rows of a group, and the steps of the loop over them.
     int64_t rows, steps;
     int64_t groupsAhead = 2;
-    /// Whether the chip would not follow rows of a page or more by itself either.
-    bool takesLongRows = false;
     bool readsOnce = false;
   };
 

@@ -180,7 +180,7 @@ def test_experts_are_gathered_in_the_kernel(target):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 code")
-def test_a_cpu_prefetches_short_rows_and_leaves_long_ones_to_the_chip():
+def test_a_cpu_prefetches_rows_of_any_length_unless_they_are_mostly_gaps():
     def prefetched(k, stride):
         (kernel,) = fly_torch.explain(
             lambda x, codes: x @ codes.float().t(),
@@ -191,9 +191,9 @@ def test_a_cpu_prefetches_short_rows_and_leaves_long_ones_to_the_chip():
         lines = sorted(int(each or 0) for each in re.findall(r"prefetcht0\t(-?\d*)\(", kernel.asm))
         return [line - lines[0] for line in lines]
 
-    # Each of four tiles asks for a quarter of a later group of four rows.
-    assert prefetched(1024, 1024) == list(range(0, 1024, 64))
-    assert prefetched(4096, 4096) == prefetched(256, 1024) == []
+    # Each tile of 256 terms asks for its share of a later group of four rows.
+    assert prefetched(1024, 1024) == prefetched(8192, 8192) == list(range(0, 1024, 64))
+    assert prefetched(256, 1024) == []
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
