@@ -27,10 +27,8 @@ bool isWorthSharing(Operation *op, DecodeEmitter &acrossRuns) {
     return stored && stored->fields.size() == 1 && acrossRuns.analysis.lanes > 1 &&
            stored->fields.front().positions[0] != stored->fields.front().positions[1];
   }
-  // Where whole floats can be permuted, a scale that is made from bits mostly picks a table
-  // instead.
   return isa<arith::MulFOp, arith::AddFOp, arith::SubFOp, arith::DivFOp>(op) ||
-         (machine.permutesOnlyBytes && isa<arith::SelectOp, arith::BitcastOp>(op));
+         (!machine.isGpu() && isa<arith::SelectOp, arith::BitcastOp>(op));
 }
 
 } // namespace
@@ -197,6 +195,19 @@ Value DecodeEmitter::emitTableRow(const TablePlan &plan, Value value) {
   return b.bitcast(row, kernel.carrierOf(value.getType()));
 }
 
+SmallVector<Value> DecodeEmitter::emitOffsets(LoadOp load) {
+  Value offset = load.getOffset();
+  auto stored = offset.getDefiningOp<arith::IndexCastOp>();
+  // A CPU reads a stored index faster than it takes one out of a vector.
+  if (stored && standsAlone() && !kernel.machine.isGpu() && !analysis.of(offset).uniform &&
+      analysis.soleFieldOf(stored.getIn()))
+    return llvm::map_to_vector(llvm::seq(analysis.lanes),
+                               [&](unsigned lane) { return forLane(lane).emit(offset); });
+  Value offsets = emit(offset);
+  return llvm::map_to_vector(llvm::seq(laneCount(offsets.getType())),
+                             [&](unsigned lane) { return b.lane(offsets, lane); });
+}
+
 /// A load whose lanes have no known relation, or a load of bools.
 Value DecodeEmitter::emitGather(LoadOp load) {
   Value pointer = kernel.argument(load.getBuffer()), bits;
@@ -209,12 +220,10 @@ Value DecodeEmitter::emitGather(LoadOp load) {
                                 emit(index->base), positions, bytes * 8,
                                 ScheduledKernel::alignmentOf(load.getBuffer(), index->base));
   } else {
-    Value offsets = emit(load.getOffset());
-    SmallVector<Value> lanes;
-    for (unsigned lane = 0; lane < laneCount(offsets.getType()); ++lane)
-      lanes.push_back(ReadOp::create(b, element, pointer, b.lane(offsets, lane), 0,
-                                     ScheduledKernel::alignmentOf(load.getBuffer(), 1)));
-    bits = b.fromLanes(lanes);
+    unsigned alignment = ScheduledKernel::alignmentOf(load.getBuffer(), 1);
+    bits = b.fromLanes(llvm::map_to_vector(emitOffsets(load), [&](Value offset) -> Value {
+      return ReadOp::create(b, element, pointer, offset, 0, alignment);
+    }));
   }
   if (load.getType().isInteger(1))
     return b.compare(Builder::Predicate::ne, bits, 0);

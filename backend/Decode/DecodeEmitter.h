@@ -62,6 +62,8 @@ private:
   Value emitFields(const FieldLayout &layout, Type type);
   Value emitTable(const TablePlan &plan, Value value);
   Value emitTableRow(const TablePlan &plan, Value value);
+  /// A scalar for each lane, or one that they share.
+  SmallVector<Value> emitOffsets(LoadOp load);
   Value emitGather(LoadOp load);
   /// `offsets` is the base of the store's index if it has one, or else the offset in each lane.
   void emitWrites(StoreOp store, Value bits, Value offsets);

@@ -29,7 +29,8 @@ public:
     }
     // No shares of other threads are added on, which leaves room for a chain of twice the length.
     tilesInPart = 2 * longestChain(product.operandType()) * termsInAddition / plan.tileSize();
-    bool inPlanes = looksUpInPlanes(probe, weights.front());
+    bool inPlanes = looksUpInPlanes(probe, weights.front()) ||
+                    (columns == 1 && joinsLongCode(probe, weights.front()));
     plan.order = cheapestOrder(probe, weights.front());
     if (lifts)
       epilogue.doubtSums(product.planTerms(kTermsInCheck).value_or(plan).tiling, kTinyResult);

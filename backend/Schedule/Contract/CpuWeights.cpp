@@ -5,11 +5,15 @@
 namespace fly {
 namespace {
 
+std::optional<FieldLayout> layoutOfCode(DecodeEmitter &terms, Value weight) {
+  Value code = terms.tables().codeOf(weight);
+  return code ? terms.analysis.fieldsOf(code) : std::nullopt;
+}
+
 /// Puts the codes that lie at the same place in neighbouring bytes side by side, so that a vector
 /// of them takes one shift.
 SmallVector<int64_t> orderByShift(DecodeEmitter &terms, Value weight) {
-  Value code = terms.tables().codeOf(weight);
-  std::optional<FieldLayout> layout = code ? terms.analysis.fieldsOf(code) : std::nullopt;
+  std::optional<FieldLayout> layout = layoutOfCode(terms, weight);
   int64_t lanes = terms.analysis.lanes;
   if (!layout || layout->fields.size() != 1)
     return {0};
@@ -61,6 +65,12 @@ Value unrounded(DecodeEmitter &terms, Value weight) {
 
 bool looksUpInPlanes(DecodeEmitter &terms, Value weight) {
   return terms.kernel.machine.permutesOnlyBytes && looksUpFloats(terms, weight);
+}
+
+bool joinsLongCode(DecodeEmitter &terms, Value weight) {
+  constexpr unsigned kShortCodeBits = 4;
+  std::optional<FieldLayout> layout = layoutOfCode(terms, weight);
+  return layout && layout->fields.size() > 1 && layout->usedBits() > kShortCodeBits;
 }
 
 SmallVector<int64_t> cheapestOrder(DecodeEmitter &terms, Value weight) {

@@ -16,6 +16,9 @@ Value unrounded(DecodeEmitter &terms, Value weight);
 /// Whether floats are looked up in planes of bytes, which take many registers.
 bool looksUpInPlanes(DecodeEmitter &terms, Value weight);
 
+/// Whether a code is put together from planes, and has more than four bits.
+bool joinsLongCode(DecodeEmitter &terms, Value weight);
+
 /// As `TermPlan::order`.
 SmallVector<int64_t> cheapestOrder(DecodeEmitter &terms, Value weight);
 

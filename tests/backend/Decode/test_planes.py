@@ -108,3 +108,5 @@ def test_avx512_joins_planes_in_one_instruction_and_converts_scales_together(wid
     vectors = len(re.findall(r"vfmadd\w+ps", loop))
     assert loop.count("vpternlogd") == vectors > 0
     assert not re.search(r"vps[lr]lw|vpinsrw", loop)
+    # A row of a tile is 16 vectors, and longer codes leave registers for only two rows.
+    assert vectors == 16 * (4 if sum(widths) <= 4 else 2)
