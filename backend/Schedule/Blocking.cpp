@@ -166,12 +166,15 @@ public:
              (shape.isLong && columns < kMaxColumns / 2 ? kLongDecodeRegisters : 0);
     double staged =
         shape.isStaged && machine.copyBytes != 0 ? 0 : 4 * ceilDiv(turnBytes(), 16 * threads);
+    // A ring's words are only copied, and so take no registers beside their own.
+    Number staging = shape.isStaged ? Number(staged) : Number(kStagedRegisters) * staged;
+    // Lanes that multiply have no step in flight while they decode.
+    bool runsAhead = blocking.grouped() || (shape.isStaged && !machine.multipliesOnLanes);
     return Number(shape.decodesPairs ? kPairRegisters : kOtherRegisters) + sums +
            weights * shape.codeBits / 16 +
            Number(shape.isStaged ? kRingInFlightRegisters : kInFlightRegisters) *
-               (blocking.grouped() || shape.isStaged ? decoded : 0) +
-           Number(kStagedRegisters) * staged + ifNormalised(kNormRegisters) +
-           (blocking.streams != 0 ? kStreamRegisters : 0);
+               (runsAhead ? decoded : 0) +
+           staging + ifNormalised(kNormRegisters) + (blocking.streams != 0 ? kStreamRegisters : 0);
   }
 
   int64_t turnBytes() const {

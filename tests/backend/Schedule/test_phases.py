@@ -61,6 +61,13 @@ def test_a_ring_goes_round_several_times(m, n, panel):
     check(ALL_THREE[:2], x, parts, decode, f"sm_90:processors=2:splits=1:panel={panel}")
 
 
+@pytest.mark.parametrize(("name", "chip"), [("q4_k", "gfx1201"), ("ternary", "gfx1100")])
+def test_rdna_fits_a_long_tile_beside_the_widest_panel(name, chip):
+    make, decode = WORKLOADS[name]
+    x, parts = torch.randn(260, 512).bfloat16(), make(128, 512, "cpu")
+    check(ALL_THREE[:2], x, parts, decode, f"{chip}:processors=2:splits=1:panel=256")
+
+
 @pytest.mark.parametrize(("target", "depth"), TARGETS)
 def test_sections_and_epilogues_are_exact_where_the_sums_are(target, depth):
     make_other, decode_other = WORKLOADS["mxfp4"]

@@ -146,6 +146,12 @@ def test_the_matrix_unit_is_busy_on_paper_at_a_batch_of_512(name, chip, from_bin
     assert_busy(from_binary(mlir_of(name, 512, chip), chip), MATRIX[chip], chip)
 
 
+@pytest.mark.parametrize("chip", ["gfx1100", "gfx1151", "gfx1201"])
+@pytest.mark.parametrize("name", ["mxfp6", "nf4", "q4_k", "ternary"])
+def test_rdna_spreads_a_longer_decode_over_enough_columns(name, chip, from_binary):
+    assert_busy(from_binary(mlir_of(name, 512, chip), chip), MATRIX[chip], chip)
+
+
 def assert_busy(figures, instruction, chip):
     is_cdna = chip.startswith("gfx9")
     multiplying = figures.opcodes[instruction] * MATRIX_CYCLES[chip]
