@@ -1,7 +1,6 @@
 """A packed layer in each built-in format, beside a dense one."""
 
 import argparse
-import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -119,8 +118,11 @@ def calls_by_batch(
     return {len(x): [functools.partial(each, x) for each in copies] for x in inputs}
 
 
-def time_calls(calls: list[Callable[[], Tensor]], device: str) -> float:
-    return gpu_time(calls, 9) if device == "cuda" else host_times({"": calls[0]}, 7, 3)[""]
+def time_each(calls: dict[str, list[Callable[[], Tensor]]], device: str) -> dict[str, float]:
+    if device == "cpu":
+        return host_times({name: own[0] for name, own in calls.items()}, 31, 8)
+    with alone():
+        return {name: gpu_time(own, 9) for name, own in calls.items()}
 
 
 @torch.inference_mode()
@@ -129,9 +131,8 @@ def rows_for(names: list[str], device: str, batches: list[int]) -> dict[str, Row
     rows: dict[str, Row] = {name: {} for name in calls}
     # Small batches come first: a large one heats a card, and slows what follows it.
     for m in batches:
-        with alone() if device == "cuda" else contextlib.nullcontext():
-            for name, row in rows.items():
-                row[str(m)] = time_calls(calls[name][m], device)
+        for name, time in time_each({name: own[m] for name, own in calls.items()}, device).items():
+            rows[name][str(m)] = time
     return rows
 
 
