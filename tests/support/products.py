@@ -1,5 +1,8 @@
-"""The error bounds of a fused product."""
+"""The error bounds of a fused product, and its main loop."""
 
+import re
+
+import fly_torch
 import torch
 import torch.nn.functional as F
 
@@ -38,3 +41,8 @@ def experts(x, ids, blocks, exponents, bias):
     chosen = ids.flatten()
     weights = convert_moe_packed_tensors(blocks[chosen], exponents[chosen], dtype=x.dtype)
     return torch.bmm(x[:, None], weights) + bias
+
+
+def avx512_main_loop(function, *args):
+    (kernel,) = fly_torch.explain(function, *args, target="x86-64-v4").kernels
+    return max(re.split(r"(?m)^\.LBB", kernel.asm), key=lambda it: it.count("vfmadd"))

@@ -9,6 +9,7 @@ import fly_torch
 import pytest
 import torch
 from support.planes import assert_each_weight, check_random_planes, planes
+from support.products import avx512_main_loop
 from support.targets import ALL_TARGETS, GPU, MAIN_TARGETS, check, random_bits
 
 pytestmark = pytest.mark.sampled
@@ -101,10 +102,7 @@ def test_a_cpu_looks_up_scaled_planes(widths, target):
 
 @pytest.mark.parametrize("widths", [(2, 1), (4, 1), (4, 2)], ids=str)
 def test_avx512_joins_planes_in_one_instruction_and_converts_scales_together(widths):
-    (kernel,) = fly_torch.explain(
-        *scaled_planes(widths, torch.bfloat16), target="x86-64-v4"
-    ).kernels
-    loop = max(re.split(r"(?m)^\.LBB", kernel.asm), key=lambda it: it.count("vfmadd"))
+    loop = avx512_main_loop(*scaled_planes(widths, torch.bfloat16))
     vectors = len(re.findall(r"vfmadd\w+ps", loop))
     assert loop.count("vpternlogd") == vectors > 0
     assert not re.search(r"vps[lr]lw|vpinsrw", loop)

@@ -2,11 +2,10 @@
 
 import re
 
-import fly_torch
 import pytest
 import torch
 from fly_torch._tools.workloads import WORKLOADS
-from support.products import assert_within_bound
+from support.products import assert_within_bound, avx512_main_loop
 from support.targets import ALL_TARGETS, check, random_bits, run
 
 pytestmark = pytest.mark.sampled
@@ -53,6 +52,5 @@ def test_a_deep_sum_whose_roundings_all_go_one_way():
 def test_codes_are_read_a_vector_at_a_time():
     make, decode = WORKLOADS["int4"]
     args = torch.ones(8, 512).bfloat16(), *make(512, 512, "cpu")
-    (kernel,) = fly_torch.explain(backward(decode), *args, target="x86-64-v4").kernels
-    loop = max(re.split(r"(?m)^\.LBB", kernel.asm), key=lambda it: it.count("vfmadd"))
+    loop = avx512_main_loop(backward(decode), *args)
     assert len(re.findall(r"(?m)^\t[a-z]", loop)) < 4 * len(re.findall(r"vfmadd.*zmm", loop))
